@@ -1,0 +1,17 @@
+"""The two ways in which a command fails with a message and no traceback."""
+
+
+class SetupError(Exception):
+    """The recipe, data or machine cannot run this. Exit status 2.
+
+    The message gives cause and remedy. `key` is the dotted recipe key to blame, from which the entry
+    point adds the file and line that set it.
+    """
+
+    def __init__(self, message: str, key: str | None = None) -> None:
+        super().__init__(message)
+        self.key = key
+
+
+class RunError(Exception):
+    """A run that had started cannot go on. Exit status 1."""

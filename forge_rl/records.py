@@ -1,0 +1,77 @@
+"""The plain records that flow between components."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+Message = dict[str, Any]
+Metrics = dict[str, float]
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """One row of data, ready for the model."""
+
+    token_ids: tuple[int, ...]
+    text: str  # the last user message, without chat markup
+    messages: tuple[Message, ...] = ()
+    answer: str | None = None
+    row: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Completion:
+    """What a generator sampled. The three tuples hold one entry per token."""
+
+    token_ids: tuple[int, ...]  # ends with an end-of-sequence token only if one was sampled
+    logprobs: tuple[float, ...]  # under the distribution that was really sampled
+    loss_mask: tuple[bool, ...]  # False for a token that is context only
+    text: str
+    truncated: bool  # cut off by the token limit
+    version: int  # training steps behind the weights that sampled it
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sample:
+    """One completion, as a reward function sees it."""
+
+    prompt: str
+    completion: str
+    messages: list[Message] = field(default_factory=list)  # the conversation, ending with the completion
+    answer: str | None = None
+    row: Mapping[str, Any] = field(default_factory=dict)
+    completion_tokens: int = 0
+    truncated: bool = False
+
+
+@dataclass(frozen=True)
+class Score:
+    """The rewards of one completion."""
+
+    total: float | None  # the weighted sum; None when no term is left, and the completion is unscored
+    terms: Mapping[str, float | None] = field(default_factory=dict)  # by reward name, before weighting
+    failed: frozenset[str] = frozenset()  # rewards whose call raised, timed out or gave no number
+
+
+@dataclass(frozen=True)
+class Group:
+    """The completions of one prompt. Scores and advantages, one per completion, are filled in later."""
+
+    prompt: Prompt
+    completions: tuple[Completion, ...]
+    scores: tuple[Score, ...] = ()
+    advantages: tuple[float | None, ...] = ()  # None: not trained on
+
+    def samples(self) -> list[Sample]:
+        return [
+            Sample(
+                prompt=self.prompt.text,
+                completion=completion.text,
+                messages=[*self.prompt.messages, {"role": "assistant", "content": completion.text}],
+                answer=self.prompt.answer,
+                row=self.prompt.row,
+                completion_tokens=len(completion.token_ids),
+                truncated=completion.truncated,
+            )
+            for completion in self.completions
+        ]
