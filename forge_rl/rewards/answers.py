@@ -1,0 +1,151 @@
+"""Finding the final answer in a text.
+
+This runs without a deadline, on text that a model is being trained to exploit, so every pattern here
+takes linear time.
+"""
+
+import re
+from fractions import Fraction
+
+_NUMBER = (
+    r"(?:[-+]?[$€£¥]?|[$€£¥]-)"
+    r"(?:\d{1,3}(?:,\d{3}(?!\d))+(?:\.\d+)?|\d+(?:\.\d+)?|\.\d+)"
+    r"(?:[eE][-+]?\d{1,3}(?!\d)|/\d+(?:\.\d+)?)?(?: ?%)?"
+)
+# Not the minus of 10-3, nor the 2 of H2O or cm^2.
+_NUMBER_IN_TEXT = re.compile(rf"(?<![A-Za-z\d])(?<![A-Za-z]\^)(?<![A-Za-z]\^\{{)(?!(?<=[)}}%])-){_NUMBER}")
+_BOX = r"\\(?:boxed|fbox|framebox)(?![A-Za-z])"
+_BRACE = re.compile(rf"(?P<box>{_BOX} ?\{{)|{_BOX} (?P<bare>[^\s${{}}]+)|\\.|[{{}}]")
+_TAG = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL | re.IGNORECASE)
+# "#### Step 1" and "#### 2. Add" are Markdown headings.
+_HASHES = re.compile(r"####[ \t]*+(?!\**+\d++[.):] +\**[A-Z])(\**+[-+.$€£¥\\(\[\d].*)")
+# The rule for single dollars is Pandoc's, which leaves "$5 and $6" as money.
+_MATH = re.compile(
+    r"\$\$([^$]+)\$\$|(?<!\\)\$(?!\s)([^$\n]+)(?<!\s)\$(?!\d)"
+    r"|\\[(\[]((?:(?!\\[(\[]).)+?)\\[)\]]",
+    re.DOTALL,
+)
+_NOT_PROSE = re.compile(
+    r"\\(?:text\w{0,2}|mbox|mathrm|begin|end) ?\{[^{}]*\}|\\[A-Za-z]+"
+    r"|\b(?:and|sqrt|(?:arc)?(?:sin|cos|tan|cot|sec|csc)h?|log|exp|mod|inf)\b"
+)
+_WORD = re.compile(r"(?<![^\s*])(?:[A-Za-z]{3,}(?![^\s.,:!'*])|is\b|A:)")
+_BETWEEN_CANDIDATES = re.compile(r"[\s,;|/*$]*(?:and\s*)?|.*\b(?:or|maybe|perhaps)\b\D*", re.I | re.DOTALL)
+LONGEST = 1000  # characters in one answer
+
+
+def without_thinking(text: str) -> str:
+    """Drops `<think>` blocks, also one that is cut off and one that the chat template opened."""
+    return re.sub(r"<think>.*?(?:</think>|\Z)", " ", text, flags=re.DOTALL).rpartition("</think>")[2].strip()
+
+
+def gold_answer(answer: str) -> str:
+    """The answer itself, or the last one in a worked solution."""
+    text = _normalised(answer)
+    found = (_marked(text) or [text])[-1]
+    if _is_prose(found):
+        found = (_last_value(found) or [found])[-1]
+    return _trimmed(found)
+
+
+def final_answers(completion: str, numeric: bool = True) -> list[str]:
+    """Each different answer that a completion puts forward. `numeric`: the gold answer is a number."""
+    text = _normalised(completion)
+    if marked := _marked(text):
+        found = [value for mark in marked for value in _in_mark(mark, numeric)]
+    elif re.search(_BOX + r" ?\{(?! ?\})", text):
+        found = []  # a cut-off \boxed{72 may have been going to say 720
+    elif numeric:
+        found = _last_value(text)
+    else:
+        statement = re.split(r"(?i)answer(?: is:?|:)|####", text)[-1].strip()
+        found = _in_mark(statement.partition("\n")[0] if statement != text else text, numeric)
+    return list(dict.fromkeys(filter(None, map(_trimmed, found))))
+
+
+def plain_number(text: str) -> Fraction | None:
+    """The value of `-1,234.5`, `$3`, `1/2`, `\\frac{1}{2}` or `1e3`. A percent sign is left to the caller."""
+    if len(text) > LONGEST:
+        return None
+    text = re.sub(r"^(-?)\\[dt]?frac\{(\d+)\}\{(\d+)\}$", r"\1\2/\3", text)
+    if not re.fullmatch(_NUMBER, text):
+        return None
+    top, _, bottom = re.sub(r"[$€£¥,% ]", "", text).partition("/")
+    divisor = Fraction(bottom or 1)
+    return Fraction(top) / divisor if divisor else None
+
+
+def _normalised(text: str) -> str:
+    text = re.sub(r"(?<=\d)(?:,\\! ?|\{,\}|\\,)(?=\d{3})", ",", without_thinking(text))
+    return text.replace("\N{MINUS SIGN}", "-").replace("\\$", "$").replace("\\%", "%")
+
+
+def _trimmed(text: str) -> str:
+    text = text.strip().rstrip(".").strip("* \n").rstrip(".")
+    if math := _MATH.fullmatch(text):
+        text = math[math.lastindex or 0].strip().rstrip(".")
+    return text
+
+
+def _is_prose(text: str) -> bool:
+    return bool(_WORD.search(_NOT_PROSE.sub(" ", text)))
+
+
+def _marked(text: str) -> list[str]:
+    """What stands in boxes, after `####` and in answer tags. Marks inside marks count once."""
+    others = [line.partition(". ")[0] for line in _HASHES.findall(_TAG.sub("\n", text))] + _TAG.findall(text)
+    marks = _boxes(text) + [mark.replace("####", "") for mark in others if not re.search(_BOX, mark)]
+    return [mark.strip() for mark in marks if mark.strip()]
+
+
+def _boxes(text: str) -> list[str]:
+    opened: list[int | None] = []  # for each open brace, where its content starts if it is a box's
+    spans: list[tuple[int, int]] = []
+    for token in _BRACE.finditer(text):
+        if token["bare"]:
+            spans.append(token.span("bare"))
+        elif token["box"] or token[0] == "{":
+            opened.append(token.end() if token["box"] else None)
+        elif token[0] == "}" and opened and (start := opened.pop()) is not None:
+            end = token.start()
+            while spans and spans[-1][0] >= start:
+                inner = spans.pop()
+                if re.compile(rf"\s*{_BOX} ?\{{").fullmatch(text, start, inner[0]) and end - inner[1] <= 2:
+                    start, end = inner
+            spans.append((start, end))
+    return [re.sub(_BOX, "", text[start:end]) for start, end in spans]
+
+
+def _in_mark(text: str, numeric: bool) -> list[str]:
+    if not _is_prose(text):
+        return [text]
+    if not numeric and (math := list(_MATH.finditer(text))):
+        return [match[0] for match in _with_alternatives(text, math)]
+    return _last_value(text) or [text]
+
+
+def _last_value(text: str) -> list[str]:
+    """The last number, or the formula that it is part of, and any listed with it as alternatives."""
+    numbers = _with_alternatives(text, list(_NUMBER_IN_TEXT.finditer(text)))
+    if not numbers:
+        return []
+    *alternatives, last = numbers
+    formulas = [*_MATH.finditer(text), *re.finditer(r"(?:\\[A-Za-z]+ (?=[\d{])|\S)+", text)]
+    formula = next(match[0] for match in formulas if match.end() > last.start() >= match.start())
+    formula = _trimmed(formula.rstrip(",;")).rpartition("=")[2]
+    # Plain arithmetic is not evaluated, or repeating "12 + 45" from the question would earn the reward.
+    is_formula = re.search(r"\\(?:[dt]?frac|sqrt|pi|binom|pm|log|ln|sin|cos|tan)|[\d)}]\^[^\\]", formula)
+    return [*(match[0] for match in alternatives), formula if is_formula else last[0]]
+
+
+def _with_alternatives(text: str, matches: list[re.Match[str]]) -> list[re.Match[str]]:
+    """The last match, and those before it in a list such as "56, 57 or maybe 58"."""
+    first = len(matches) - 1
+    while first > 0:
+        before = matches[first - 1]
+        between = text[before.end() : matches[first].start()]
+        is_operand = re.search(r"[\d)] ?[-+*/x\xd7] ?$", text[max(0, before.start() - 4) : before.start()])
+        if is_operand or len(between) > 30 or not _BETWEEN_CANDIDATES.fullmatch(between):
+            break
+        first -= 1
+    return matches[first:]

@@ -1,0 +1,114 @@
+"""Whether a completion's final answer has the value of the gold answer."""
+
+import atexit
+import contextlib
+import functools
+import logging
+import os
+import re
+import resource
+import threading
+from collections.abc import Callable
+
+from forge_rl.records import Sample
+from forge_rl.rewards.answers import LONGEST, final_answers, gold_answer, plain_number
+from forge_rl.rewards.process import CallError, Worker, off_the_clock
+
+logger = logging.getLogger(__name__)
+
+_TIMEOUT = 5.0
+_SPARE_BYTES = 2**31
+# By process id, because a forked child must share neither its parent's worker nor a held lock.
+_workers: dict[int, tuple[threading.Lock, Worker]] = {}
+
+
+def math_equal(completion: str, answer: str) -> bool:
+    """The check of the built-in `math` reward. Safe in any thread or process.
+
+    LaTeX is compared in another process; a comparison that takes over 5 seconds is logged and is False.
+    """
+    verdict = plain_verdict(*read(completion, answer))
+    if verdict is not None:
+        return verdict
+    fresh = (threading.Lock(), Worker("forge_rl.rewards.builtin:math", {}))
+    lock, worker = _workers.setdefault(os.getpid(), fresh)
+    with lock:
+        try:
+            return bool(worker.call(Sample(prompt="", completion=completion, answer=str(answer)), _TIMEOUT))
+        except CallError as error:
+            logger.warning("math_equal counts ...%r as wrong: the check %s", completion[-80:], error)
+            return False
+
+
+@atexit.register
+def _stop_worker() -> None:
+    if entry := _workers.get(os.getpid()):
+        entry[1].cancel()
+
+
+def read(completion: str, answer: str | None) -> tuple[list[str], str]:
+    """The completion's answers, and the gold one."""
+    gold = "" if answer is None else gold_answer(str(answer))
+    if not gold:
+        raise ValueError(f"The gold answer is {answer!r}. Check `data.answer_field`, or remove this row.")
+    return final_answers(completion, numeric=plain_number(gold) is not None), gold
+
+
+def plain_verdict(answers: list[str], gold: str) -> bool | None:
+    """Whether every answer is the gold one, or None where that takes sympy."""
+    verdicts = {_plain_equal(answer, gold) for answer in answers}
+    if verdicts == {True}:
+        return True
+    may_be_parts = len(answers) > 1 and "," in gold and plain_number(gold) is None
+    if not answers or sum(map(len, answers)) > LONGEST or (False in verdicts and not may_be_parts):
+        return False
+    return None
+
+
+def latex_verdict(answers: list[str], gold: str) -> bool:
+    """Can run for ever and limits the process's memory: call it only in a worker."""
+    equal = _latex_check()
+    if all(_plain_equal(answer, gold) or equal(answer, gold) for answer in answers):
+        return True
+    # The two roots of "1, -2" may have a box each.
+    return len(answers) > 1 and "," in gold and equal(", ".join(answers), gold)
+
+
+def _plain_equal(answer: str, gold: str) -> bool | None:
+    if answer == gold:
+        return True
+    value, target = plain_number(answer), plain_number(gold)
+    if target is not None and re.search(r"\bor\b", answer):
+        return False  # math-verify would drop the end of "72 \text{ or 73}" as a unit
+    if value is None or target is None:
+        return None
+    pairs = [(value, target)]
+    if answer.endswith("%") != gold.endswith("%"):
+        pairs.append((value / 100, target) if answer.endswith("%") else (value, target / 100))
+    # 0.333333 is 1/3, but 0.0000001 is not 0.
+    return any(round(a, 6) == round(b, 6) and abs(a - b) * 10_000 <= abs(b) for a, b in pairs)
+
+
+@functools.cache
+def _latex_check() -> Callable[[str, str], bool]:
+    with off_the_clock():
+        import math_verify
+        import psutil
+
+        # It warns that its own timeouts are off. They are signals, which a long power never yields to.
+        logging.getLogger("math_verify").setLevel(logging.ERROR)
+        # Its other extractor hands text to sympy's parse_expr, which is `eval`.
+        latex_only = [math_verify.LatexExtractionConfig(boxed_match_priority=0)]
+
+        def parse(text: str) -> object:
+            boxed = "\\boxed{" + re.sub(r"(?<!\\)%", r"\\%", text.replace("$", "")) + "}"
+            return math_verify.parse(boxed, latex_only, extraction_mode="first_match", parsing_timeout=None)
+
+        def equal(answer: str, gold: str) -> bool:
+            return bool(math_verify.verify(parse(gold), parse(answer), timeout_seconds=None))
+
+        equal(r"\sqrt{x} + 1", r"\frac{x}{2}")  # the parser and sympy load much of themselves at first use
+        limit = psutil.Process().memory_info().vms + _SPARE_BYTES
+        with contextlib.suppress(ValueError, OSError):  # a lower limit is set already, or this is macOS
+            resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+    return equal

@@ -1,0 +1,145 @@
+"""A reward function in a process of its own, where a call can be killed. The other end is worker.py.
+
+The process is a new interpreter. A fork would copy CUDA and OpenMP state, and multiprocessing's spawn
+would run the user's script again.
+"""
+
+import contextlib
+import os
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Iterator, Mapping
+from multiprocessing.connection import Connection, Pipe
+from typing import Any
+
+from forge_rl.errors import RunError
+from forge_rl.records import Sample
+
+_LOAD_SECONDS = 600.0  # a reward file may download a model when it is imported
+_BOOT = "import sys; sys.path[:] = sys.argv[3:]; from forge_rl.rewards.worker import main; main()"
+
+caller: Connection | None = None  # in a worker, the line to the process that started it
+
+
+class CallError(Exception):
+    """A call gave no score. `summary` ends the sentence "The function ...", alike for like failures."""
+
+    def __init__(self, summary: str, detail: str = "") -> None:
+        super().__init__(f"{summary}:\n{detail}" if detail else summary)
+        self.summary = summary
+        self.detail = detail
+
+
+class LoadError(RunError):
+    """A worker could not load its function."""
+
+
+@contextlib.contextmanager
+def off_the_clock() -> Iterator[None]:
+    """In a worker, keeps one-off loading from counting against the timeout of the call that needs it."""
+    if caller:
+        caller.send(("pause", None))
+    try:
+        yield
+    finally:
+        if caller:
+            caller.send(("resume", None))
+
+
+class Worker:
+    """Makes one call at a time, and starts again after being killed. Only `cancel` is thread-safe."""
+
+    def __init__(self, function: str, args: Mapping[str, Any]) -> None:
+        self._function = function
+        self._args = dict(args)
+        self._lock = threading.Lock()
+        self._cancelled = False
+        self._process: subprocess.Popen[bytes] | None = None
+        self._line: Connection
+
+    def start(self) -> None:
+        self.stop()
+        with self._lock:
+            if self._cancelled:
+                raise LoadError(f"{self._function} was called after its worker was closed.")
+            self._line, theirs = Pipe()
+            with theirs:
+                command = [sys.executable, "-u", "-c", _BOOT, str(theirs.fileno()), str(os.getpid())]
+                self._process = subprocess.Popen(
+                    [*command, *map(str, sys.path)],
+                    stdin=subprocess.PIPE,
+                    bufsize=0,
+                    pass_fds=[theirs.fileno()],
+                    start_new_session=True,  # out of reach of the terminal's Ctrl-C
+                )
+        try:
+            with off_the_clock():
+                problem = self._request((self._function, self._args), _LOAD_SECONDS)
+        except CallError as error:
+            problem = f"Importing {self._function} {error}"
+        if problem:
+            self.stop()
+            raise LoadError(problem)
+
+    def call(self, sample: Sample, timeout: float) -> float | None:
+        # An idle worker says nothing, so a readable line means that it has died since its last call.
+        if self._process is None or self._line.poll():
+            self.start()
+        score: float | None = self._request(sample, timeout)
+        return score
+
+    def cancel(self) -> None:
+        """Ends the call in progress, and refuses later ones."""
+        with self._lock:
+            self._cancelled = True
+            self._kill()
+
+    def stop(self) -> int | None:
+        """Kills the process and its children, and returns its exit status."""
+        with self._lock:
+            process = self._process
+            self._kill()
+            self._process = None
+        if process is None:
+            return None
+        self._line.close()
+        with contextlib.suppress(subprocess.TimeoutExpired):  # a child stuck in the kernel cannot be hurried
+            process.communicate(timeout=10)
+        return process.returncode
+
+    def _kill(self) -> None:
+        if self._process and self._process.stdin:
+            with contextlib.suppress(BrokenPipeError):
+                self._process.stdin.write(b"\n")
+
+    def _request(self, message: object, timeout: float) -> Any:
+        try:
+            self._line.send(message)
+            kind, value = self._reply(timeout)
+        except TimeoutError:
+            self.stop()
+            raise CallError(f"was killed at its timeout of {timeout:g} s") from None
+        except (EOFError, OSError):
+            raise CallError(f"ended its process with status {self.stop()}") from None
+        except BaseException:
+            self.stop()  # or the reply to this request would be taken for the next one's
+            raise
+        if kind == "error":
+            raise CallError(*value)
+        return value
+
+    def _reply(self, seconds: float) -> tuple[str, Any]:
+        while True:
+            began = time.monotonic()
+            if not self._line.poll(min(max(seconds, 0), 1e6)):  # poll overflows at 24 days
+                raise TimeoutError
+            kind, value = self._line.recv()
+            seconds -= time.monotonic() - began
+            if kind == "pause":
+                with off_the_clock():
+                    kind, value = self._reply(_LOAD_SECONDS)
+                if kind == "resume":
+                    continue
+            return kind, value

@@ -1,0 +1,149 @@
+"""Scoring groups with a recipe's rewards."""
+
+import logging
+import math
+import queue
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+from itertools import islice
+from statistics import fmean
+from typing import Self
+
+from forge_rl.config.schema import RewardConfig
+from forge_rl.errors import RunError, SetupError
+from forge_rl.records import Group, Metrics, Sample, Score
+from forge_rl.rewards.builtin import NEED_ANSWER
+from forge_rl.rewards.process import CallError, LoadError, Worker
+
+logger = logging.getLogger(__name__)
+
+Outcome = float | CallError | None
+
+
+class Scorer:
+    """Runs each reward in its own worker processes. Building one loads and checks every function."""
+
+    def __init__(self, configs: Sequence[RewardConfig]) -> None:
+        self.needs_answer = any(config.builtin in NEED_ANSWER for config in configs)
+        self._rewards = [_Reward(config) for config in configs]
+        try:
+            for index, reward in enumerate(self._rewards):
+                reward.start(key=f"rewards.{index}.{'args' if reward.config.builtin else 'function'}")
+        except BaseException:
+            self.close()
+            raise
+
+    def score(self, groups: Sequence[Group]) -> list[Group]:
+        """Returns the groups with their scores. If it is interrupted, the scorer closes."""
+        samples = [sample for group in groups for sample in group.samples()]
+        try:
+            calls = [[reward.submit(sample) for sample in samples] for reward in self._rewards]
+            outcomes = [[call.result() for call in reward_calls] for reward_calls in calls]
+        except BaseException:
+            self.close()
+            raise
+        for reward, reward_outcomes in zip(self._rewards, outcomes, strict=True):
+            reward.report(reward_outcomes)
+        scores = map(self._combine, zip(*outcomes, strict=True))
+        return [replace(group, scores=tuple(islice(scores, len(group.completions)))) for group in groups]
+
+    def close(self) -> None:
+        for reward in self._rewards:
+            reward.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _combine(self, outcomes: Sequence[Outcome]) -> Score:
+        terms: dict[str, float | None] = {}
+        weighted, failed = [], set()
+        for reward, outcome in zip(self._rewards, outcomes, strict=True):
+            config = reward.config
+            if isinstance(outcome, CallError):
+                failed.add(config.label)
+                outcome = None if config.on_error == "skip" else config.on_error
+            terms[config.label] = outcome
+            if outcome is not None:
+                weighted.append(config.weight * outcome)
+        return Score(math.fsum(weighted) if weighted else None, terms, frozenset(failed))
+
+
+def reward_metrics(groups: Sequence[Group]) -> Metrics:
+    """The `reward/*` metrics of scored groups. A mean of nothing is left out."""
+    scores = [score for group in groups for score in group.scores]
+    columns: dict[str, list[float]] = {}
+    for score in scores:
+        for name, value in [("mean", score.total), *score.terms.items()]:
+            if value is not None:
+                columns.setdefault(name, []).append(value)
+    return {f"reward/{name}": fmean(values) for name, values in columns.items()} | {
+        "reward/unscored": sum(score.total is None for score in scores),
+        "reward/errors": sum(len(score.failed) for score in scores),
+    }
+
+
+class _Reward:
+    """One reward's workers, with a thread to wait on each."""
+
+    def __init__(self, config: RewardConfig) -> None:
+        self.config = config
+        function = config.function or f"forge_rl.rewards.builtin:{config.builtin}"
+        self._workers = [Worker(function, config.args) for _ in range(config.concurrency)]
+        self._idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
+        for worker in self._workers:
+            self._idle.put(worker)
+        self._threads = ThreadPoolExecutor(config.concurrency, thread_name_prefix=f"reward-{config.label}")
+        self._shown: set[str] = set()
+
+    def start(self, key: str) -> None:
+        try:
+            # One goes first, so that a broken file fails once and a download happens once.
+            self._workers[0].start()
+            list(self._threads.map(Worker.start, self._workers[1:]))
+        except LoadError as error:
+            raise SetupError(str(error), key=key) from None
+
+    def submit(self, sample: Sample) -> Future[Outcome]:
+        return self._threads.submit(self._call, sample)
+
+    def report(self, outcomes: Sequence[Outcome]) -> None:
+        """Stops the run if every call failed, and otherwise shows the first failure of each kind."""
+        label, on_error = self.config.label, self.config.on_error
+        errors = [outcome for outcome in outcomes if isinstance(outcome, CallError)]
+        if errors and len(errors) == len(outcomes):
+            raise RunError(
+                f"All {len(errors)} calls of reward `{label}` failed, so it teaches nothing. Correct the "
+                f"function or its data, or raise its `timeout` if it is slow. The first call {errors[0]}"
+            )
+        for error in errors:
+            if error.summary not in self._shown:
+                self._shown.add(error.summary)
+                logger.warning(
+                    "A call of reward `%s` failed and gets `on_error` (%s). More failures like it are only "
+                    "counted, in reward/errors. It %s",
+                    label,
+                    on_error,
+                    error,
+                )
+
+    def close(self) -> None:
+        for worker in self._workers:
+            worker.cancel()
+        self._threads.shutdown(cancel_futures=True)
+        for worker in self._workers:
+            worker.stop()
+
+    def _call(self, sample: Sample) -> Outcome:
+        worker = self._idle.get()
+        try:
+            return worker.call(sample, self.config.timeout)
+        except CallError as error:
+            return error
+        except LoadError as error:
+            raise RunError(f"Reward `{self.config.label}` could not be loaded again. {error}") from None
+        finally:
+            self._idle.put(worker)
