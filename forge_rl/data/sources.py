@@ -1,0 +1,128 @@
+"""Finds the rows that `task`, `path`, `subset` and `split` name."""
+
+import logging
+import re
+from pathlib import Path
+from typing import Any
+
+from forge_rl.config.schema import DataConfig
+from forge_rl.data import arithmetic
+from forge_rl.data.files import SUFFIXES, Rows, read_file, suffix
+from forge_rl.errors import SetupError
+
+log = logging.getLogger(__name__)
+
+EVAL_SPLITS = ("test", "validation", "valid", "val", "dev", "eval")
+
+
+def read_source(data: DataConfig, key: str, wanted: set[str]) -> Rows:
+    """`key` is where `data` sits in the recipe."""
+    if data.path is None:
+        return _task_rows(data, key)
+    path = Path(data.path)
+    if path.is_file():
+        if data.subset is not None:
+            raise SetupError(f"{path} is one file, which has no subsets. Remove `subset`.", f"{key}.subset")
+        if data.split != "train" and not _names(path.name, data.split):
+            raise SetupError(
+                f"{path} is one file, which has no split {data.split!r}. "
+                "Give that split's own `path`, or use `eval.holdout`.",
+                f"{key}.split",
+            )
+        return read_file(path, wanted)
+    if path.is_dir() and not (_is_saved(path) or _has_card(path)):
+        return (row for file in _split_files(path, data, key) for row in read_file(file, wanted))
+    if not path.exists() and (path.is_absolute() or suffix(path) in SUFFIXES):
+        raise SetupError(f"{path} does not exist. Give a file, a folder or a hub data set's name.")
+    return _dataset_rows(data, key)
+
+
+def _task_rows(data: DataConfig, key: str) -> Rows:
+    splits = arithmetic.problems()
+    if data.subset is not None:
+        raise SetupError("The arithmetic task has no subsets. Remove `subset`.", f"{key}.subset")
+    if data.split not in splits:
+        raise SetupError(f"The arithmetic task has no {data.split!r}. Use train or test.", f"{key}.split")
+    return (("the arithmetic task", row) for row in splits[data.split])
+
+
+def _names(name: str, *splits: str) -> bool:
+    """Whether a split is a word of `name`, as in train.csv, train/0.json and gsm8k_train-01.parquet."""
+    return any(re.search(rf"(?<![a-z]){re.escape(split)}(?![a-z])", name, re.IGNORECASE) for split in splits)
+
+
+def _split_files(folder: Path, data: DataConfig, key: str) -> list[Path]:
+    if data.subset is not None:
+        folder = folder / data.subset
+        if not folder.is_dir():
+            raise SetupError(f"{folder} is not a folder. Name a subfolder, or none.", f"{key}.subset")
+    files = (path for path in folder.rglob("*") if path.is_file() and suffix(path) in SUFFIXES)
+    names = sorted(path.relative_to(folder).as_posix() for path in files)
+    names = [name for name in names if not re.search(r"(^|/)(\.|__|~\$)", name)]
+    if not names:
+        raise SetupError(f"{folder} holds no data files. Add some, ending in {', '.join(SUFFIXES)}.")
+    chosen = [name for name in names if _names(name, data.split)]
+    if not chosen and data.split == "train":
+        chosen = [name for name in names if not _names(name, *EVAL_SPLITS)]
+    if not chosen:
+        raise SetupError(
+            f"No file in {folder} is named for the split {data.split!r}; it holds {_some(names)}. "
+            "Set `split` to a word in a file's name, or `path` to the file.",
+            f"{key}.split",
+        )
+    log.info("%s: reading %s from %s", key, _some(chosen), folder)
+    return [folder / name for name in chosen]
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
+
+
+def _is_saved(folder: Path) -> bool:
+    """Whether `save_to_disk` of `datasets` wrote it."""
+    return (folder / "dataset_dict.json").exists() or (
+        (folder / "state.json").exists() and (folder / "dataset_info.json").exists()
+    )
+
+
+def _has_card(folder: Path) -> bool:
+    """Whether it is a copy of a hub data set, whose card says which files make each subset and split."""
+    card = folder / "README.md"
+    return card.is_file() and bool(re.match(rb"(?s)---.*?\n(configs|dataset_info):", card.read_bytes()))
+
+
+def _dataset_rows(data: DataConfig, key: str) -> Rows:
+    try:
+        batches = _load_dataset(data).iter(batch_size=1000)
+        rows = (values for batch in batches for values in _by_row(batch))
+        for number, row in enumerate(rows, 1):
+            yield f"{data.path} ({data.split}), row {number}", row
+    except Exception as error:  # `datasets` and the libraries beneath it share no base class.
+        cause = str(error.__cause__ or error).strip().rstrip(".")
+        field = "split" if "Unknown split" in cause else "subset" if "Config" in cause else "path"
+        remedy = "Check the name, the connection and, if it is private, `hf auth login`; or give a local file"
+        raise SetupError(
+            f"Cannot load the data set {data.path}: {cause}. {remedy if field == 'path' else f'Fix `{field}`'}.",
+            f"{key}.{field}",
+        ) from error
+
+
+def _by_row(batch: dict[str, list[Any]]) -> list[dict[str, Any]]:
+    return [dict(zip(batch, values, strict=True)) for values in zip(*batch.values(), strict=True)]
+
+
+def _load_dataset(data: DataConfig) -> Any:
+    import datasets
+
+    if _is_saved(Path(str(data.path))):
+        if data.subset is not None:
+            raise ValueError("a saved data set has no Configs")
+        saved = datasets.load_from_disk(data.path)
+        splits = saved if isinstance(saved, dict) else {"train": saved}
+        if data.split not in splits:
+            raise ValueError(f"Unknown split {data.split!r}. Should be one of {list(splits)}")
+        return splits[data.split].with_format(None)
+    # Left to itself, pandas would read the answer 007 as 7, and NA as missing.
+    is_table = datasets.load_dataset_builder(data.path, data.subset).name == "csv"
+    as_text = {"converters": dict.fromkeys(range(1000), str)} if is_table else {}
+    return datasets.load_dataset(data.path, data.subset, split=data.split, **as_text)
