@@ -1,0 +1,112 @@
+"""Log lines and progress, on stderr."""
+
+import logging
+import re
+import sys
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from time import monotonic
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
+
+from forge_rl.records import Metrics
+
+logger = logging.getLogger(__name__)
+
+# Control characters but tab and newline, marks that reorder text, and surrogates, which cannot be encoded.
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+class _ConsoleHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            level = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
+            text = self.format(record).replace("\r\n", "\n")
+            text = _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+            # Looked up for each line: a live bar replaces sys.stderr with a stream that prints above it.
+            sys.stderr.write(f"{level}{text}\n")
+            sys.stderr.flush()
+        except Exception:
+            self.handleError(record)
+
+
+@contextmanager
+def console_logging() -> Iterator[None]:
+    """Shows the package's info and warning lines once each, literally. May be nested."""
+    package = logging.getLogger("forge_rl")
+    if any(isinstance(handler, _ConsoleHandler) for handler in package.handlers):
+        yield
+        return
+    handler, level, propagate = _ConsoleHandler(logging.INFO), package.level, package.propagate
+    package.addHandler(handler)
+    package.setLevel(min(package.getEffectiveLevel(), logging.INFO) or logging.INFO)
+    # Some libraries give the root logger a handler on import, which would repeat every line.
+    package.propagate = False
+    try:
+        yield
+    finally:
+        package.removeHandler(handler)
+        package.setLevel(level)
+        package.propagate = propagate
+
+
+@contextmanager
+def show_progress(steps: int) -> Iterator["Display"]:
+    console = Console(stderr=True, soft_wrap=True, markup=False, emoji=False, highlight=False)
+    # rich takes FORCE_COLOR to mean a terminal, which would fill a batch job's log with redrawn bars.
+    if not (sys.stderr.isatty() and console.is_interactive):
+        yield Display(steps, bar=None)
+        return
+    with Progress(
+        SpinnerColumn(),
+        TextColumn("step {task.completed}/{task.total}"),
+        BarColumn(),
+        TextColumn("{task.description}"),
+        console=console,
+        refresh_per_second=4,
+        redirect_stdout=sys.stdout.isatty(),
+    ) as bar:
+        bar.add_task("", total=steps)
+        yield Display(steps, bar)
+
+
+class Display:
+    """Shows each step on the bar or, without one, as a line. Evaluations always get a line."""
+
+    def __init__(self, steps: int, bar: Progress | None) -> None:
+        self._steps = steps
+        self._bar = bar
+        # Completions grow as a model learns, so only recent steps predict the time left.
+        self._step_ends = deque([monotonic()], maxlen=100)
+
+    def show(self, step: int, metrics: Metrics) -> None:
+        if step == 0:
+            self._step_ends[0] = monotonic()
+        else:
+            self._step_ends.append(monotonic())
+            status = self._status(step, metrics)
+            if self._bar is None:
+                logger.info("step %d/%d  %s", step, self._steps, status)
+            else:
+                self._bar.update(self._bar.task_ids[0], completed=step, description=status, refresh=True)
+        names = [name for name in metrics if name.startswith("eval/")]
+        if names:
+            names.sort(key=lambda name: name != "eval/reward")
+            scores = "  ".join(f"{name.removeprefix('eval/')} {metrics[name]:.3f}" for name in names)
+            logger.info("eval at step %d  %s", step, scores)
+
+    def _status(self, step: int, metrics: Metrics) -> str:
+        fields = []
+        if "reward/mean" in metrics:
+            fields.append(f"reward {metrics['reward/mean']:.3f}")
+        if seconds := metrics.get("time/step"):
+            if "tokens/completion" in metrics:
+                fields.append(f"{metrics['tokens/completion'] / seconds:,.0f} tokens/s")
+            fields.append(f"{seconds:.1f} s/step")
+        # By the clock and not by `time/step`, which leaves out evaluation and checkpoints.
+        pace = (self._step_ends[-1] - self._step_ends[0]) / (len(self._step_ends) - 1)
+        fields.append(f"{timedelta(seconds=round(pace * (self._steps - step)))} left")
+        return "  ".join(fields)

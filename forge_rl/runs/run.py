@@ -1,0 +1,108 @@
+"""One run's folder, console and tracker, behind one object."""
+
+import json
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, Self
+
+from forge_rl.config import dump_config
+from forge_rl.config.schema import Config
+from forge_rl.errors import RunError
+from forge_rl.records import Group, Metrics
+from forge_rl.runs.console import Display, show_progress
+from forge_rl.runs.folder import claim_folder
+from forge_rl.runs.journal import append_step
+
+if TYPE_CHECKING:
+    from forge_rl.runs.tracking import Tracker
+
+logger = logging.getLogger(__name__)
+
+
+class Run:
+    """Enter it before anything loads, `start` it once set-up has succeeded, then `log` each step.
+
+    Construction raises `SetupError` for a folder or a wandb that cannot be used. Until `start`, leaving
+    the context leaves nothing behind.
+    """
+
+    _display: Display
+
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._tracker: Tracker | None = None
+        self.last_metrics: Metrics = {}
+        with ExitStack() as cleanup:
+            self.folder = cleanup.enter_context(claim_folder(config.output_dir, config.origin.name))
+            if config.logging.wandb is not None:
+                from forge_rl.runs import tracking
+
+                self._tracker = tracking.Tracker(config.logging.wandb, self.folder, config.steps)
+                cleanup.push(self._finish_tracker)
+            self._cleanup = cleanup.pop_all()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        self._cleanup.__exit__(kind, error, traceback)
+
+    def start(self, compile_report: dict[str, dict[str, Any]]) -> None:
+        """`compile_report` holds what was observed for each consumer of the `compile` flag."""
+        with self._writing():
+            (self.folder / "config.yaml").write_text(dump_config(self._config), encoding="utf-8")
+            (self.folder / "compile.json").write_text(json.dumps(compile_report, indent=2) + "\n")
+        logger.info("run folder: %s", self.folder)
+        for consumer, report in compile_report.items():
+            logger.info("%s", _describe(consumer, report))
+        if self._tracker is not None:
+            self._tracker.start(self._config.model_dump(mode="json"))
+        self._display = self._cleanup.enter_context(show_progress(self._config.steps))
+
+    def log(self, step: int, metrics: Metrics, groups: Sequence[Group] = ()) -> None:
+        """Records one step. Step 0 is the evaluation before training."""
+        self.last_metrics = {"step": step} | {name: metrics[name] for name in metrics if name != "step"}
+        with self._writing():
+            append_step(self.folder, step, self.last_metrics, groups)
+        self._display.show(step, self.last_metrics)
+        if self._tracker is not None:
+            self._tracker.log(step, self.last_metrics, groups)
+
+    def _finish_tracker(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if self._tracker is not None:
+            self._tracker.finish(_exit_code(error))
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise RunError(
+                f"Cannot write to {self.folder}: {error.strerror or error}. "
+                "Check its free space and permissions, or set output_dir to a folder on another disk."
+            ) from error
+
+
+def _describe(consumer: str, report: dict[str, Any]) -> str:
+    name = f"{consumer} ({report['engine']})" if "engine" in report else consumer
+    parts = ", ".join(report.get("parts", ()))
+    if report["compiled"]:
+        facts = [f"compiled {parts}".strip()]
+    else:
+        facts = [f"eager, except for {parts}" if parts else "eager"]
+    for key, noun in (("graphs", "graph"), ("cuda_graphs", "CUDA graph")):
+        if count := report.get(key):
+            facts.append(f"{count} {noun}{'s' * (count > 1)}")
+    return f"{name}: {'; '.join(facts)}; warm-up {report['warmup_seconds']:.1f} s"
+
+
+def _exit_code(error: BaseException | None) -> int:
+    if isinstance(error, SystemExit) and isinstance(error.code, int):
+        return error.code
+    if isinstance(error, KeyboardInterrupt):
+        return 130
+    return int(error is not None)

@@ -1,0 +1,163 @@
+"""Weights & Biases. Importing this module imports wandb, which is slow."""
+
+import logging
+import math
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import wandb
+from wandb.errors import UsageError
+
+from forge_rl.config.schema import WandbConfig
+from forge_rl.errors import SetupError
+from forge_rl.records import Group, Metrics
+from forge_rl.runs.journal import rollout_rows
+
+logger = logging.getLogger(__name__)
+
+TABLES_PER_RUN = 20
+GROUPS_PER_TABLE = 4
+CELL_CHARACTERS = 4000
+COLUMNS = ("step", "prompt", "completion", "answer", "reward", "advantage", "truncated")
+SERVERLESS_MODES = ("offline", "dryrun", "disabled")
+FINISH_SECONDS = 120  # wandb's own default waits out an outage for ever
+
+
+class Tracker:
+    """Construction checks the settings and the login, and may raise `SetupError`. Nothing later raises.
+
+    Only `start` creates the wandb run, so that a set-up that fails leaves no empty run in the project.
+    """
+
+    def __init__(self, config: WandbConfig, folder: Path, steps: int) -> None:
+        self._folder = folder
+        self._steps = steps
+        self._run: wandb.Run | None = None
+        self._warned = False
+        try:
+            self._settings = _settings(config, folder)
+            own_mode = wandb.setup().settings.mode
+            self._online = (config.mode or own_mode) not in SERVERLESS_MODES
+            if self._online:
+                _require_login(own_mode)
+        except Exception as error:
+            raise SetupError(
+                f"wandb cannot start: {str(error).rstrip('.')}. To train without its server, "
+                "pass logging.wandb.mode=offline; without wandb, logging.wandb=null.",
+                key="logging.wandb",
+            ) from error
+
+    def start(self, recipe: dict[str, Any]) -> None:
+        with self._tolerate_errors():
+            try:
+                self._run = wandb.init(config=recipe, settings=self._settings)
+            except Exception as error:
+                if not self._online:
+                    raise
+                logger.warning(
+                    "wandb could not create the run (%s), so it records offline. "
+                    "Upload it later with: wandb sync %s",
+                    error,
+                    self._folder / "wandb" / "offline-run-*",
+                )
+                self._run = wandb.init(config=recipe, settings=self._settings, mode="offline")
+
+    def log(self, step: int, metrics: Metrics, groups: Sequence[Group]) -> None:
+        if self._run is None:
+            return
+        every = math.ceil(self._steps / TABLES_PER_RUN)
+        if groups and (step % every == 0 or step in (1, self._steps)):
+            with self._tolerate_errors(), _staging_in(self._folder / "wandb"):
+                self._run.log({"samples": _samples(step, groups)}, step=step, commit=False)
+        with self._tolerate_errors():
+            # Given a step, wandb otherwise holds the row back until the next one arrives.
+            self._run.log(dict(metrics), step=step, commit=True)
+
+    def finish(self, exit_code: int) -> None:
+        if self._run is None:
+            return
+        with self._tolerate_errors():
+            try:
+                self._run.finish(exit_code)
+            except Exception:
+                # Its service has died. Left registered, it would print a traceback when Python exits.
+                with suppress(Exception, SystemExit):
+                    wandb.teardown()
+                raise
+
+    @contextmanager
+    def _tolerate_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if not self._warned:
+                self._warned = True
+                logger.warning(
+                    "wandb failed (%s: %s). Training goes on, and metrics.jsonl has every step. "
+                    "Further errors from wandb are not shown.",
+                    type(error).__name__,
+                    error,
+                )
+
+
+def _settings(config: WandbConfig, folder: Path) -> wandb.Settings:
+    chosen: dict[str, Any] = {
+        "project": config.project,
+        "entity": config.entity,
+        "run_name": config.name,
+        "run_group": config.group,
+        "run_tags": tuple(config.tags),
+        "mode": config.mode,
+    }
+    return wandb.Settings(
+        # What the recipe leaves out is left to wandb's environment variables.
+        **{name: value for name, value in chosen.items() if value},
+        root_dir=str(folder),
+        reinit="create_new",  # the calling program may have a wandb run of its own
+        console="off",  # it would upload every redraw of the progress bar
+        finish_timeout=wandb.setup().settings.finish_timeout or FINISH_SECONDS,
+    )
+
+
+def _require_login(own_mode: str) -> None:
+    if own_mode in SERVERLESS_MODES:
+        raise UsageError(
+            f"the recipe's mode is online, but wandb itself is set to {own_mode}. "
+            "Unset WANDB_MODE, or run `wandb online`"
+        )
+    # Beside a live run of the calling program, wandb.login() only returns False.
+    if wandb.run is None and not wandb.login(prompt=False, verify=True):
+        raise UsageError("it has no API key. Run `wandb login`, or set WANDB_API_KEY")
+
+
+@contextmanager
+def _staging_in(folder: Path) -> Iterator[None]:
+    """wandb stages tables under the home folder, which a batch job may be unable to write or to keep."""
+    if "WANDB_DATA_DIR" in os.environ:
+        yield
+        return
+    os.environ["WANDB_DATA_DIR"] = str(folder)
+    try:
+        yield
+    finally:
+        del os.environ["WANDB_DATA_DIR"]
+
+
+def _samples(step: int, groups: Sequence[Group]) -> wandb.Table:
+    """The best and the worst completion of the first few groups."""
+    rows = []
+    for index, group in enumerate(groups[:GROUPS_PER_TABLE]):
+        ranked = rollout_rows(step, index, group)
+        ranked.sort(key=lambda row: math.inf if row["reward"] is None else -row["reward"])
+        rows += ranked[:1] + ranked[1:][-1:]
+    return wandb.Table(columns=list(COLUMNS), data=[[_clip(row[name]) for name in COLUMNS] for row in rows])
+
+
+def _clip(cell: Any) -> Any:
+    """Cuts from the middle, as the answer is at the end."""
+    if isinstance(cell, str) and len(cell) > CELL_CHARACTERS:
+        return f"{cell[: CELL_CHARACTERS // 2]} [...] {cell[-CELL_CHARACTERS // 2 :]}"
+    return cell

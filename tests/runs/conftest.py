@@ -1,0 +1,32 @@
+import pytest
+
+from forge_rl.config.schema import Config
+from forge_rl.records import Completion, Group, Prompt, Score
+
+
+@pytest.fixture
+def recipe(tmp_path, monkeypatch):
+    """Makes a `Config`, and makes `tmp_path` the working folder."""
+    monkeypatch.chdir(tmp_path)
+    required = {
+        "compile": True,
+        "model": "org/model",
+        "data": {"task": "arithmetic"},
+        "rewards": [{"builtin": "math"}],
+    }
+    return lambda **keys: Config(**required | keys)
+
+
+@pytest.fixture
+def scored_group():
+    """Makes a group from a mapping of completions to their rewards."""
+
+    def make(rewards):
+        return Group(
+            prompt=Prompt(token_ids=(1,), text="What is 2 + 2?", answer="4"),
+            completions=tuple(Completion((5, 6), (-1, -1), (True, True), text, False, 3) for text in rewards),
+            scores=tuple(Score(reward, {"math": reward}) for reward in rewards.values()),
+            advantages=tuple(None if reward is None else reward - 0.5 for reward in rewards.values()),
+        )
+
+    return make

@@ -1,0 +1,87 @@
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from forge_rl.errors import SetupError
+from forge_rl.runs import Run
+
+
+def test_runs_started_in_one_second_get_their_own_folders(recipe, tmp_path, monkeypatch):
+    monkeypatch.setattr("forge_rl.runs.folder.time.strftime", lambda form: "noon")
+    config = recipe()
+    with Run(config) as first, Run(config) as second, Run(config) as third:
+        parent = tmp_path / "runs" / config.origin.name
+        assert [first.folder, second.folder, third.folder] == [
+            parent / name for name in ("noon", "noon_2", "noon_3")
+        ]
+
+
+@pytest.mark.parametrize("output_dir", [None, "new/deep/out", "empty"])
+def test_a_failed_set_up_leaves_everything_as_it_was(recipe, tmp_path, output_dir):
+    (tmp_path / "empty").mkdir()
+    for _ in range(2):
+        with pytest.raises(SetupError, match="no such model"), Run(recipe(output_dir=output_dir)):
+            raise SetupError("no such model")
+        assert list(tmp_path.rglob("*")) == [tmp_path / "empty"]
+
+
+@pytest.mark.parametrize(
+    ("output_dir", "cause"),
+    [
+        ("thesis", "thesis is not empty: it holds draft.txt"),
+        ("thesis/draft.txt", "draft.txt is a file"),
+        ("thesis/draft.txt/out", "draft.txt is a file"),
+        pytest.param("new/" + "x" * 300, "Cannot write to", id="name too long"),
+    ],
+)
+def test_an_unusable_folder_is_refused_and_left_alone(recipe, tmp_path, output_dir, cause):
+    draft = tmp_path / "thesis" / "draft.txt"
+    draft.parent.mkdir()
+    draft.write_text("mine")
+    with pytest.raises(SetupError, match=re.escape(cause)) as refusal:
+        Run(recipe(output_dir=output_dir))
+    assert refusal.value.key == "output_dir"
+    assert sorted(tmp_path.rglob("*")) == [draft.parent, draft]
+    assert draft.read_text() == "mine"
+
+
+@pytest.mark.skipif(os.geteuid() == 0, reason="root can write anywhere")
+def test_a_read_only_folder_is_refused(recipe):
+    Path("out").mkdir(mode=0o555)
+    with pytest.raises(SetupError, match="Permission denied"):
+        Run(recipe(output_dir="out"))
+
+
+def test_an_earlier_run_is_not_overwritten(recipe):
+    with Run(recipe(output_dir="out")) as run:
+        run.start({})
+    with pytest.raises(SetupError, match=r"it holds compile\.json, config\.yaml"):
+        Run(recipe(output_dir="out"))
+
+
+def test_a_refused_run_does_not_release_the_folder(recipe):
+    with Run(recipe(output_dir="out")):
+        for _ in range(2):
+            with pytest.raises(SetupError, match="Another run is using"):
+                Run(recipe(output_dir="out"))
+
+
+def test_a_run_holds_its_folder_until_it_dies_and_imports_nothing_heavy(recipe, tmp_path):
+    config = recipe(output_dir=str(tmp_path / "out"))
+    script = (
+        "import sys; from forge_rl.config.schema import Config; from forge_rl.runs import Run\n"
+        f"with Run(Config(**{config.model_dump()!r})):\n"
+        "    print({'torch', 'wandb'} & set(sys.modules), flush=True); input()"
+    )
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", script], cwd=Path(__file__).parents[2], **pipes) as other:
+        assert other.stdout.readline() == b"set()\n"
+        with pytest.raises(SetupError, match="Another run is using"):
+            Run(config)
+        other.kill()
+    with Run(config) as run:
+        assert run.folder == tmp_path / "out"
