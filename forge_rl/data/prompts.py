@@ -146,7 +146,7 @@ def _report_over_long(table: Table, lengths: list[int]) -> None:
     limit = table.data.max_prompt_tokens
     if min(lengths) > limit:
         raise SetupError(
-            f"Every prompt has over {limit} tokens; the shortest has {min(lengths)}. Raise `max_prompt_tokens`.",
+            f"Every prompt has over {limit} tokens; the shortest has {min(lengths)}. Raise the limit.",
             f"{table.key}.max_prompt_tokens",
         )
     if over := sum(length > limit for length in lengths):

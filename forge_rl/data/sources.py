@@ -100,11 +100,11 @@ def _dataset_rows(data: DataConfig, key: str) -> Rows:
     except Exception as error:  # `datasets` and the libraries beneath it share no base class.
         cause = str(error.__cause__ or error).strip().rstrip(".")
         field = "split" if "Unknown split" in cause else "subset" if "Config" in cause else "path"
-        remedy = "Check the name, the connection and, if it is private, `hf auth login`; or give a local file"
-        raise SetupError(
-            f"Cannot load the data set {data.path}: {cause}. {remedy if field == 'path' else f'Fix `{field}`'}.",
-            f"{key}.{field}",
-        ) from error
+        remedy = f"Fix `{field}`"
+        if field == "path":
+            remedy = "Check the name and the connection (`hf auth login` if private), or give a local file"
+        message = f"Cannot load the data set {data.path}: {cause}. {remedy}."
+        raise SetupError(message, f"{key}.{field}") from error
 
 
 def _by_row(batch: dict[str, list[Any]]) -> list[dict[str, Any]]:
@@ -116,13 +116,16 @@ def _load_dataset(data: DataConfig) -> Any:
 
     if _is_saved(Path(str(data.path))):
         if data.subset is not None:
-            raise ValueError("a saved data set has no Configs")
+            raise ValueError("it was saved with one Config, and has no subsets")
         saved = datasets.load_from_disk(data.path)
         splits = saved if isinstance(saved, dict) else {"train": saved}
         if data.split not in splits:
             raise ValueError(f"Unknown split {data.split!r}. Should be one of {list(splits)}")
         return splits[data.split].with_format(None)
-    # Left to itself, pandas would read the answer 007 as 7, and NA as missing.
-    is_table = datasets.load_dataset_builder(data.path, data.subset).name == "csv"
-    as_text = {"converters": dict.fromkeys(range(1000), str)} if is_table else {}
+    builder = datasets.load_dataset_builder(data.path, data.subset)
+    as_text: dict[str, Any] = {}
+    if builder.name == "csv":  # Left to itself, pandas would read the answer NA as missing, and 007 as 7.
+        as_text = {"keep_default_na": False, "na_values": [""]}
+        if builder.info.features is None:
+            as_text["converters"] = dict.fromkeys(range(1000), str)
     return datasets.load_dataset(data.path, data.subset, split=data.split, **as_text)

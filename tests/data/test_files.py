@@ -1,0 +1,124 @@
+import csv
+import gzip
+import io
+import json
+from pathlib import Path
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+from forge_rl.data import files
+from forge_rl.errors import SetupError
+
+PAIRS = [
+    ("What is 3 + 4?", "7"),
+    ('Café, "half" of one €?', "1/2"),
+    ("Bond's number;\nthree digits", "007"),
+    ("Sodium, in capitals", "NA"),
+]
+ROWS = [{"prompt": prompt, "answer": answer} for prompt, answer in PAIRS]
+JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+
+
+def table(header=("prompt", "answer"), **dialect):
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n", **dialect).writerows([header, *PAIRS])
+    return text.getvalue()
+
+
+def parquet(rows):
+    file = io.BytesIO()
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), file)
+    return file.getvalue()
+
+
+CHATS = [{"prompt": [{"role": "user", "content": prompt}], "answer": answer} for prompt, answer in PAIRS]
+VERL = [
+    {"prompt": row["prompt"], "reward_model": {"style": "rule", "ground_truth": row["answer"]}}
+    for row in CHATS
+]
+FORMS = {
+    "plain.jsonl": JSONL,
+    "capitals.JSONL": JSONL,
+    "packed.jsonl.gz": gzip.compress(JSONL.encode()),
+    "bom-crlf-blank.jsonl": JSONL.replace("\n", "\r\n\r\n").encode("utf-8-sig"),
+    "utf16.jsonl": JSONL.encode("utf-16"),
+    "keys.jsonl": JSONL.replace('"prompt"', '"Prompt "'),
+    "array.json": json.dumps(ROWS),
+    "indented.json": json.dumps(ROWS, indent=2),
+    "lines.json": JSONL,
+    "trl-conversational.jsonl": CHATS,
+    "plain.csv": table(),
+    "packed.csv.gz": gzip.compress(table().encode()),
+    "bom-crlf.csv": table().replace("\n", "\r\n").encode("utf-8-sig"),
+    "windows-1252.csv": table().encode("cp1252"),
+    "utf16-without-bom.csv": table().encode("utf-16-be"),
+    "semicolons.csv": "sep=;\n" + table(delimiter=";") + ";\n\n",
+    "title.csv": "Prompt\nExported,today,by,me\n,\n" + table(),
+    "header.csv": table(header=(" Prompt", "ANSWER ")),
+    "joined.csv": table() + "prompt,answer\n",
+    "plain.tsv": table(delimiter="\t"),
+    "excel-unicode.txt": table(delimiter="\t").encode("utf-16"),
+    "plain.parquet": parquet(ROWS),
+    "verl.parquet": parquet(VERL),
+}
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_every_form_gives_the_same_records(read, write, byte_tokenizer, name):
+    prompts = read(write(FORMS[name], name))
+    assert [(prompt.text, prompt.answer) for prompt in prompts] == PAIRS
+    assert [list(prompt.messages) for prompt in prompts] == [row["prompt"] for row in CHATS]
+    assert byte_tokenizer().decode(prompts[1].token_ids) == PAIRS[1][0]
+
+
+def test_json_numbers_keep_their_spelling_as_answers_and_their_type_in_the_row(read, write):
+    answers = ["7", "0", "1.50", "1e3", "12345678901234567890123", "true", '["a", 1]']
+    prompts = read(write("".join(f'{{"prompt": "q", "answer": {text}}}\n' for text in answers)))
+    assert [prompt.answer for prompt in prompts] == answers
+    assert type(prompts[2].row["answer"]) is float
+
+
+@pytest.mark.parametrize("chunk", [1, 7, 50])
+@pytest.mark.parametrize(
+    ("name", "lines"),
+    [("plain.jsonl", [1, 2, 3, 4]), ("array.json", [1] * 4), ("indented.json", [2, 6, 10, 14])],
+)
+def test_json_is_read_the_same_wherever_the_buffer_ends(write, monkeypatch, chunk, name, lines):
+    monkeypatch.setattr(files, "CHUNK", chunk)
+    path = write(FORMS[name], name)
+    assert list(files.read_file(Path(path), set())) == [
+        (f"{path}:{line}", row) for line, row in zip(lines, ROWS, strict=True)
+    ]
+
+
+BROKEN = {
+    "cut.jsonl": (JSONL + '{"prompt": "q", "ans', ":5: this row is not valid JSON"),
+    "brace.jsonl": ('\n{"prompt": "q"\n' + JSONL, ":2: this row is not valid JSON"),
+    "open.json": ("[" + JSONL.splitlines()[0], ":1: the array is not closed"),
+    "scalar.jsonl": (JSONL + '"q"\n', ":5: a row must be an object"),
+    "surrogate.jsonl": ('{"prompt": "\\ud83d", "answer": "1"}', ":1: .* is half of a character"),
+    "empty.jsonl": ("", " has no usable rows: it is empty"),
+    "header-only.csv": ("prompt,answer\n", " has no usable rows: it is empty"),
+    "comma.csv": (table() + "One, two,3\n", ":7: 3 cells, but the header has 2"),
+    "short.csv": ("Title\n" + table() + "One\n", ":8: 1 cells, but the header has 2"),
+    "quote.csv": ('prompt,answer\na,1\n"b,2\nc,3\n', ":3: broken quoting"),
+    "twice.csv": ("prompt,answer,answer\na,1,2\n", ":1: two columns are named 'answer'"),
+    "alike.csv": ("prompt,Answer,ANSWER\na,1,2\n", ":2: the columns .* could each be 'answer'"),
+    "mixed.csv": (table().encode() + "é,1\n".encode("cp1252"), ":7: the encoding is mixed or unknown"),
+    "russian.csv": ("prompt,answer\nСколько,1\n".encode("cp1251"), ":2: the encoding is mixed or unknown"),  # noqa: RUF001
+    "cut.jsonl.gz": (gzip.compress(JSONL.encode())[:-20], " cannot be read"),
+    "cut.parquet": (parquet(ROWS)[:-20], " cannot be read"),
+    "book.xlsx": (b"PK\x03\x04", ": unknown kind of file"),
+    "book.csv": (b"PK\x03\x04", " is a workbook"),
+    "pointer.jsonl": ("version https://git-lfs.github.com/spec/v1\n", " is a Git LFS pointer"),
+}
+
+
+@pytest.mark.parametrize("name", BROKEN)
+def test_a_broken_file_is_refused_with_its_line_and_cause(load, write, name):
+    content, message = BROKEN[name]
+    with pytest.raises(SetupError, match=name + message) as caught:
+        load(write(content, name))
+    assert caught.value.key == "data.path"

@@ -1,0 +1,116 @@
+import tracemalloc
+
+import pytest
+
+from forge_rl.data import prompts as prompts_module
+from forge_rl.errors import SetupError
+
+
+def rows(prompts):
+    return [{"prompt": str(prompt), "answer": "1"} for prompt in prompts]
+
+
+def texts(prompts):
+    return [prompt.text for prompt in prompts]
+
+
+def test_unshuffled_batches_wrap_round(load, write):
+    path = write(rows("abc"))
+    assert texts(load(path, batch=2).batch(2)) == ["c", "a"]
+    assert texts(load(path, batch=7).batch(2)) == list("bcabcab")
+
+
+def test_each_epoch_is_a_fresh_shuffle_that_needs_no_cursor(load, write):
+    path = write(rows("abcdefghij"))
+    prompts = load(path, batch=4, shuffle=True)
+    batches = [texts(prompts.batch(step)) for step in range(1, 6)]
+    stream = [text for batch in batches for text in batch]
+    assert sorted(stream[:10]) == sorted(stream[10:]) == list("abcdefghij")
+    assert stream[:10] != stream[10:]
+    resumed = load(path, batch=4, shuffle=True)
+    assert [texts(resumed.batch(step)) for step in range(5, 0, -1)] == batches[::-1]
+    assert texts(load(path, batch=4, shuffle=True, seed=1).batch(1)) != batches[0]
+
+
+def test_prompts_at_the_limit_and_one_either_side(load, write, byte_tokenizer, caplog):
+    path, tokenizer = write(rows(["1234", "12345", "123456"])), byte_tokenizer("<s> $A")
+    prompts = load(path, tokenizer=tokenizer, max_prompt_tokens=6, batch=2)
+    assert (len(prompts), texts(prompts.batch(1)), prompts.longest) == (2, ["1234", "12345"], 6)
+    assert "dropped rows: 1 with over 6 tokens" in caplog.text
+    with pytest.raises(SetupError, match="the shortest has 5") as caught:
+        load(path, tokenizer=tokenizer, max_prompt_tokens=4)
+    assert caught.value.key == "data.max_prompt_tokens"
+
+
+def test_an_evaluation_set_is_its_first_rows_that_fit_and_counts_towards_longest(load, write):
+    other = write(rows(["x" * 11, "y" * 8, "z", "w" * 10]), "other.jsonl")
+    evaluation = {"limit": 2, "sets": {"other": {"path": other}}}
+    prompts = load(write(rows("ab")), shuffle=True, seed=3, max_prompt_tokens=10, eval=evaluation)
+    assert (texts(prompts.eval_sets["other"]), prompts.longest) == (["y" * 8, "z"], 8)
+
+
+def test_an_evaluation_set_that_asks_to_be_shuffled_ignores_the_seed(load, write):
+    evaluation = {"limit": 5, "sets": {"x": {"path": write(rows(range(50)), "x.jsonl"), "shuffle": True}}}
+    first, second = (load(write(rows("ab")), seed=seed, eval=evaluation).eval_sets["x"] for seed in (0, 1))
+    assert texts(first) == texts(second) != list("01234")
+
+
+def test_the_holdout_and_its_copies_stay_out_of_training_whatever_the_seed(load, write):
+    path = write(rows([*range(20), 0, 1, 2, *range(20)]))
+    first, second = (load(path, shuffle=True, seed=seed, batch=43, eval={"holdout": 5}) for seed in (0, 1))
+    held = texts(first.eval_sets["holdout"])
+    assert len(held) == 5
+    assert held == texts(second.eval_sets["holdout"])
+    assert set(texts(first.batch(1))) == set(map(str, range(20))) - set(held)
+    assert texts(load(path, eval={"holdout": 5, "limit": 2}).eval_sets["holdout"]) == held[:2]
+    with pytest.raises(SetupError, match="none of the 43 rows") as caught:
+        load(path, eval={"holdout": 43})
+    assert caught.value.key == "eval.holdout"
+
+
+def test_evaluating_on_training_rows(load, write, caplog):
+    path = write(rows("abc"))
+    copy = {"path": write("prompt,answer\nc,1\na,1\n", "copy.csv"), "prompt_template": "Say {prompt}"}
+    with pytest.raises(SetupError, match="All 2 prompts") as caught:
+        load(path, eval={"sets": {"copy": copy}})
+    assert caught.value.key == "eval.sets.copy"
+    load(path, eval={"sets": {"some": {"path": write(rows("cde"), "some.jsonl")}}})
+    assert "eval.sets.some: 1 of its 3 prompts are also training prompts" in caplog.text
+
+
+@pytest.fixture
+def huge(monkeypatch):
+    for name, value in {"MEASURE_ALL_ROWS": 5, "CHUNK": 2, "MEASURED_CHUNKS": 3}.items():
+        monkeypatch.setattr(prompts_module, name, value)
+
+
+@pytest.mark.usefixtures("huge")
+def test_a_huge_table_drops_its_few_over_long_rows_at_the_start(load, write, caplog):
+    prompts = load(write(rows([*range(20), *range(1000, 1003)])), max_prompt_tokens=3)
+    assert (len(prompts), prompts.longest) == (20, 3)
+    assert "3 with over 3 tokens" in caplog.text
+    with pytest.raises(SetupError, match="the shortest has 2"):
+        load(write(rows(range(10, 200))), max_prompt_tokens=1)
+
+
+@pytest.mark.usefixtures("huge")
+def test_over_long_rows_that_were_not_measured_are_replaced_repeatably(load, write):
+    path = write(rows([*range(10), *range(1000, 1020)]))
+    first, second = (load(path, max_prompt_tokens=3, batch=24) for _ in range(2))
+    first.batch(1)
+    assert first.batch(2) == second.batch(2)
+    assert set(texts(first.batch(2))) == set("0123456789")
+
+
+@pytest.mark.slow
+def test_memory_grows_by_a_few_numbers_a_row(load, write):
+    peaks = []
+    for count in (100_000, 1_000_000):
+        path = write("".join(f'{{"prompt": "{row} {"word " * 40}", "answer": 1}}\n' for row in range(count)))
+        tracemalloc.start()
+        prompts = load(path, shuffle=True)
+        prompts.batch(1)
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+        assert len(prompts) == count
+    assert (peaks[1] - peaks[0]) / 900_000 < 80
