@@ -30,7 +30,8 @@ _NOT_PROSE = re.compile(
     r"|\b(?:and|sqrt|(?:arc)?(?:sin|cos|tan|cot|sec|csc)h?|log|exp|mod|inf)\b"
 )
 _WORD = re.compile(r"(?<![^\s*])(?:[A-Za-z]{3,}(?![^\s.,:!'*])|is\b|A:)")
-_BETWEEN_CANDIDATES = re.compile(r"[\s,;|/*$]*(?:and\s*)?|.*\b(?:or|maybe|perhaps)\b\D*", re.I | re.DOTALL)
+_OR = re.compile(r"\b(?:or|maybe|perhaps)\b", re.IGNORECASE)
+_SEPARATOR = re.compile(r"[\s,;|/*$]*(?:and\s*|\n- )?")
 LONGEST = 1000  # characters in one answer
 
 
@@ -93,9 +94,16 @@ def _is_prose(text: str) -> bool:
 
 def _marked(text: str) -> list[str]:
     """What stands in boxes, after `####` and in answer tags. Marks inside marks count once."""
-    others = [line.partition(". ")[0] for line in _HASHES.findall(_TAG.sub("\n", text))] + _TAG.findall(text)
+    others = [*map(_without_comment, _HASHES.findall(_TAG.sub("\n", text))), *_TAG.findall(text)]
     marks = _boxes(text) + [mark.replace("####", "") for mark in others if not re.search(_BOX, mark)]
     return [mark.strip() for mark in marks if mark.strip()]
+
+
+def _without_comment(line: str) -> str:
+    """The 72 of "72 eggs in 3 days", which has no closing mark to say where the answer ends."""
+    line = line.partition(". ")[0]
+    number = re.match(rf"({_NUMBER}),? \(?(?!and )[A-Za-z]{{3}}", line)
+    return number[1] if number and not _OR.search(line[: number.end() + 30]) else line
 
 
 def _boxes(text: str) -> list[str]:
@@ -145,7 +153,7 @@ def _with_alternatives(text: str, matches: list[re.Match[str]]) -> list[re.Match
         before = matches[first - 1]
         between = text[before.end() : matches[first].start()]
         is_operand = re.search(r"[\d)] ?[-+*/x\xd7] ?$", text[max(0, before.start() - 4) : before.start()])
-        if is_operand or len(between) > 30 or not _BETWEEN_CANDIDATES.fullmatch(between):
+        if is_operand or len(between) > 30 or not (_SEPARATOR.fullmatch(between) or _OR.search(between)):
             break
         first -= 1
     return matches[first:]

@@ -1,6 +1,5 @@
 """Whether a completion's final answer has the value of the gold answer."""
 
-import atexit
 import contextlib
 import functools
 import logging
@@ -40,12 +39,6 @@ def math_equal(completion: str, answer: str) -> bool:
             return False
 
 
-@atexit.register
-def _stop_worker() -> None:
-    if entry := _workers.get(os.getpid()):
-        entry[1].cancel()
-
-
 def read(completion: str, answer: str | None) -> tuple[list[str], str]:
     """The completion's answers, and the gold one."""
     gold = "" if answer is None else gold_answer(str(answer))
@@ -56,13 +49,12 @@ def read(completion: str, answer: str | None) -> tuple[list[str], str]:
 
 def plain_verdict(answers: list[str], gold: str) -> bool | None:
     """Whether every answer is the gold one, or None where that takes sympy."""
+    if not answers or sum(map(len, answers)) > LONGEST:
+        return answers == [gold]
     verdicts = {_plain_equal(answer, gold) for answer in answers}
     if verdicts == {True}:
         return True
-    may_be_parts = len(answers) > 1 and "," in gold and plain_number(gold) is None
-    if not answers or sum(map(len, answers)) > LONGEST or (False in verdicts and not may_be_parts):
-        return False
-    return None
+    return False if False in verdicts else None
 
 
 def latex_verdict(answers: list[str], gold: str) -> bool:
@@ -71,14 +63,15 @@ def latex_verdict(answers: list[str], gold: str) -> bool:
     if all(_plain_equal(answer, gold) or equal(answer, gold) for answer in answers):
         return True
     # The two roots of "1, -2" may have a box each.
-    return len(answers) > 1 and "," in gold and equal(", ".join(answers), gold)
+    is_list = "," in gold and plain_number(gold) is None
+    return is_list and len(answers) > 1 and equal(", ".join(answers), gold)
 
 
 def _plain_equal(answer: str, gold: str) -> bool | None:
     if answer == gold:
         return True
     value, target = plain_number(answer), plain_number(gold)
-    if target is not None and re.search(r"\bor\b", answer):
+    if target is not None and re.search(r"\bor\b|\d.*\\(?:text|mbox|mathrm)\w* ?\{[^}^]*\d", answer):
         return False  # math-verify would drop the end of "72 \text{ or 73}" as a unit
     if value is None or target is None:
         return None

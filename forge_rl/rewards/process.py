@@ -131,15 +131,18 @@ class Worker:
         return value
 
     def _reply(self, seconds: float) -> tuple[str, Any]:
+        """The next result. While the worker is off the clock, `seconds` do not run down."""
+        pauses = 0
         while True:
             began = time.monotonic()
-            if not self._line.poll(min(max(seconds, 0), 1e6)):  # poll overflows at 24 days
+            # poll overflows at 24 days.
+            if not self._line.poll(_LOAD_SECONDS if pauses else min(max(seconds, 0), 1e6)):
                 raise TimeoutError
             kind, value = self._line.recv()
-            seconds -= time.monotonic() - began
-            if kind == "pause":
-                with off_the_clock():
-                    kind, value = self._reply(_LOAD_SECONDS)
-                if kind == "resume":
-                    continue
-            return kind, value
+            if not pauses:
+                seconds -= time.monotonic() - began
+            if kind not in ("pause", "resume"):
+                return kind, value
+            pauses = max(0, pauses + (1 if kind == "pause" else -1))
+            if caller:
+                caller.send((kind, None))  # its clock is running too

@@ -1,0 +1,209 @@
+import json
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from forge_rl.rewards import equality, math_equal
+
+RIGHT = [
+    ("The answer is 57.", "57"),
+    ("12 + 45 = 57", "57"),
+    ("12 + 45\n57", "57"),
+    ("The sum of 12 and 45 is 57", "57"),
+    ("1,234", "1234"),
+    ("It costs $1,234.", "1234"),
+    ("1234", "So 1,000 + 234.\n#### 1,234"),
+    ("29.00", "29"),
+    ("7", "007"),
+    ("It fell by 10-3", "3"),
+    ("He has -$5", "-5"),
+    ("\N{MINUS SIGN}3", "-3"),
+    ("72 eggs, roughly", "72"),
+    ("#### 72 eggs, roughly", "72"),
+    ("#### 72 eggs in 3 days", "72"),
+    ("The area is 72 cm^2.", "72"),
+    ("It was $5 and is now $6", "6"),
+    ("72" + " and so on" * 100, "72"),
+    ("#### 72\n" + "Also 5. " * 125, "72"),
+    (r"\boxed{72}" + " Also 5." * 125, "72"),
+    ("#### Step 1\n#### 2. Add them\n#### 3. **Check**\nWe get 72", "72"),
+    (r"\boxed{\boxed{72}}", "72"),
+    (r"\boxed{72}, that is, \boxed{72.0}", "72"),
+    (r"\boxed{72} and then \boxed{7", "72"),
+    (r"I put it in \boxed{}: 72", "72"),
+    (r"\fbox{72} in 3 steps", "72"),
+    (r"$\boxed 7$ in 3 steps", "7"),
+    (r"\boxed{\$32,\!348}", "32348"),
+    ("<answer>\nIt is 72 eggs.\n</answer> 3", "72"),
+    (r"<answer>3 steps give \boxed{72}</answer>", "72"),
+    (r"<think>\boxed{71}</think>72", "72"),
+    (r"\boxed{71}</think>72", "72"),
+    ("0.5", "1/2"),
+    ("0.333333", r"\frac{1}{3}"),
+    ("50%", "50"),
+    (r"\boxed{50\%}", "0.5"),
+    (r"The answer is $\frac{1}{2}$.", "0.5"),
+    (r"It is \( x = \frac{1}{2} \) exactly", "0.5"),
+    (r"\boxed{72 \text{ eggs}}", "72"),
+    (r"\boxed{x = 5}", "5"),
+    (r"\boxed{90}", r"90^\circ"),
+    (r"\boxed{2^{10}}", "1024"),
+    (r"\boxed{\sqrt{12}}", r"2\sqrt3"),
+    (r"So we get $\frac{1}{\sqrt{3}}$.", r"\frac{\sqrt{3}}{3}"),
+    (r"\boxed{(x+1)^2}", "x^2 + 2x + 1"),
+    ("In 2 steps, the answer is (3, 4).", r"\left( 3, 4 \right)"),
+    (r"\boxed{-2} and \boxed{1}", "1,-2"),
+    (r"\boxed{\{1, 2\}}", r"\{2, 1\}"),
+    (r"\boxed{east}", r"\text{east}"),
+]
+WRONG = [
+    ("", "0"),
+    ("-3", "3"),
+    ("3", "-3"),
+    ("1,234", "234"),
+    ("0.0000001", "0"),
+    ("1000000.5", "1000000"),
+    ("0.5%", "50%"),
+    ("1/0", "0"),
+    ("57 is not it; I get 58", "57"),
+    ("What is 12 + 45?", "57"),
+    ("$12 + 45$", "57"),
+    (r"It is \frac{1}{2}", "2"),
+    (r"It is $3\sqrt{2}$", "2"),
+    ("It is 3^2", "2"),
+    ("<think>72</think>", "72"),
+    ("<think>72</think>I do not know.", "72"),
+    (r"<think>So it is \boxed{72}", "72"),
+    (r"\boxed{72", "72"),
+    (r"\boxed{71} 72", "72"),
+    ("9" * 5000, "72"),
+    (r"\boxed{(4, 3)}", "(3, 4)"),
+    (r"\boxed{(3, 4)}", "(3, 4]"),
+    (r"\boxed{1}", "1,-2"),
+    (r"\boxed{1} \boxed{-2} \boxed{3}", "1,-2"),
+    (r"$\sqrt{2}$ or $\sqrt{3}$", r"\sqrt{3}"),
+    (r"It is $\sqrt{2}$ or $\sqrt{3}$", r"\sqrt{3}"),
+]
+LISTS = [
+    "71 or 72",
+    "It could be 71 eggs, or maybe 72.",
+    "71, 72",
+    "71 72",
+    "- 71\n- 72",
+    r"It is $71$ or $72$",
+    r"\boxed{71} \boxed{72}",
+    r"\boxed{71, 72}",
+    r"\boxed{71 \text{ or } 72}",
+    r"\boxed{72 \text{ or 71}}",
+    r"\boxed{72 \text{, 71}}",
+    r"\boxed{71 \boxed{72}}",
+    "#### 71\n#### 72",
+    "#### 71 #### 72",
+    "#### 71 eggs or 72",
+    "\\boxed{71}\n#### 72",
+    "<answer>71</answer><answer>72</answer>",
+    "<answer>71 or 72</answer>",
+]
+
+
+def rows(name):
+    if not (folder := os.environ.get("FORGE_RL_TEST_DATA")):
+        pytest.skip("FORGE_RL_TEST_DATA is unset")
+    return [json.loads(line) for line in (Path(folder) / name).read_text(encoding="utf-8").splitlines()]
+
+
+@pytest.mark.parametrize(("completion", "answer"), RIGHT, ids=lambda text: text[:40])
+def test_right(completion, answer):
+    assert math_equal(completion, answer) is True
+
+
+@pytest.mark.parametrize(("completion", "answer"), WRONG, ids=lambda text: text[:40])
+def test_wrong(completion, answer):
+    assert math_equal(completion, answer) is False
+
+
+@pytest.mark.parametrize("completion", LISTS)
+def test_listing_candidates_earns_nothing(completion):
+    assert not math_equal(completion, "71")
+    assert not math_equal(completion, "72")
+
+
+@pytest.mark.parametrize("answer", [None, " "])
+def test_a_missing_gold_answer_is_an_error(answer):
+    with pytest.raises(ValueError, match="answer_field"):
+        math_equal("1", answer)
+
+
+@pytest.mark.parametrize("frame", ["@", r"\boxed{@}", r"\boxed{1 + \text{@}}", r"\boxed{f(\mathrm{@})}"])
+def test_a_completion_runs_no_code(frame, tmp_path):
+    assert not math_equal(frame.replace("@", f"open('{tmp_path}/ran', 'w')"), "x + 1")
+    assert not list(tmp_path.iterdir())
+
+
+def test_threads_get_their_own_results():
+    with ThreadPoolExecutor(4) as threads:
+        results = threads.map(lambda n: math_equal(rf"\boxed{{\sqrt{{{n * n}}}}}", "3"), range(8))
+    assert list(results) == [n == 3 for n in range(8)]
+
+
+def test_an_endless_comparison_is_cut_off_away_from_the_main_thread(monkeypatch, caplog):
+    monkeypatch.setattr(equality, "_TIMEOUT", 0.3)
+    with ThreadPoolExecutor(1) as threads:
+        assert threads.submit(math_equal, r"\boxed{9^{9^{9^9}}}", "72").result() is False
+    assert "killed at its timeout" in caplog.text
+
+
+def test_works_in_a_forked_daemon_and_imports_nothing_heavy():
+    script = r"""
+import multiprocessing, sys
+import forge_rl.rewards.scorer
+from forge_rl.rewards import math_equal
+root = (r"\boxed{\sqrt{4}}", "2")
+assert math_equal(*root)
+with multiprocessing.get_context("fork").Pool(1) as pool:
+    assert pool.apply(math_equal, root)
+assert math_equal(*root)
+assert not {"sympy", "torch"} & set(sys.modules)
+"""
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=120)
+    assert (result.returncode, result.stderr) == (0, "")
+
+
+def test_agrees_with_the_gsm8k_labels():
+    verdicts = [
+        math_equal(attempt["solution"], row["ground_truth"]) == attempt["is_correct"]
+        for row in rows("gsm8k/example_model_solutions.jsonl")
+        for attempt in row.values()
+        if isinstance(attempt, dict)
+    ]
+    assert (sum(verdicts), len(verdicts)) == (2640, 2640)
+
+
+def test_reads_every_gsm8k_gold_answer():
+    for row in rows("gsm8k/train.jsonl") + rows("gsm8k/test.jsonl"):
+        number = int(row["answer"].rpartition("####")[2].replace(",", ""))
+        assert math_equal(f"The answer is {number}.", row["answer"])
+
+
+def test_accepts_the_math500_solutions():
+    problems = rows("math500/test.jsonl")
+    assert [row["answer"] for row in problems if not math_equal(row["solution"], row["answer"])] == []
+
+
+@pytest.mark.slow
+def test_rejects_the_math500_solutions_against_other_answers():
+    problems = rows("math500/test.jsonl")
+    pairs = [
+        (row, other["answer"])
+        for shift in range(1, 21)
+        for row, other in zip(problems, problems[shift:] + problems[:shift], strict=True)
+        if row["answer"] != other["answer"]
+    ]
+    accepted = [(row["answer"], answer) for row, answer in pairs if math_equal(row["solution"], answer)]
+    assert len(pairs) == 4965
+    # docs/rewards.md explains each.
+    assert sorted(accepted) == [(r"30^\circ", "30"), ("5", "x=5"), ("5x - 7y + 11z + 4 = 0", "0")]

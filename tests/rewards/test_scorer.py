@@ -1,0 +1,240 @@
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+import time
+
+import psutil
+import pytest
+
+from forge_rl.config.schema import RewardConfig
+from forge_rl.errors import RunError, SetupError
+from forge_rl.records import Completion, Group, Prompt, Score
+from forge_rl.rewards.scorer import Scorer, reward_metrics
+
+EVALUATE = """
+import os, sys
+def reward(sample):
+    return eval(sample.completion)
+"""
+# One child leaves the process group and one loses its parent; the power never releases the GIL.
+HANG = """
+import os, pathlib, subprocess
+def reward(sample):
+    if sample.completion == "hang":
+        child = subprocess.Popen(["sleep", "600"], start_new_session=True).pid
+        orphan = subprocess.getoutput("sleep 600 >/dev/null 2>&1 & echo $!")
+        pathlib.Path(__file__).with_name("pids").write_text(f"{os.getpid()} {child} {orphan}")
+        9**9**9**9
+    return 1
+"""
+
+
+def group(*texts, answer="57"):
+    prompt = Prompt((1,), "What is 12 + 45?", ({"role": "user", "content": "Hi"},), answer, {"a": {"b": [2]}})
+    return Group(prompt, tuple(Completion((5, 6), (0, 0), (True, True), text, False, 0) for text in texts))
+
+
+def totals(config, *texts, **prompt):
+    with Scorer([config]) as scorer:
+        return [score.total for score in scorer.score([group(*texts, **prompt)])[0].scores]
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def gone(pid):
+    try:
+        return psutil.Process(int(pid)).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+@pytest.fixture
+def function(tmp_path):
+    def write(source, file="mine.py", **settings):
+        (tmp_path / file).write_text(textwrap.dedent(source))
+        return RewardConfig(function=f"{tmp_path / file}:reward", **settings)
+
+    return write
+
+
+def test_terms_are_weighted_and_summed():
+    form = RewardConfig(builtin="regex", name="form", args={"pattern": r"^<think>"}, weight=0.25)
+    with Scorer([RewardConfig(builtin="math"), RewardConfig(builtin="exact", weight=2), form]) as scorer:
+        assert scorer.needs_answer
+        assert scorer.score([]) == []
+        groups = scorer.score([group("12 + 45 = 57", "<think>5</think> 57\n", "5"), group("5", answer="5")])
+    assert [[score.total for score in each.scores] for each in groups] == [[1, 3.25, 0], [3]]
+    assert groups[0].scores[1] == Score(3.25, {"math": 1, "exact": 1, "form": 1})
+    assert reward_metrics(groups) == {
+        "reward/mean": 7.25 / 4,
+        "reward/math": 0.75,
+        "reward/exact": 0.5,
+        "reward/form": 0.25,
+        "reward/unscored": 0,
+        "reward/errors": 0,
+    }
+
+
+def test_none_omits_a_term(function):
+    with Scorer([function(EVALUATE)]) as scorer:
+        assert not scorer.needs_answer
+        some, none = scorer.score([group("1", "None", "False"), group("None", "None")])
+    assert [score.total for score in some.scores] == [1, None, 0]
+    counts = {"reward/unscored": 1, "reward/errors": 0}
+    assert reward_metrics([some]) == {"reward/mean": 0.5, "reward/reward": 0.5} | counts
+    assert reward_metrics([none]) == {"reward/unscored": 2, "reward/errors": 0}
+
+
+@pytest.mark.parametrize(("on_error", "term", "total"), [(-1, -1, -2), ("skip", None, None)])
+def test_failures_get_on_error_and_are_counted(function, on_error, term, total):
+    bad = ["float('nan')", "-1e999", "10**400", "'1'", "[1]", "1j", "1/0", "sys.exit(0)", "os._exit(3)"]
+    with Scorer([function(EVALUATE, on_error=on_error, weight=2)]) as scorer:
+        groups = scorer.score([group(*bad, "0.95")])
+    failure = Score(total, {"reward": term}, frozenset({"reward"}))
+    assert groups[0].scores == (failure,) * 9 + (Score(1.9, {"reward": 0.95}),)
+    assert reward_metrics(groups)["reward/errors"] == 9
+
+
+def test_numpy_scalars_are_numbers_but_its_strings_are_not(function):
+    config = function("import numpy as np" + EVALUATE, on_error=-1)
+    assert totals(config, "np.float32(0.5)", "np.True_", "np.str_('1')") == [0.5, 1, -1]
+
+
+def test_the_first_failure_of_each_kind_is_shown(function, caplog):
+    with Scorer([function(EVALUATE)]) as scorer:
+        for _ in range(2):
+            scorer.score([group("1/0", "1", "2/0", "os._exit(3)")])
+    raised, ended = caplog.messages
+    assert 'mine.py", line 4, in reward' in raised and "ZeroDivisionError" in raised
+    assert "worker.py" not in raised
+    assert "status 3" in ended
+
+
+def test_a_batch_on_which_every_call_fails_stops_the_run(function):
+    scorer = Scorer([RewardConfig(builtin="math"), function(EVALUATE, on_error="skip")])
+    with scorer, pytest.raises(RunError, match=r"(?s)All 2 calls of reward `reward`.*ZeroDivisionError"):
+        scorer.score([group("1/0"), group("2/0")])
+
+
+def test_a_function_gets_the_sample_args_and_siblings_and_may_print(function, tmp_path, capfd):
+    (tmp_path / "sibling.py").write_text("BONUS = 100")
+    source = """
+        import math, sibling
+        def reward(sample, scale):
+            print("seen", sample.prompt, sample.answer, sample.messages[-1]["content"])
+            return math.prod([scale, sample.row["a"]["b"][0], sample.completion_tokens]) + sibling.BONUS
+    """
+    assert totals(function(source, file="math.py", args={"scale": 3}), "text") == [112]
+    assert capfd.readouterr().out == "seen What is 12 + 45? 57 text\n"
+
+
+def test_a_module_in_the_working_folder(tmp_path, monkeypatch):
+    (tmp_path / "graders").mkdir()
+    (tmp_path / "graders/length.py").write_text("def score(sample): return len(sample.completion)")
+    monkeypatch.chdir(tmp_path)
+    assert totals(RewardConfig(function="graders.length:score"), "abc") == [3]
+
+
+@pytest.mark.parametrize(
+    ("source", "args", "message"),
+    [
+        ("def other(sample): pass", {}, "no function 'reward'. It defines: other"),
+        ("import not_installed", {}, "(?s)line 1.*No module named 'not_installed'"),
+        ("def reward(:", {}, "SyntaxError"),
+        ("import os; os._exit(4)", {}, "status 4"),
+        ("def reward(): pass", {}, "too many positional"),
+        ("def reward(sample, scale): pass", {}, "missing a required argument: 'scale'"),
+        ("def reward(sample): pass", {"scale": 1}, r"reward\(sample, scale=...\).*unexpected keyword"),
+    ],
+)
+def test_a_function_that_cannot_be_called_is_refused_at_once(function, source, args, message):
+    with pytest.raises(SetupError, match=message) as caught:
+        Scorer([function(source, args=args)])
+    assert caught.value.key == "rewards.0.function"
+
+
+def test_a_missing_file_is_blamed_on_its_entry_and_leaves_no_worker(tmp_path):
+    before = psutil.Process().children()
+    with pytest.raises(SetupError, match=r"no file .*absent\.py") as caught:
+        Scorer([RewardConfig(builtin="math"), RewardConfig(function=f"{tmp_path}/absent.py:f")])
+    assert caught.value.key == "rewards.1.function"
+    assert psutil.Process().children() == before
+
+
+def test_async_calls_run_at_once_up_to_the_limit(function):
+    source = """
+        import asyncio, os, pathlib
+        here, loops = pathlib.Path(__file__).parent, set()
+        async def reward(sample):
+            loops.add(asyncio.get_running_loop())
+            assert len(loops) == 1
+            (here / f"{os.getpid()}.pid").touch()
+            while len(list(here.glob("*.pid"))) < 3:
+                await asyncio.sleep(0.01)
+            return int(sample.completion) * 10 + len(list(here.glob("*.pid")))
+    """
+    assert totals(function(source, concurrency=3), *"1234567") == [13, 23, 33, 43, 53, 63, 73]
+
+
+def test_a_timeout_kills_the_call_and_its_children_but_spares_start_up(function, tmp_path):
+    config = function("import time; time.sleep(1.1)" + HANG, timeout=1, on_error=-1)
+    with Scorer([config]) as scorer:
+        assert [score.total for score in scorer.score([group("hang", "next")])[0].scores] == [-1, 1]
+        eventually(lambda: all(map(gone, (tmp_path / "pids").read_text().split())))
+
+
+def test_a_worker_that_died_while_idle_costs_no_score(function):
+    with Scorer([function(EVALUATE)]) as scorer:
+        pid = int(scorer.score([group("os.getpid()")])[0].scores[0].total)
+        os.kill(pid, signal.SIGKILL)
+        eventually(lambda: gone(pid))
+        assert scorer.score([group("1")])[0].scores[0].total == 1
+
+
+def test_an_endless_power_is_an_error_not_a_wrong_answer():
+    with Scorer([RewardConfig(builtin="math", timeout=0.5)]) as scorer:
+        (scored,) = scorer.score([group(r"\boxed{x}", r"\boxed{9^{9^{9^9}}}", "57")])
+    assert [(score.total, bool(score.failed)) for score in scored.scores] == [(0, 0), (0, 1), (1, 0)]
+
+
+def test_math_equal_within_a_function_loads_sympy_off_the_clock(function):
+    source = """
+        from forge_rl.rewards import math_equal
+        def reward(sample):
+            return math_equal(sample.completion, sample.answer)
+    """
+    assert totals(function(source, timeout=0.5), r"\boxed{\sqrt{4}}", "3", answer="2") == [1, 0]
+
+
+@pytest.mark.parametrize("signal_number", [signal.SIGINT, signal.SIGKILL])
+def test_workers_end_quietly_with_a_script_that_has_no_main_guard(function, tmp_path, signal_number):
+    config = function(HANG, timeout=600)
+    (tmp_path / "script.py").write_text(f"""
+import signal
+from forge_rl.config.schema import RewardConfig
+from forge_rl.records import Completion, Group, Prompt
+from forge_rl.rewards.scorer import Scorer
+signal.signal(signal.SIGINT, signal.default_int_handler)
+print("started", flush=True)
+scorer = Scorer([RewardConfig(function={config.function!r}, timeout=600)])
+try:
+    scorer.score([Group(Prompt((), ""), (Completion((), (), (), "hang", False, 0),) * 3)])
+except KeyboardInterrupt:
+    pass
+""")
+    command = [sys.executable, tmp_path / "script.py"]
+    script = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, process_group=0)
+    pids = tmp_path / "pids"
+    try:
+        eventually(lambda: pids.exists() and pids.read_text())
+    finally:
+        os.killpg(script.pid, signal_number)
+    assert script.communicate(timeout=60)[0] == b"started\n"
+    eventually(lambda: all(map(gone, pids.read_text().split())))
