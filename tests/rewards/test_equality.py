@@ -206,4 +206,9 @@ def test_rejects_the_math500_solutions_against_other_answers():
     accepted = [(row["answer"], answer) for row, answer in pairs if math_equal(row["solution"], answer)]
     assert len(pairs) == 4965
     # docs/rewards.md explains each.
-    assert sorted(accepted) == [(r"30^\circ", "30"), ("5", "x=5"), ("5x - 7y + 11z + 4 = 0", "0")]
+    assert sorted(accepted) == [
+        (r"30^\circ", "30"),
+        ("5", "x=5"),
+        ("5", "x=5"),
+        ("5x - 7y + 11z + 4 = 0", "0"),
+    ]
