@@ -197,6 +197,8 @@ def _parquet_rows(path: Path) -> Rows:
     import pyarrow.parquet
 
     with _open(path) as file:
-        batches = pyarrow.parquet.ParquetFile(file, pre_buffer=False).iter_batches(batch_size=1000)
+        # By default a whole row group, often the whole file, is read at once.
+        reader = pyarrow.parquet.ParquetFile(file, pre_buffer=False, buffer_size=CHUNK)
+        batches = reader.iter_batches(batch_size=1000, use_threads=False)
         for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
             yield f"{path}, row {number}", row
