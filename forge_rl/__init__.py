@@ -1,5 +1,21 @@
 """RL post-training of language models from one YAML recipe."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from forge_rl.records import Sample
 
-__all__ = ["Sample"]
+if TYPE_CHECKING:
+    from forge_rl.config import load_config
+    from forge_rl.job import train
+
+__all__ = ["Sample", "load_config", "train"]
+
+# Every reward worker imports this package for `Sample`, and must not wait for torch.
+_LAZY = {"load_config": "forge_rl.config", "train": "forge_rl.job"}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _LAZY:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_LAZY[name]), name)

@@ -1,0 +1,32 @@
+"""Recipes: the schema, loading and lint. Nothing here imports torch or users' code."""
+
+from forge_rl.config.loading import dump_config, load_config
+from forge_rl.config.origin import Origin
+from forge_rl.config.schema import (
+    AlgorithmConfig,
+    CheckpointConfig,
+    Config,
+    DataConfig,
+    EvalConfig,
+    LoggingConfig,
+    RewardConfig,
+    RolloutConfig,
+    TrainerConfig,
+    WandbConfig,
+)
+
+__all__ = [
+    "AlgorithmConfig",
+    "CheckpointConfig",
+    "Config",
+    "DataConfig",
+    "EvalConfig",
+    "LoggingConfig",
+    "Origin",
+    "RewardConfig",
+    "RolloutConfig",
+    "TrainerConfig",
+    "WandbConfig",
+    "dump_config",
+    "load_config",
+]

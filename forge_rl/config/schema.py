@@ -1,37 +1,64 @@
 """Every recipe key, with its type and its one default."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    PrivateAttr,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+
+from forge_rl.config import rules
+from forge_rl.config.origin import Origin
+
+Text = Annotated[str, Field(min_length=1)]
+SOURCE_KEYS = ("path", "task", "subset", "split")
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, strict=True, allow_inf_nan=False, use_attribute_docstrings=True
+    )
 
 
 class DataConfig(Section):
-    path: str | None = None
+    path: Text | None = None
     """A hub data set, a file or a folder."""
     task: Literal["arithmetic"] | None = None
     """Problems generated here, in place of `path`. Its splits are `train` and `test`."""
-    subset: str | None = None
-    split: str = "train"
-    prompt_field: str = "prompt"
+    subset: Text | None = None
+    split: Text = "train"
+    prompt_field: Text = "prompt"
     """The column that holds text, or a list of chat messages."""
-    answer_field: str = "answer"
-    prompt_template: str | None = None
+    answer_field: Text = "answer"
+    prompt_template: Text | None = None
     """Text in which `{column}` is filled in. Other braces stay as they are."""
     system_prompt: str | None = None
     max_prompt_tokens: int = Field(default=1024, ge=1)
     """Longer prompts are dropped, with a count."""
     shuffle: bool = True
 
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        rules.enforce(rules.data_source(self.path, self.task, self.subset, self.split))
+        return self
+
+    def overlaid(self, overlay: dict[str, Any]) -> "DataConfig":
+        """These settings under an evaluation set's. One that names a source inherits no other."""
+        source = set(SOURCE_KEYS) if overlay.get("path") or overlay.get("task") else set()
+        return DataConfig(**self.model_dump(exclude=source) | overlay)
+
 
 class RewardConfig(Section):
     builtin: Literal["math", "exact", "regex"] | None = None
     function: str | None = None
     """`file.py:name` or `package.module:name`."""
-    name: str | None = None
+    name: Text | None = None
     """The name in metrics; by default the built-in's or the function's."""
     args: dict[str, Any] = Field(default_factory=dict)
     """Keyword arguments for each call."""
@@ -47,6 +74,11 @@ class RewardConfig(Section):
     def label(self) -> str:
         return self.name or self.builtin or str(self.function).rpartition(":")[2]
 
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        rules.enforce(rules.reward(self.builtin, self.function, self.args))
+        return self
+
 
 class RolloutConfig(Section):
     engine: Literal["auto", "vllm", "torch"] = "auto"
@@ -57,12 +89,17 @@ class RolloutConfig(Section):
     max_new_tokens: int = Field(default=512, ge=1)
     temperature: float = Field(default=1.0, ge=0.01)
     top_p: float = Field(default=1.0, gt=0, le=1)
-    stop: list[str] = Field(default_factory=list)
+    stop: list[Text] = Field(default_factory=list)
     """Texts that end a completion. They stay in it."""
     max_logprob_gap: float | None = Field(default=0.5, gt=0)
     """The run stops when `rollout/logprob_gap` exceeds this. Null never stops it."""
     vllm: dict[str, Any] = Field(default_factory=dict)
     """Further arguments for vLLM's engine."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        rules.enforce(rules.vllm_arguments(self.engine, self.vllm))
+        return self
 
 
 class AlgorithmConfig(Section):
@@ -94,6 +131,11 @@ class TrainerConfig(Section):
     """The length of a packed row: a multiple of 128, at least the longest sequence."""
     activation_checkpointing: bool | Literal["auto"] = "auto"
 
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        rules.enforce(rules.row_tokens(self.row_tokens))
+        return self
+
 
 class EvalConfig(Section):
     every: int | None = Field(default=50, ge=1)
@@ -108,6 +150,11 @@ class EvalConfig(Section):
     temperature: float = Field(default=0.0, ge=0)
     """0 is greedy."""
 
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        rules.enforce(rules.evaluation(self.sets, self.holdout, self.samples, self.temperature))
+        return self
+
 
 class CheckpointConfig(Section):
     every: int | None = Field(default=50, ge=1)
@@ -119,11 +166,11 @@ class CheckpointConfig(Section):
 
 
 class WandbConfig(Section):
-    project: str = "forge-rl"
+    project: Text = "forge-rl"
     entity: str | None = None
     name: str | None = None
     group: str | None = None
-    tags: list[str] = Field(default_factory=list)
+    tags: list[Text] = Field(default_factory=list)
     mode: Literal["online", "offline"] | None = None
     """Null leaves it to wandb's own settings."""
 
@@ -135,12 +182,12 @@ class LoggingConfig(Section):
 class Config(Section):
     compile: bool
     """Compiles the trainer and the reference model, and turns on the generator's CUDA graphs."""
-    model: str
+    model: Text
     """A hub name or a folder."""
     steps: int = Field(default=100, ge=1)
-    seed: int = Field(default=0, ge=0)
+    seed: int = Field(default=0, ge=0, lt=2**63)
     device: Literal["auto", "cuda", "cpu"] = "auto"
-    output_dir: str | None = None
+    output_dir: Text | None = None
     """Null is `runs/<recipe>/<start time>`."""
     data: DataConfig
     rewards: list[RewardConfig] = Field(min_length=1)
@@ -151,10 +198,51 @@ class Config(Section):
     checkpoint: CheckpointConfig = CheckpointConfig()
     logging: LoggingConfig = LoggingConfig()
 
+    _origin: Origin = PrivateAttr(default_factory=Origin)
+
+    @property
+    def origin(self) -> Origin:
+        return self._origin
+
     def eval_sets(self) -> dict[str, DataConfig]:
-        """Each entry of `eval.sets`, laid over `data`. One that names a source inherits no other."""
-        sets = {}
-        for name, overlay in self.eval.sets.items():
-            source = {"path", "task", "subset", "split"} if {"path", "task"} & set(overlay) else set()
-            sets[name] = DataConfig(**self.data.model_dump(exclude=source, exclude_unset=True) | overlay)
-        return sets
+        """Each entry of `eval.sets`, laid over `data`."""
+        return {name: self.data.overlaid(overlay) for name, overlay in self.eval.sets.items()}
+
+    # Checks across sections are field validators, so that they run though a third section is invalid.
+    # `info.data` holds the valid fields above.
+
+    @field_validator("rewards")
+    @classmethod
+    def _check_labels(cls, rewards: list[RewardConfig]) -> list[RewardConfig]:
+        rules.enforce(rules.reward_labels([reward.label for reward in rewards]))
+        return rewards
+
+    @field_validator("rollout")
+    @classmethod
+    def _check_switches(cls, rollout: RolloutConfig, info: ValidationInfo) -> RolloutConfig:
+        if "compile" in info.data:
+            rules.enforce(rules.vllm_against_flag(info.data["compile"], rollout.vllm))
+        return rollout
+
+    @field_validator("trainer")
+    @classmethod
+    def _check_minibatches(cls, trainer: TrainerConfig, info: ValidationInfo) -> TrainerConfig:
+        if "rollout" in info.data:
+            rules.enforce(rules.minibatches(trainer.minibatches, info.data["rollout"].prompts_per_step))
+        return trainer
+
+    @field_validator("eval")
+    @classmethod
+    def _check_sets(cls, section: EvalConfig, info: ValidationInfo) -> EvalConfig:
+        data = info.data.get("data")
+        errors = []
+        for name, overlay in section.sets.items():
+            try:
+                overlaid = (data or DataConfig(path="unknown")).overlaid(overlay)
+                if data:
+                    rules.enforce(rules.unseen_rows(data.model_dump(), overlaid.model_dump()))
+            except ValidationError as error:
+                errors += rules.nested(error, "sets", name)
+        if errors:
+            raise ValidationError.from_exception_data("recipe", errors)
+        return section

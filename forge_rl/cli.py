@@ -1,0 +1,91 @@
+"""The `forge-rl` command: parse, call, and turn the outcome into an exit status.
+
+Commands import what they need, so that `--help` is quick and a signal during an import is handled.
+"""
+
+import argparse
+import io
+import signal
+import sys
+import time
+from collections.abc import Sequence
+from types import FrameType
+
+from forge_rl.errors import RunError, SetupError
+
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+class _Interruption:
+    """Turns a signal into an exception, so that `finally` blocks run."""
+
+    def __init__(self) -> None:
+        self.signal: signal.Signals | None = None
+        self.time = 0.0
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        # `timeout` and `make` deliver one signal twice, and the echo must not break into the clean-up.
+        if self.signal is None or time.monotonic() - self.time > 1:
+            self.signal, self.time = self.signal or signal.Signals(number), time.monotonic()
+            raise KeyboardInterrupt
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parse(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # users' text, on a terminal that is not UTF-8
+    interruption = _Interruption()
+    previous = {number: signal.signal(number, interruption) for number in _SIGNALS}
+    try:
+        return _train(arguments) if arguments.command == "train" else _lint(arguments)
+    except BaseException as error:
+        # Libraries wrap the interruption in errors of their own, so the signal decides and not the type.
+        if interruption.signal:
+            print(f"Stopped by {interruption.signal.name}.", file=sys.stderr)
+            return 128 + interruption.signal
+        if not isinstance(error, SetupError | RunError):
+            raise
+        print(error, file=sys.stderr)
+        return 2 if isinstance(error, SetupError) else 1
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+
+def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="forge-rl", description="RL post-training of language models from one YAML recipe."
+    )
+    commands = parser.add_subparsers(dest="command", required=True)
+    train = commands.add_parser("train", help="train a model", allow_abbrev=False)
+    train.add_argument("--config", required=True, metavar="RECIPE", help="a file, or a bundled recipe's name")
+    train.add_argument("items", nargs="*", metavar="OVERRIDE", help="such as compile=false trainer.lr=2e-6")
+    lint = commands.add_parser("lint", help="check recipes", allow_abbrev=False)
+    lint.add_argument("items", nargs="+", metavar="PATH", help="recipe files, or folders of them")
+    lint.add_argument("--format", choices=("text", "json", "github"), default="text")
+    # argparse takes positional arguments on one side of an option only.
+    arguments, rest = parser.parse_known_args(argv)
+    if options := [item for item in rest if item.startswith("-")]:
+        remedy = ". Set a recipe's key as key=value" if arguments.command == "train" else ""
+        commands.choices[arguments.command].error(f"unknown option {options[0]}{remedy}")
+    arguments.items += rest
+    return arguments
+
+
+def _train(arguments: argparse.Namespace) -> int:
+    from forge_rl.config import load_config
+
+    config = load_config(arguments.config, arguments.items)
+
+    from forge_rl.job import train
+
+    train(config)
+    return 0
+
+
+def _lint(arguments: argparse.Namespace) -> int:
+    from forge_rl.config.lint import lint
+
+    report = lint(arguments.items)
+    print(report.render(arguments.format))
+    return 2 if report.problems else 0

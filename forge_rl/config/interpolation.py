@@ -1,0 +1,127 @@
+"""OmegaConf's `${...}`, resolved one value at a time.
+
+OmegaConf resolves a reference afresh at each use, so a few lines can take exponential time and memory.
+Here a value may only refer to values that are already resolved; the others wait for the next pass.
+"""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+from omegaconf import Container, OmegaConf
+from omegaconf.errors import GrammarParseError, OmegaConfBaseException
+
+from forge_rl.config import keys
+from forge_rl.config.origin import Key, Problem, RecipeError
+from forge_rl.config.tree import Node
+from forge_rl.config.values import convert, escape
+
+MAX_INTERPOLATIONS = 100
+MAX_GROWTH = 50_000  # characters
+
+# Resolvers that do not exist: reading a value that holds one raises an error that names it.
+_PENDING, _FAILED = "forge_rl_pending", "forge_rl_failed"
+_LITERAL = r"For a literal `${`, write `\${`."
+
+
+def interpolate(values: Any, tree: Node, problems: list[Problem], need_environment: bool) -> list[Key]:
+    """Resolves `values` in place, and returns the keys whose value could not be known."""
+    pending = {key: text for key, text in _texts(values) if "${" in text}
+    if not pending:
+        return []
+    if sum(len(re.findall(r"(?<!\\)(?:\\\\)*\$\{", text)) for text in pending.values()) > MAX_INTERPOLATIONS:
+        message = f"has over {MAX_INTERPOLATIONS} interpolations. Write some of the values out."
+        raise RecipeError([Problem(tree.place, (), message)])
+    context = OmegaConf.create(_with_defaults(map_texts(values, _hold_back), ()))
+    unknown, growth = [], 0
+    while pending:
+        waiting = len(pending)
+        for key, text in list(pending.items()):
+            place = tree.place_of(key)
+            try:
+                value = _evaluate(context, key, text)
+            except (OmegaConfBaseException, RecursionError) as error:
+                if _PENDING in str(error):
+                    continue
+                if _FAILED not in str(error) and (
+                    need_environment or "Environment variable" not in str(error)
+                ):
+                    problems.append(Problem(place, key, _explain(error)))
+                _put(context, key, f"${{{_FAILED}:}}")
+                unknown.append(key)
+            else:
+                growth += max(0, len(str(value)) - len(text))
+                if growth > MAX_GROWTH:
+                    message = f"interpolations add over {MAX_GROWTH} characters. Refer to less."
+                    raise RecipeError([Problem(place, key, message)])
+                if str in keys.expected(key) and isinstance(value, int | float):
+                    value = str(value)
+                if isinstance(value, str):
+                    value = convert(value, key, place.folder)
+                _put(values, key, value)
+                _put(context, key, map_texts(value, escape))
+            del pending[key]
+        if len(pending) == waiting:
+            message = (
+                "its `${...}` is part of a cycle, or leads to one. Give one of those keys a plain value."
+            )
+            problems += [Problem(tree.place_of(key), key, message) for key in pending]
+            return [*unknown, *pending]
+    return unknown
+
+
+def _evaluate(context: Any, key: Key, text: str) -> Any:
+    try:
+        value = _put(context, key, text)[key[-1]]
+    finally:
+        _put(context, key, _hold_back(text))
+    return OmegaConf.to_container(value, resolve=True) if isinstance(value, Container) else value
+
+
+def _explain(error: Exception) -> str:
+    cause = str(error).partition("\n")[0]
+    if found := re.search(r"Environment variable '(.*)' not found", cause):
+        return (
+            f"needs the environment variable {found[1]}. Set it, or give a default: ${{oc.env:{found[1]},x}}."
+        )
+    if isinstance(error, RecursionError) or re.search("Recursive interpolation|parent node", cause):
+        return "its `${...}` is part of a cycle. Give it a plain value."
+    if isinstance(error, GrammarParseError):
+        return f"has a malformed `${{...}}`. {_LITERAL}"
+    return f"cannot be resolved: {cause}. Name a key of the recipe. {_LITERAL}"
+
+
+def _hold_back(text: str) -> str:
+    return f"${{{_PENDING}:}}" if "${" in text else text
+
+
+def _put(root: Any, key: Key, value: object) -> Any:
+    """Sets `key`, and returns its parent."""
+    for name in key[:-1]:
+        root = root[name]
+    root[key[-1]] = value
+    return root
+
+
+def _texts(value: Any, key: Key = ()) -> list[tuple[Key, str]]:
+    if isinstance(value, dict | list):
+        children = value.items() if isinstance(value, dict) else enumerate(value)
+        return [found for name, child in children for found in _texts(child, (*key, name))]
+    return [(key, value)] if isinstance(value, str) else []
+
+
+def map_texts(value: Any, function: Callable[[str], str]) -> Any:
+    if isinstance(value, dict):
+        return {name: map_texts(child, function) for name, child in value.items()}
+    if isinstance(value, list):
+        return [map_texts(child, function) for child in value]
+    return function(value) if isinstance(value, str) else value
+
+
+def _with_defaults(value: Any, key: Key) -> Any:
+    """So that `${seed}` works in a file that leaves `seed` alone."""
+    section = keys.section_at(key)
+    if section is None or not isinstance(value, dict):
+        return value
+    given = {name: _with_defaults(child, (*key, name)) for name, child in value.items()}
+    return section.model_construct().model_dump() | given

@@ -1,0 +1,87 @@
+"""Checks recipes without their data, their environment or their reward functions."""
+
+import json
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from forge_rl.config.composing import SUFFIXES, compose, find_recipe, is_fragment
+from forge_rl.config.loading import check_recipe
+from forge_rl.config.origin import Place, Problem, RecipeError, dotted
+
+
+@dataclass(frozen=True)
+class Report:
+    recipes: list[Path]
+    problems: list[Problem]
+
+    def render(self, style: str) -> str:
+        if style == "json":
+            problems = [
+                {
+                    "file": str(p.place.file),
+                    "line": p.place.line,
+                    "key": dotted(p.key) or None,
+                    "message": p.message,
+                }
+                for p in self.problems
+            ]
+            return json.dumps({"recipes": list(map(str, self.recipes)), "problems": problems}, indent=2)
+        lines = map(_annotation if style == "github" else str, self.problems)
+        summary = f"{_count(len(self.recipes), 'recipe')} checked, {_count(len(self.problems), 'problem')}."
+        return "\n".join([*lines, summary])
+
+
+def lint(paths: list[str]) -> Report:
+    """Checks files, bundled names, and the YAML files under folders."""
+    problems: list[Problem] = []
+    files: dict[Path, Path] = {}
+    for path in paths:
+        try:
+            for file in _yaml_files(path) if os.path.isdir(path) else [find_recipe(path)]:  # noqa: PTH112
+                files.setdefault(file.resolve(), file)
+        except RecipeError as error:
+            problems += error.problems
+    for file in files.values():
+        try:
+            if is_fragment(file):
+                compose(file, problems, [])
+            else:
+                check_recipe(file, need_environment=False)
+        except RecipeError as error:
+            problems += error.problems
+    recipes = [file for file in files.values() if not is_fragment(file)]
+    if not recipes and not problems:
+        message = "no recipe found. Name a .yaml file that does not start with `_`, or a folder that has one."
+        problems.append(Problem(Place(Path(paths[0])), (), message))
+    return Report(recipes, _distinct(problems))
+
+
+def _yaml_files(root: str) -> Iterator[Path]:
+    for folder, subfolders, names in os.walk(root):
+        subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
+        for name in sorted(names):
+            if name.lower().endswith(SUFFIXES) and not name.startswith("."):
+                yield Path(folder, name)
+
+
+def _distinct(problems: Iterable[Problem]) -> list[Problem]:
+    """A file that several recipes include, by whatever path, is blamed once."""
+    found = {(p.place.file and p.place.file.resolve(), p.place.line, p.key, p.message): p for p in problems}
+    return list(found.values())
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def _annotation(problem: Problem) -> str:
+    """A GitHub Actions workflow command, which marks the line in a pull request."""
+
+    def quote(text: str, reserved: str) -> str:
+        return "".join(f"%{ord(char):02X}" if char in reserved else char for char in text)
+
+    file = quote(os.path.normpath(str(problem.place.file)), "%\r\n:,")
+    message = quote(": ".join(filter(None, [dotted(problem.key), problem.message])), "%\r\n")
+    return f"::error file={file},line={problem.place.line or 1}::{message}"

@@ -1,0 +1,186 @@
+"""What types cannot say. Each rule yields the keys at fault, relative to its section, with a remedy."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from pydantic import ValidationError
+from pydantic_core import InitErrorDetails, PydanticCustomError
+
+from forge_rl.config.origin import Key
+
+Faults = Iterator[tuple[Key, str]]
+
+SECOND_SWITCH = "is a second compile switch. Remove it, and use the top-level `compile: true` or `false`."
+RESERVED_LABELS = ("mean", "errors", "unscored")
+# A rule that blames the first key also reads the second, and says nothing true while that is invalid.
+ALSO_READS = {
+    "trainer.minibatches": "rollout.prompts_per_step",
+    "eval.samples": "eval.temperature",
+    "eval.sets": "data",
+    "rewards": "rewards",
+}
+_RAW_WEIGHTS = "the generator must hold the trainer's weights and tokenizer; set `model`"
+_SAMPLING = "sampling must follow `rollout` alone, or the trainer would correct for another distribution"
+_ONE_PROCESS = "the engine runs on one device, in the trainer's process"
+OUR_VLLM_ARGUMENTS = {
+    **dict.fromkeys(("model", "tokenizer", "revision", "load_format"), _RAW_WEIGHTS),
+    **dict.fromkeys(("logprobs_mode", "generation_config", "override_generation_config"), _SAMPLING),
+    **dict.fromkeys(("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size"), _ONE_PROCESS),
+    "distributed_executor_backend": _ONE_PROCESS,
+    "dtype": "set `trainer.precision`",
+    "seed": "set the top-level `seed`",
+    "max_model_len": "set `data.max_prompt_tokens` and `rollout.max_new_tokens`",
+    "skip_tokenizer_init": "it follows from how completions are decoded and stopped",
+    "enable_sleep_mode": "it follows from whether the engine shares its GPU",
+    "worker_extension_cls": "weights are updated through it",
+}
+
+
+def enforce(faults: Faults) -> None:
+    """Raises all of `faults` as one error, to whose keys pydantic prefixes the section's."""
+    errors = [
+        InitErrorDetails(type=PydanticCustomError("rule", "{text}", {"text": text}), loc=key, input=None)
+        for key, text in faults
+    ]
+    if errors:
+        raise ValidationError.from_exception_data("recipe", errors)
+
+
+def nested(error: ValidationError, *parent: str) -> list[InitErrorDetails]:
+    """The entries of `error`, moved under `parent`."""
+    return [
+        InitErrorDetails(
+            type=PydanticCustomError(entry["type"], "{text}", {"text": entry["msg"]}),
+            loc=(*parent, *entry["loc"]),
+            input=entry["input"],
+        )
+        for entry in error.errors()
+    ]
+
+
+def is_compile_switch(name: str) -> bool:
+    return bool(re.search(r"(^|[_.-])compiled?($|[_.-])|enforce.eager|^(use_)?cuda_?graphs?$", name))
+
+
+def data_source(path: str | None, task: str | None, subset: str | None, split: str) -> Faults:
+    if path is None and task is None:
+        yield (), "has no source. Set `path` to a hub data set, file or folder, or `task: arithmetic`."
+    elif path is not None and task is not None:
+        yield ("task",), "cannot stand beside `path`. Keep one of the two."
+    elif task is not None:
+        if subset is not None:
+            yield ("subset",), f"the task `{task}` has no subsets. Remove this key."
+        if split not in ("train", "test"):
+            yield ("split",), f"the task `{task}` has no split {split!r}. Use `train` or `test`."
+
+
+def unseen_rows(training: Mapping[str, Any], evaluation: Mapping[str, Any]) -> Faults:
+    def source(data: Mapping[str, Any]) -> tuple[object, ...]:
+        return data["path"] and os.path.realpath(data["path"]), data["task"], data["subset"]
+
+    splits = training["split"], evaluation["split"]
+    # `train[:100]` lies within `train`.
+    overlap = splits[0] == splits[1] or any(a.startswith(f"{b}[") for a, b in (splits, splits[::-1]))
+    one_file = os.path.isfile(training["path"] or "")  # noqa: PTH113 (never raises)
+    if (overlap or one_file) and source(training) == source(evaluation):
+        yield (
+            (),
+            "would evaluate on the training rows. Give it another `split` or `path`, or use `eval.holdout`.",
+        )
+
+
+def reward(builtin: str | None, function: str | None, args: Mapping[str, Any]) -> Faults:
+    if builtin is None and function is None:
+        yield (), "needs `builtin` (math, exact or regex) or `function` (file.py:name)."
+    elif builtin is not None and function is not None:
+        yield ("function",), "cannot stand beside `builtin`. Make them two entries of `rewards`."
+    elif function is not None:
+        if not re.fullmatch(r"(.+\.py|[^\W\d]\w*(\.\w+)*):[^\W\d]\w*", function):
+            yield ("function",), f"must be `file.py:name` or `package.module:name`, not {function!r}."
+    else:
+        takes = "only `pattern`" if builtin == "regex" else "no arguments"
+        for name in args:
+            if (builtin, name) != ("regex", "pattern"):
+                yield ("args", name), f"the built-in `{builtin}` takes {takes}. Remove this key."
+        if builtin == "regex":
+            yield from _pattern(args.get("pattern"))
+
+
+def _pattern(pattern: object) -> Faults:
+    if not isinstance(pattern, str) or not pattern:
+        yield (
+            ("args", "pattern"),
+            "the built-in `regex` needs this text, as in `args: {pattern: '^<think>'}`.",
+        )
+        return
+    try:
+        re.compile(pattern)
+    except (re.error, OverflowError, RecursionError) as error:
+        yield ("args", "pattern"), f"is not a regular expression: {error}. Correct it, in single quotes."
+
+
+def reward_labels(labels: list[str]) -> Faults:
+    for index, label in enumerate(labels):
+        if label in RESERVED_LABELS:
+            yield (index, "name"), f"`reward/{label}` is a metric already. Give this reward another `name`."
+        elif label in labels[:index]:
+            yield (index, "name"), f"two rewards are called `{label}`. Give this one another `name`."
+
+
+def vllm_arguments(engine: str, arguments: Mapping[str, Any]) -> Faults:
+    if arguments and engine == "torch":
+        yield ("vllm",), "has no effect with `engine: torch`. Remove it (as an override: '~rollout.vllm')."
+    for name, value in arguments.items():
+        if name in OUR_VLLM_ARGUMENTS:
+            yield ("vllm", name), f"is set by forge-rl ({OUR_VLLM_ARGUMENTS[name]}). Remove it."
+        elif is_compile_switch(name) or (name == "optimization_level" and str(value) in ("0", "O0")):
+            yield ("vllm", name), SECOND_SWITCH
+        elif not name.isidentifier():
+            yield ("vllm", name), "is not an engine argument. Use its Python name, as in `max_num_seqs`."
+        elif name == "compilation_config" and not isinstance(value, dict):
+            yield ("vllm", name), "must be a mapping, as in `{mode: 0}`."
+
+
+def vllm_against_flag(flag: bool, arguments: Mapping[str, Any]) -> Faults:
+    """`true` needs CUDA graphs and leaves Inductor free; `false` allows neither."""
+    if not flag and arguments.get("optimization_level") is not None:
+        yield ("vllm", "optimization_level"), f"compiles against `compile: false`, so it {SECOND_SWITCH}"
+    for name, value in arguments.get("compilation_config", {}).items():
+        if value is None:
+            continue
+        off = not value or str(value).upper() == "NONE"
+        switches_graphs = name in ("cudagraph_mode", "use_cudagraph", "full_cuda_graph")
+        sizes_graphs = name in ("cudagraph_capture_sizes", "max_cudagraph_capture_size")
+        key = ("vllm", "compilation_config", name)
+        if flag and off and (switches_graphs or sizes_graphs):
+            yield key, f"turns CUDA graphs off against `compile: true`, so it {SECOND_SWITCH}"
+        elif not flag and not off and (switches_graphs or name in ("mode", "level")):
+            yield key, f"compiles against `compile: false`, so it {SECOND_SWITCH}"
+
+
+def row_tokens(tokens: int | str) -> Faults:
+    if isinstance(tokens, int) and (tokens < 1 or tokens % 128):
+        above = max(128, tokens + -tokens % 128)
+        yield ("row_tokens",), f"must be a positive multiple of 128, not {tokens}. Use {above} or `auto`."
+
+
+def minibatches(count: int, prompts_per_step: int) -> Faults:
+    if count > prompts_per_step:
+        yield (
+            ("minibatches",),
+            f"each needs a whole group. Use at most `rollout.prompts_per_step` ({prompts_per_step}).",
+        )
+
+
+def evaluation(sets: Iterable[str], holdout: int | None, samples: int, temperature: float) -> Faults:
+    if 0 < temperature < 0.01:
+        yield ("temperature",), "is too low to sample at. Use 0 for greedy decoding, or at least 0.01."
+    if samples > 1 and temperature == 0:
+        yield ("samples",), "greedy samples are all alike. Use 1, or raise `eval.temperature`."
+    for name in sets:
+        if not re.fullmatch(r"[^/\s][^/]*", name):
+            yield ("sets", name), "becomes part of `eval/<set>/<reward>`. Use a name without a slash."
+        elif name == "holdout" and holdout is not None:
+            yield ("sets", name), "is the name of the set that `eval.holdout` makes. Rename it."

@@ -1,0 +1,176 @@
+import re
+from pathlib import Path
+
+import pytest
+from pydantic import ValidationError
+
+from forge_rl.config import Config, DataConfig, RewardConfig, TrainerConfig, keys, load_config
+
+COMPILATION = "rollout: {vllm: {compilation_config: {%s}}}"
+
+
+@pytest.mark.parametrize(
+    ("text", "key", "words"),
+    [
+        ("steps: true", "steps", "must be a whole number, not 'true'"),
+        ("steps: 1.5", "steps", "must be a whole number, not 1.5"),
+        ("steps: 0", "steps", "greater than or equal to 1, not 0"),
+        ("device: cude", "device", "Did you mean `cuda`?"),
+        ("model: ???", "model", "asks for a value"),
+        ("model:", "model", "must be text, not null"),
+        ("output_dir: ''", "output_dir", "must not be empty"),
+        ("stpes: 3", "stpes", "Did you mean `steps`?"),
+        ("lr: 3", "lr", "Did you mean `trainer.lr`?"),
+        ("trainer.lr: 3", "trainer.lr", "indent"),
+        ("trainer: {zzz: 3}", "trainer.zzz", "The keys here are lr, warmup_steps"),
+        ("trainer: 3", "trainer", "must be a mapping"),
+        ("trainer: {lr: .nan}", "trainer.lr", "finite"),
+        ("trainer: {lr: '0,1'}", "trainer.lr", "must be a number"),
+        ("trainer: {row_tokens: 200}", "trainer.row_tokens", "Use 256"),
+        ("trainer: {row_tokens: 0}", "trainer.row_tokens", "Use 128"),
+        ("trainer: {row_tokens: big}", "trainer.row_tokens", "`auto` or a whole number"),
+        ("trainer: {minibatches: 33}", "trainer.minibatches", "prompts_per_step` (32)"),
+        ("trainer: {compile: true}", "trainer.compile", "second compile switch"),
+        ("torch_compile: true", "torch_compile", "top-level `compile"),
+        ("data: {}", "data", "has no source"),
+        ("data: {path: a/b, task: arithmetic}", "data.task", "Keep one"),
+        ("data: {task: arithmetic, subset: main}", "data.subset", "no subsets"),
+        ("data: {task: arithmetic, split: dev}", "data.split", "`train` or `test`"),
+        ("data: {path: a, shuffle: 1}", "data.shuffle", "true or false"),
+        ("data: {path: a, prompt_template: {question}}", "data.prompt_template", "single quotes"),
+        ("rewards: []", "rewards", "is required"),
+        ("rewards: [math]", "rewards.0", "must be a mapping"),
+        ("rewards: [{weight: 1}]", "rewards.0", "needs `builtin`"),
+        ("rewards: [{builtin: mth}]", "rewards.0.builtin", "Did you mean `math`?"),
+        ("rewards: [{builtin: math, function: 'a:b'}]", "rewards.0.function", "two entries"),
+        ("rewards: [{function: a.py}]", "rewards.0.function", "file.py:name"),
+        ("rewards: [{function: 'a:mean'}]", "rewards.0.name", "is a metric already"),
+        ("rewards: [{builtin: math}, {function: 'a:math'}]", "rewards.1.name", "two rewards"),
+        ("rewards: [{builtin: exact, args: {a: 1}}]", "rewards.0.args.a", "takes no arguments"),
+        ("rewards: [{builtin: regex}]", "rewards.0.args.pattern", "needs this text"),
+        ("rewards: [{builtin: regex, args: {pattern: (}}]", "rewards.0.args.pattern", "regular expression"),
+        ("rewards: [{function: 'a:b', args: {strict: no}}]", "rewards.0.args.strict", "text or a boolean"),
+        ("rewards: [{builtin: math, on_error: skp}]", "rewards.0.on_error", "Did you mean `skip`?"),
+        ("rollout: {stop: [a, '']}", "rollout.stop.1", "must not be empty"),
+        ("rollout: {stop: a}", "rollout.stop", "must be a list"),
+        ("rollout: {top_k: 5}", "rollout.top_k", "biased"),
+        ("rollout: {repetition_penalty: 1.1}", "rollout.repetition_penalty", "biased"),
+        ("rollout: {engine: torch, vllm: {max_num_seqs: 4}}", "rollout.vllm", "no effect"),
+        ("rollout: {vllm: {dtype: half}}", "rollout.vllm.dtype", "trainer.precision"),
+        ("rollout: {vllm: {max-model-len: 9}}", "rollout.vllm.max-model-len", "Python name"),
+        ("rollout: {vllm: {enforce_eager: false}}", "rollout.vllm.enforce_eager", "second compile"),
+        ("rollout: {vllm: {optimization_level: 0}}", "rollout.vllm.optimization_level", "second compile"),
+        ("rollout: {vllm: {compilation_config: 3}}", "rollout.vllm.compilation_config", "mapping"),
+        ("eval: {samples: 4}", "eval.samples", "all alike"),
+        ("eval: {temperature: 0.001}", "eval.temperature", "at least 0.01"),
+        ("eval: {sets: {a: {}}}", "eval.sets.a", "training rows"),
+        ("eval: {sets: {a: {task: arithmetic}}}", "eval.sets.a", "training rows"),
+        ("eval: {sets: {a: {split: 'train[:9]'}}}\ndata: {path: a/b}", "eval.sets.a", "training rows"),
+        ("eval: {sets: {a: {splt: test}}}", "eval.sets.a.splt", "Did you mean `split`?"),
+        ("eval: {sets: {a: {split: dev}}}", "eval.sets.a.split", "`train` or `test`"),
+        ("eval: {sets: {a: {max_prompt_tokens: 0}}}", "eval.sets.a.max_prompt_tokens", "equal to 1"),
+        ("eval: {sets: {a/b: {split: test}}}", "eval.sets.a/b", "slash"),
+        ("eval: {holdout: 5, sets: {holdout: {split: test}}}", "eval.sets.holdout", "Rename"),
+    ],
+)
+def test_one_mistake_gives_one_line(recipe, refusal, text, key, words):
+    [line] = refusal(recipe(text))
+    assert line.startswith(f"r.yaml:1: {key}: ")
+    assert words in line
+
+
+@pytest.mark.parametrize(
+    ("setting", "allowed"),
+    [
+        ("mode: 0", {"true", "false"}),
+        ("backend: eager", {"true", "false"}),
+        ("mode: VLLM_COMPILE", {"true"}),
+        ("cudagraph_mode: PIECEWISE", {"true"}),
+        ("cudagraph_mode: none", {"false"}),
+        ("cudagraph_capture_sizes: []", {"false"}),
+    ],
+)
+@pytest.mark.parametrize("flag", ["true", "false"])
+def test_vllm_compilation_may_not_contradict_the_flag(recipe, refusal, setting, allowed, flag):
+    path = recipe(COMPILATION % setting)
+    if flag in allowed:
+        assert load_config(path, [f"compile={flag}"]).compile == (flag == "true")
+    else:
+        assert f"against `compile: {flag}`" in refusal(path, f"compile={flag}")[0]
+
+
+def test_all_problems_come_at_once_in_file_order(write, refusal):
+    text = """\
+model: org/model
+data:
+  task: arithmetic
+  subset: main
+  shufle: false
+rewards:
+  - builtin: regex
+    weight: heavy
+trainer:
+  lr: -1
+  minibatches: 64
+steps: 1
+steps: 2
+"""
+    assert [line.split(": ")[:2] for line in refusal(write("r.yaml", text), "sed=1")] == [
+        ["override sed=1", "sed"],
+        ["r.yaml:1", "compile"],
+        ["r.yaml:4", "data.subset"],
+        ["r.yaml:5", "data.shufle"],
+        ["r.yaml:7", "rewards.0.args.pattern"],
+        ["r.yaml:8", "rewards.0.weight"],
+        ["r.yaml:10", "trainer.lr"],
+        ["r.yaml:11", "trainer.minibatches"],
+        ["r.yaml:13", "steps"],
+    ]
+
+
+def test_a_bad_value_is_not_replaced_by_its_default_in_other_checks(recipe, refusal):
+    [line] = refusal(recipe("rollout: {prompts_per_step: 6four}\ntrainer: {minibatches: 64}"))
+    assert "prompts_per_step" in line
+
+
+def test_one_file_has_the_same_rows_under_any_split(write, recipe, refusal):
+    write("test.jsonl")
+    [line] = refusal(recipe("data: {path: test.jsonl}\neval: {sets: {a: {split: test}}}"))
+    assert "training rows" in line
+
+
+def test_a_set_with_its_own_source_inherits_all_but_the_source(recipe):
+    text = "data: {path: a/b, subset: s, split: x, prompt_field: q}\neval: {sets: {a: {path: c/d}, b: {split: y}}}"
+    assert load_config(recipe(text)).eval_sets() == {
+        "a": DataConfig(path="c/d", prompt_field="q"),
+        "b": DataConfig(path="a/b", subset="s", split="y", prompt_field="q"),
+    }
+
+
+def test_a_config_built_in_python_is_checked_and_equals_its_file(recipe):
+    parts = {
+        "model": "org/model",
+        "data": DataConfig(task="arithmetic"),
+        "rewards": [RewardConfig(builtin="math")],
+    }
+    config = Config(compile=True, **parts)
+    assert config == load_config(recipe())
+    assert (config.origin.name, config.origin.notes, config.origin.locate("model")) == ("run", (), None)
+    with pytest.raises(ValidationError):
+        Config(compile=1, **parts)
+    with pytest.raises(ValidationError):
+        TrainerConfig(row_tokens=100)
+
+
+def test_the_manual_lists_every_key_with_its_default():
+    manual = (Path(__file__).parents[2] / "docs" / "recipes.md").read_text().partition("## Keys")[2]
+    rows = dict(re.findall(r"^\| `([\w.]+)` \| (.*?) \|", manual, re.MULTILINE))
+    assert set(rows) == {".".join(map(str, key)).replace(".0.", ".N.") for key in keys.every_key()}
+    for key in keys.every_key():
+        field = keys.section_at(key[:-1]).model_fields[key[-1]]
+        default = "required" if field.is_required() else field.get_default(call_default_factory=True)
+        written = rows[".".join(map(str, key)).replace(".0.", ".N.")].strip("`")
+        if isinstance(default, float):
+            assert float(written) == default, key
+        else:
+            assert written == str(default).lower().replace("none", "null"), key
