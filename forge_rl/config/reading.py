@@ -75,6 +75,9 @@ def _explain_syntax(path: Path, text: str, error: yaml.MarkedYAMLError) -> tuple
     place = Place(path, marks[0] + 1 if marks else None)
     if marks and re.match(r" *\t", lines[marks[0]]):
         return place, "is indented with a tab, which YAML forbids. Indent with spaces."
+    for number, line in enumerate(lines[: place.line], start=1):
+        if re.match(r"[ -]*\w+:\xa0", line):
+            return Place(path, number), "has a non-breaking space after its key. Retype it as a plain space."
     context = f" ({error.context} from line {marks[-1] + 1})" if error.context and marks else ""
     return place, (
         f"is not valid YAML: {error.problem}{context}. Check the indentation, and put text that has "

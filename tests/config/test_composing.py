@@ -89,7 +89,8 @@ def test_fragments(write, recipe, refusal):
     ],
 )
 def test_new_data_drops_what_described_the_old(write, recipe, text, overrides, split):
-    base = "data: {path: a/b, subset: s, split: x, prompt_field: q}\neval: {sets: {old: {split: y}, own: {path: e/f}}}"
+    base = "data: {path: a/b, subset: s, split: x, prompt_field: q}\n"
+    base += "eval: {sets: {old: {split: y}, own: {path: e/f}}}"
     recipe(base, "base.yaml")
     config = load_config(write("r.yaml", f"compile: true\ndefaults: [base]\n{text}"), overrides)
     data = config.data
@@ -109,7 +110,8 @@ def test_a_relative_path_follows_whoever_wrote_it(write, recipe, tmp_path):
     write("lib/models/tiny/config.json")
     write("lib/win/dev.csv")
     recipe(
-        "model: models/tiny\ndata: {path: train.jsonl}\nrewards: [{function: '../f.py:g'}, {function: 'a.b:c'}]\n"
+        "model: models/tiny\ndata: {path: train.jsonl}\n"
+        "rewards: [{function: '../f.py:g'}, {function: 'a.b:c'}]\n"
         r"eval: {sets: {hub: {path: org/name}, win: {path: win\dev.csv}}}",
         "lib/base.yaml",
     )

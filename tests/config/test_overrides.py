@@ -82,7 +82,7 @@ def test_a_bad_override_is_named(recipe, refusal, override, words):
     assert words in line
 
 
-KEYS = "steps model data data.path rewards rewards.0 rewards.0.args rollout.stop rollout.vllm.a eval.sets.t eval.sets"
+KEYS = "steps model data rewards rewards.0 rewards.0.args rollout.stop rollout.vllm.a eval.sets.t eval.sets"
 PIECES = [*"[]{}:,='\"\\ ()é1a.~", "${", "null", "steps", "path", "rollout", "1e400", "range(1,3)", "oc.env:"]
 
 

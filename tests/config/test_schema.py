@@ -140,7 +140,8 @@ def test_one_file_has_the_same_rows_under_any_split(write, recipe, refusal):
 
 
 def test_a_set_with_its_own_source_inherits_all_but_the_source(recipe):
-    text = "data: {path: a/b, subset: s, split: x, prompt_field: q}\neval: {sets: {a: {path: c/d}, b: {split: y}}}"
+    text = "data: {path: a/b, subset: s, split: x, prompt_field: q}\n"
+    text += "eval: {sets: {a: {path: c/d}, b: {split: y}}}"
     assert load_config(recipe(text)).eval_sets() == {
         "a": DataConfig(path="c/d", prompt_field="q"),
         "b": DataConfig(path="a/b", subset="s", split="y", prompt_field="q"),
