@@ -1,0 +1,1 @@
+"""The maths of GRPO, as plain functions."""

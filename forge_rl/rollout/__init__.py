@@ -1,0 +1,1 @@
+"""Sampling completions: the `Generator` that the loop calls, and its engines."""

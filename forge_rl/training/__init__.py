@@ -1,0 +1,1 @@
+"""The trainer: from scored groups to new weights."""

@@ -1,0 +1,52 @@
+"""The one reader of `compile`. Consumers get a `Role` from it and never see the value."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from forge_rl.compilation.role import COMPILE_ERRORS, Role, cause_of
+from forge_rl.errors import RunError
+
+BACKEND = "inductor"
+
+
+class Compiler:
+    def __init__(self, enabled: bool) -> None:
+        self._enabled = enabled
+        self._roles: dict[str, Role] = {}
+        self._graphs_seen = 0
+
+    def role(self, name: str) -> Role:
+        self._roles[name] = Role(name, self._enabled, BACKEND)
+        return self._roles[name]
+
+    def preflight(self, device: torch.device) -> None:
+        """Compile one small kernel, so that a missing compiler fails before any model loads."""
+        role = Role("preflight", self._enabled, BACKEND)
+        # On a GPU the attention kernel is compiled under either value of the flag.
+        compile_ = role.kernel if device.type == "cuda" else role.function
+        with role.warm_up():
+            compile_(_small_kernel, "a test kernel")(torch.ones(64, device=device))
+
+    def report(self) -> dict[str, dict[str, Any]]:
+        return {name: role.report() for name, role in self._roles.items()}
+
+    def new_graphs(self) -> int:
+        """The graphs compiled outside warm-up since the last call."""
+        before, self._graphs_seen = self._graphs_seen, sum(r.late_graphs for r in self._roles.values())
+        return self._graphs_seen - before
+
+    @contextmanager
+    def explain_failures(self) -> Iterator[None]:
+        try:
+            yield
+        except COMPILE_ERRORS as error:
+            raise RunError(
+                f"Compilation failed during the run: {cause_of(error)}\nRun with compile=false."
+            ) from error
+
+
+def _small_kernel(x: torch.Tensor) -> torch.Tensor:
+    return x.sin() + 1

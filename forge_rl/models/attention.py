@@ -1,0 +1,73 @@
+"""The door through which our attention enters a transformers model.
+
+A model set to `IMPLEMENTATION` builds no masks. Its forward takes `attend=`, which reaches every attention
+layer and decides who sees whom: packed rows, prefill and decoding each bring their own.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import scaled_dot_product_attention
+from transformers import AttentionInterface
+
+IMPLEMENTATION = "forge_rl"
+
+
+class Scoring(NamedTuple):
+    """How one layer scores a query against a key."""
+
+    scale: float
+    softcap: float | None
+    window: int | None  # a token sees this many positions, its own included
+
+
+# (layer, query [B, H, T, D], key, value, scoring) -> [B, H, T, D]. Keys and values may have fewer heads.
+Attend = Callable[[nn.Module, Tensor, Tensor, Tensor, Scoring], Tensor]
+
+
+def masked_attention(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scoring: Scoring
+) -> Tensor:
+    """softmax(cap(scale q k)) v over the keys where `mask` is true. No mask means causal."""
+    if scoring.softcap is None:
+        return scaled_dot_product_attention(
+            query,
+            key,
+            value,
+            attn_mask=mask,
+            is_causal=mask is None,
+            scale=scoring.scale,
+            enable_gqa=query.shape[1] != key.shape[1],
+        )
+    grouped = query.unflatten(1, (key.shape[1], -1))  # [B, key heads, queries per key head, T, D]
+    scores = (grouped @ key.unsqueeze(2).mT).float() * scoring.scale
+    scores = torch.tanh(scores / scoring.softcap) * scoring.softcap
+    if mask is None:
+        mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril()
+    weights = scores.masked_fill(~mask.unsqueeze(-3), -torch.inf).softmax(-1).to(value.dtype)
+    return (weights @ value.unsqueeze(2)).flatten(1, 2)
+
+
+def _attention(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None = None,
+    *,
+    attend: Attend,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    sliding_window: int | None = None,
+    s_aux: Tensor | None = None,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    if attention_mask is not None or s_aux is not None:
+        raise NotImplementedError("attention with a bias or sinks of its own")
+    scoring = Scoring(query.shape[-1] ** -0.5 if scaling is None else scaling, softcap, sliding_window)
+    return attend(module, query, key, value, scoring).transpose(1, 2).contiguous(), None
+
+
+AttentionInterface.register(IMPLEMENTATION, _attention)

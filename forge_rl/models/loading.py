@@ -1,0 +1,103 @@
+"""Reading a model from the hub or a folder."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import torch
+import transformers
+from safetensors import SafetensorError
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+
+from forge_rl.errors import SetupError
+
+
+def load_model_config(name: str) -> PreTrainedConfig:
+    with _reading(name):
+        config: PreTrainedConfig = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder:
+        raise SetupError(f"{name} is a {config.model_type} model. Name a causal language model.", key="model")
+    if getattr(config, "quantization_config", None):
+        raise SetupError(f"{name} is quantised and cannot be trained. Name the original model.", key="model")
+    return config
+
+
+def load_tokenizer(name: str) -> PreTrainedTokenizerBase:
+    with _reading(name):
+        tokenizer: PreTrainedTokenizerBase = transformers.AutoTokenizer.from_pretrained(
+            name, trust_remote_code=False
+        )
+    # Without tokenizer files, transformers builds an empty tokenizer of the model's class.
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise SetupError(f"{name} has no tokenizer. Save the model's tokenizer there too.", key="model")
+    return tokenizer
+
+
+def load_model(name: str, device: torch.device) -> PreTrainedModel:
+    """The model in fp32. It stays in eval mode for good, which keeps dropout off."""
+    with _reading(name):
+        model, info = transformers.AutoModelForCausalLM.from_pretrained(
+            name,
+            dtype=torch.float32,
+            trust_remote_code=False,
+            output_loading_info=True,
+            key_mapping={r"_orig_mod\.": ""},  # what torch.compile(model) leaves in a checkpoint
+        )
+    if missing := sorted(info["missing_keys"]):
+        raise SetupError(
+            f"{name} lacks {len(missing)} of the model's weights, such as {missing[0]}, which would start "
+            "random. Name a complete checkpoint of a causal language model.",
+            key="model",
+        )
+    # Saving would otherwise put the prefix back.
+    model._weight_conversions = [
+        step for step in model._weight_conversions or () if "_orig_mod" not in str(step.source_patterns)
+    ]
+    try:
+        model.generation_config.validate(strict=True)
+    except ValueError:
+        # transformers loads settings that contradict each other, but refuses to save them.
+        ids = {key: getattr(model.generation_config, key) for key in ("bos_token_id", "eos_token_id")}
+        model.generation_config = transformers.GenerationConfig(**ids)
+    loaded: PreTrainedModel = model.to(device).eval()
+    return loaded
+
+
+def skeleton(config: PreTrainedConfig) -> PreTrainedModel:
+    """The model's names and shapes, without memory behind them."""
+    with torch.device("meta"):
+        model: PreTrainedModel = transformers.AutoModelForCausalLM.from_config(copy.deepcopy(config))
+    return model
+
+
+def end_token_ids(name: str, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase) -> frozenset[int]:
+    """Every id that ends a completion. Nothing else is taken from the model's generation config."""
+    found: list[Any] = [tokenizer.eos_token_id, getattr(config.get_text_config(), "eos_token_id", None)]
+    with suppress(OSError):  # the file is optional
+        found.append(transformers.GenerationConfig.from_pretrained(name).eos_token_id)
+    return frozenset(i for ids in found if ids is not None for i in (ids if isinstance(ids, list) else [ids]))
+
+
+@contextmanager
+def without_progress_bars() -> Iterator[None]:
+    """transformers' bars for loading and saving would tear ours. Downloads keep theirs."""
+    hook = transformers.logging.set_tqdm_hook(
+        lambda bar, args, kwargs: bar(*args, **kwargs | {"disable": True})
+    )
+    try:
+        yield
+    finally:
+        transformers.logging.set_tqdm_hook(hook)
+
+
+@contextmanager
+def _reading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, SafetensorError) as error:
+        raise SetupError(
+            f"Cannot load {name}: {str(error).strip().splitlines()[0]}\n"
+            "Name a model on the Hugging Face hub that you have access to, or a folder that holds one.",
+            key="model",
+        ) from error

@@ -1,0 +1,34 @@
+"""From hidden states to logits."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+from transformers import PreTrainedModel
+
+
+class Projection(NamedTuple):
+    """A model's output layer: softcap(scale (hidden @ weight.T + bias))."""
+
+    weight: Tensor  # [V, E]
+    bias: Tensor | None
+    scale: float
+    softcap: float | None
+
+    @classmethod
+    def of(cls, model: PreTrainedModel) -> "Projection":
+        """Each family has its own name for these settings. Start-up checks the result against the model."""
+        config, layer = model.config.get_text_config(), model.get_output_embeddings()
+        scale = getattr(config, "logit_scale", None) or getattr(config, "lm_head_multiplier", 1.0)
+        softcap = getattr(config, "final_logit_softcapping", None) or getattr(config, "logits_soft_cap", None)
+        return cls(layer.weight, layer.bias, scale / getattr(config, "logits_scaling", 1.0), softcap)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """[N, E] -> [N, V], in fp32."""
+        logits = linear(hidden.to(self.weight.dtype), self.weight, self.bias).float()
+        if self.scale != 1:
+            logits = logits * self.scale
+        if self.softcap is not None:
+            logits = torch.tanh(logits / self.softcap) * self.softcap
+        return logits

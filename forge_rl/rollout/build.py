@@ -1,0 +1,62 @@
+"""Choosing the engine, and the sampling that it is given."""
+
+import importlib.util
+import logging
+from collections.abc import Sequence
+
+import torch
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from forge_rl.compilation import Role
+from forge_rl.config import RolloutConfig
+from forge_rl.errors import SetupError
+from forge_rl.models.architecture import Architecture
+from forge_rl.models.memory import MemoryPlan
+from forge_rl.rollout.engine import Engine, Sampling
+from forge_rl.rollout.generate_engine import GenerateEngine
+from forge_rl.rollout.torch_engine import TorchEngine
+
+log = logging.getLogger(__name__)
+
+_INSTALL = 'pip install ".[vllm]" in the forge_rl checkout'
+
+
+def choose_engine(config: RolloutConfig, device: torch.device) -> str:
+    installed = importlib.util.find_spec("vllm") is not None
+    if config.engine == "vllm" and not installed:
+        raise SetupError(f"vLLM is not installed. Run {_INSTALL}, or set it to torch.", key="rollout.engine")
+    if config.engine != "auto":
+        return config.engine
+    if device.type == "cuda" and installed:
+        return "vllm"
+    reason = f"vLLM is not installed ({_INSTALL})" if device.type == "cuda" else "there is no GPU in use"
+    if config.vllm:
+        raise SetupError(
+            f"These arguments would go unused: rollout.engine is auto, and {reason}. Remove them, or set "
+            "rollout.engine=vllm.",
+            key="rollout.vllm",
+        )
+    if device.type == "cuda":
+        log.warning(f"Generating with the torch engine, because {reason}.")
+    return "torch"
+
+
+def sampling_for(config: RolloutConfig, tokenizer: PreTrainedTokenizerBase, ends: frozenset[int]) -> Sampling:
+    def decode(token_ids: Sequence[int]) -> str:
+        return str(
+            tokenizer.decode(list(token_ids), skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        )
+
+    # No completion's text holds a special token, so one that is named as a stop has to end it by its id.
+    special = {token.content: i for i, token in tokenizer.added_tokens_decoder.items() if token.special}
+    ends |= {special[stop] for stop in config.stop if stop in special}
+    stops = tuple(stop for stop in config.stop if stop not in special)
+    return Sampling(config.max_new_tokens, config.top_p, ends, stops, decode)
+
+
+def embedded_engine(
+    model: PreTrainedModel, architecture: Architecture, sampling: Sampling, plan: MemoryPlan, role: Role
+) -> Engine:
+    if architecture.shares_rows:
+        return TorchEngine(model, architecture, sampling, plan, role)
+    return GenerateEngine(model, sampling, plan, role)

@@ -1,0 +1,58 @@
+"""What an engine is asked, and what it answers. Token ids go in, and token ids come out."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from forge_rl.models.weights import Weights
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """All that shapes a sample, besides the temperature of the batch. Engines add no defaults to it."""
+
+    max_new_tokens: int
+    top_p: float
+    end_token_ids: frozenset[int]
+    stop: tuple[str, ...]
+    decode: Callable[[Sequence[int]], str]
+
+    def ends(self, token_ids: Sequence[int]) -> bool:
+        """Whether the newest token ends the completion."""
+        if token_ids[-1] in self.end_token_ids:
+            return True
+        # A token is at least one byte, so a stop text lies within that many tokens.
+        return any(stop in self.decode(token_ids[-len(stop.encode()) - 1 :]) for stop in self.stop)
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: tuple[int, ...]
+    seeds: tuple[int, ...]  # one for each completion
+
+
+@dataclass
+class Output:
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    stopped: bool = False  # by an end token or a stop text, not by the limit
+
+    def add(self, token: int, logprob: float, sampling: Sampling) -> bool:
+        """Append a token, and say whether the completion is finished."""
+        self.token_ids.append(token)
+        self.logprobs.append(logprob)
+        self.stopped = sampling.ends(self.token_ids)
+        return self.stopped or len(self.token_ids) == sampling.max_new_tokens
+
+
+class Engine(Protocol):
+    def generate(self, requests: Sequence[Request], temperature: float) -> list[Output]:
+        """One output for each seed of each request, in order. Temperature 0 is greedy."""
+
+    def load_weights(self, weights: Weights) -> None:
+        """Take new weights, forget all that was computed with the old ones, and wake up."""
+
+    def sleep(self) -> None:
+        """Give back what memory can be given until the next `load_weights`."""
+
+    def close(self) -> None: ...

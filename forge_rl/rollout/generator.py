@@ -1,0 +1,70 @@
+"""From prompts to groups of completions, with any engine."""
+
+import hashlib
+import itertools
+from collections.abc import Collection, Iterator, Sequence
+
+from torch import Tensor
+
+from forge_rl.errors import RunError
+from forge_rl.models.weights import Weights
+from forge_rl.records import Completion, Group, Prompt
+from forge_rl.rollout.engine import Engine, Output, Request, Sampling
+
+
+class Generator:
+    def __init__(self, engine: Engine, sampling: Sampling, weight_names: Collection[str], seed: int) -> None:
+        self._engine, self._sampling, self._weight_names, self._seed = engine, sampling, weight_names, seed
+        self._version: int | None = None  # None while the engine holds no whole set of weights
+        self._batches: dict[str, list[Group]] = {}
+
+    def submit(self, batch: str, prompts: Sequence[Prompt], samples: int, temperature: float) -> None:
+        """Sample with the current weights. The name `batch` seeds the samples, and collects them."""
+        version = self._version
+        if version is None:
+            raise RunError("The generator was asked for samples while it held no known weights.")
+        requests = [
+            Request(prompt.token_ids, tuple(_hash(self._seed, batch, i, n) for n in range(samples)))
+            for i, prompt in enumerate(prompts)
+        ]
+        completions = (self._completion(o, version) for o in self._engine.generate(requests, temperature))
+        self._batches[batch] = [Group(p, tuple(itertools.islice(completions, samples))) for p in prompts]
+
+    def collect(self, batch: str) -> list[Group]:
+        return self._batches.pop(batch)
+
+    def load_weights(self, weights: Weights, version: int) -> None:
+        self._version = None
+        missing = set(self._weight_names)
+
+        def counted() -> Iterator[tuple[str, Tensor]]:
+            for name, tensor in weights:
+                if name not in missing:
+                    raise RunError(f"The generator was sent {name} twice, or has no such weight.")
+                missing.remove(name)
+                yield name, tensor
+
+        self._engine.load_weights(counted())
+        if missing:
+            raise RunError(f"A weight update lacked {len(missing)} of the tensors, such as {min(missing)}.")
+        self._version = version
+
+    def sleep(self) -> None:
+        """Leave the device to the trainer until the next `load_weights`."""
+        self._version = None
+        self._engine.sleep()
+
+    def _completion(self, output: Output, version: int) -> Completion:
+        return Completion(
+            token_ids=tuple(output.token_ids),
+            logprobs=tuple(output.logprobs),
+            loss_mask=(True,) * len(output.token_ids),
+            text=self._sampling.decode(output.token_ids),
+            truncated=not output.stopped,
+            version=version,
+        )
+
+
+def _hash(*parts: object) -> int:
+    """Seeds that merely counted up would overlap between runs, steps and prompts."""
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()) >> 1

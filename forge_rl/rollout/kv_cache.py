@@ -1,0 +1,90 @@
+"""The torch engine's static KV cache, and the attention that fills and reads it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from forge_rl.models.architecture import Architecture
+from forge_rl.models.attention import Attend, Scoring, masked_attention
+
+# Keys and values [key heads, T, D] of one prompt: k, v of the first layer, then of the second, and so on.
+PromptKV = list[Tensor]
+
+
+class KVCache:
+    """Slots of one fixed length. Each attention layer of `model` holds its own part.
+
+    A compiled block then finds its tensors as plain attributes. Looking them up by the layer's index, as
+    transformers' caches do, would cost a graph for every layer.
+    """
+
+    def __init__(self, model: PreTrainedModel, architecture: Architecture, slots: int, length: int) -> None:
+        self._windows = sorted(architecture.windows, key=lambda window: window or 0)
+        self._offsets = torch.arange(length, device=model.device)
+        self._slots = torch.arange(slots, device=model.device)
+        self._tensors: list[Tensor] = []
+        for layer in architecture.layers:
+            for name, width in (("slot_keys", layer.key_width), ("slot_values", layer.value_width)):
+                shape = (slots, layer.key_heads, length, width)
+                self._tensors.append(torch.zeros(shape, dtype=model.dtype, device=model.device))
+                model.get_submodule(layer.name).register_buffer(name, self._tensors[-1], persistent=False)
+
+    def write(self, slots: Sequence[int], prompt: PromptKV) -> None:
+        index = torch.tensor(slots, device=self._slots.device)
+        for cache, tensor in zip(self._tensors, prompt, strict=True):
+            cache[index, :, : tensor.shape[1]] = tensor
+
+    def attend_at(self, positions: Tensor) -> Attend:
+        """Attention for one new token in each slot. What a slot's last user left lies beyond the mask."""
+        masks = {w: _causal(positions, self._offsets, w)[:, None, None] for w in self._windows}
+        return _Decode(self._slots, positions, masks)
+
+
+@dataclass
+class _Decode:
+    slots: Tensor
+    positions: Tensor
+    masks: dict[int | None, Tensor]
+
+    def __call__(self, layer: Any, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        layer.slot_keys[self.slots, :, self.positions] = key[:, :, 0]
+        layer.slot_values[self.slots, :, self.positions] = value[:, :, 0]
+        # Queries that share a key head go in as one short sequence, so keys are read once, not repeated.
+        grouped = query.reshape(*key.shape[:2], -1, query.shape[-1])
+        output = masked_attention(
+            grouped, layer.slot_keys, layer.slot_values, self.masks[scoring.window], scoring
+        )
+        return output.reshape(*query.shape[:3], -1)
+
+
+@dataclass
+class _Prefill:
+    tensors: list[Tensor] = field(default_factory=list)
+
+    def __call__(
+        self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring
+    ) -> Tensor:
+        self.tensors += [key, value]
+        mask = None
+        if scoring.window is not None and scoring.window < key.shape[2]:
+            offsets = torch.arange(key.shape[2], device=key.device)
+            mask = _causal(offsets, offsets, scoring.window)
+        return masked_attention(query, key, value, mask, scoring)
+
+
+def prefill(model: PreTrainedModel, prompts: Sequence[Sequence[int]]) -> list[PromptKV]:
+    """Run the prompts as one batch. Padding comes after each, where causal attention never looks."""
+    longest = max(map(len, prompts))
+    tokens = torch.tensor([[*p, *[0] * (longest - len(p))] for p in prompts], device=model.device)
+    attend = _Prefill()
+    model.base_model(input_ids=tokens, use_cache=False, attend=attend)
+    return [[tensor[i, :, : len(prompt)] for tensor in attend.tensors] for i, prompt in enumerate(prompts)]
+
+
+def _causal(positions: Tensor, offsets: Tensor, window: int | None) -> Tensor:
+    seen = offsets <= positions[:, None]
+    return seen if window is None else seen & (offsets > positions[:, None] - window)

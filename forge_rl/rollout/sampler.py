@@ -1,0 +1,27 @@
+"""Drawing tokens from logits, for the torch engine."""
+
+import torch
+from torch import Tensor
+
+
+def sample(logits: Tensor, uniforms: Tensor, temperature: Tensor, top_p: float) -> tuple[Tensor, Tensor]:
+    """Logits [B, V] and one number in [0, 1) for each -> tokens [B] and the log-probs that they had [B].
+
+    A search of the cumulative sum is faster than `torch.multinomial`, and lets each sequence bring its
+    own randomness, whatever else is in the batch. The temperature is a tensor so that one graph serves
+    training and evaluation; 0 is greedy.
+    """
+    greedy = temperature == 0
+    probabilities = (logits / torch.where(greedy, 1.0, temperature)).softmax(-1)
+    if top_p < 1:
+        ranked, order = probabilities.sort(-1, descending=True)
+        inside = ranked.cumsum(-1) - ranked < top_p
+        probabilities = torch.zeros_like(probabilities).scatter(1, order, ranked * inside)
+    cumulative = probabilities.cumsum(-1)
+    total = cumulative[:, -1:]
+    drawn = torch.searchsorted(cumulative, uniforms[:, None] * total, right=True)
+    best = logits.argmax(-1, keepdim=True)
+    # Rounding in the sum can land a draw past the end, or on a token of no probability.
+    drawn = drawn.clamp(max=logits.shape[-1] - 1)
+    tokens = torch.where(greedy | (probabilities.gather(1, drawn) == 0), best, drawn)
+    return tokens[:, 0], (probabilities.gather(1, tokens) / total).log()[:, 0]

@@ -1,0 +1,136 @@
+"""The embedded engine: a fixed pool of slots, decoded together and refilled as sequences finish."""
+
+import random
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from forge_rl.compilation import Role
+from forge_rl.models.architecture import Architecture, blocks_of
+from forge_rl.models.logits import Projection
+from forge_rl.models.memory import MemoryPlan
+from forge_rl.models.weights import Weights, export_weights, sharing_weights
+from forge_rl.rollout.engine import Output, Request, Sampling
+from forge_rl.rollout.kv_cache import KVCache, PromptKV, prefill
+from forge_rl.rollout.sampler import sample
+
+
+class Embedded:
+    """An engine on a transformers model. Given the trainer's own parameters, it has nothing to copy."""
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        self._model = model
+
+    def load_weights(self, weights: Weights) -> None:
+        own = export_weights(self._model)
+        for name, tensor in weights:
+            if own[name].data_ptr() != tensor.data_ptr():
+                own[name].copy_(tensor)
+
+    def sleep(self) -> None:
+        """Its cache stays, because the CUDA graph holds the addresses."""
+
+    def close(self) -> None:
+        """It holds nothing but tensors."""
+
+
+@dataclass
+class _Sequence:
+    output: Output
+    random: random.Random
+    token: int  # the next input, at `position`
+    position: int
+
+
+class TorchEngine(Embedded):
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        architecture: Architecture,
+        sampling: Sampling,
+        plan: MemoryPlan,
+        role: Role,
+    ) -> None:
+        super().__init__(model)
+        self._sampling, self._slots, self._prefill_tokens = sampling, plan.sequences, plan.row_tokens
+        # Prompts come in every shape, so they run eager, on `model`. Decoding has one shape.
+        self._decoder = sharing_weights(model)
+        self._cache = KVCache(self._decoder, architecture, plan.sequences, plan.sequence_tokens)
+        self._inputs = torch.zeros(2, plan.sequences, dtype=torch.long, device=model.device)
+        self._uniforms = torch.zeros(plan.sequences, device=model.device)
+        self._temperature = torch.ones((), device=model.device)
+        role.name_engine("torch")
+        role.modules(blocks_of(self._decoder), "decode blocks")
+        self._next_tokens = role.function(_next_tokens, "sampler")
+        with role.warm_up(), torch.no_grad():
+            self._decode()
+            self._step = role.capture(self._decode, model.device)
+
+    @torch.no_grad()
+    def generate(self, requests: Sequence[Request], temperature: float) -> list[Output]:
+        self._temperature.fill_(temperature)
+        outputs: list[Output] = []
+        waiting = self._prefilled(requests, outputs)
+        running: dict[int, _Sequence] = {}
+        while self._admit(waiting, running):
+            self._set_inputs(running)
+            tokens, logprobs = (tensor.tolist() for tensor in self._step())
+            for slot, sequence in list(running.items()):
+                sequence.token, sequence.position = tokens[slot], sequence.position + 1
+                if sequence.output.add(tokens[slot], logprobs[slot], self._sampling):
+                    del running[slot]
+        return outputs
+
+    def _prefilled(
+        self, requests: Sequence[Request], outputs: list[Output]
+    ) -> Iterator[tuple[_Sequence, PromptKV]]:
+        """Each prompt is computed once for all its sequences, about a row's worth of prompts at a time."""
+        count = max(1, self._prefill_tokens // max((len(r.prompt) for r in requests), default=1))
+        for start in range(0, len(requests), count):
+            batch = requests[start : start + count]
+            for request, kv in zip(batch, prefill(self._model, [r.prompt for r in batch]), strict=True):
+                for seed in request.seeds:
+                    outputs.append(Output())
+                    # Decoding starts from the prompt's last token, so every token is sampled in one place.
+                    last = len(request.prompt) - 1
+                    yield _Sequence(outputs[-1], random.Random(seed), request.prompt[last], last), kv
+
+    def _admit(self, waiting: Iterator[tuple[_Sequence, PromptKV]], running: dict[int, _Sequence]) -> bool:
+        """Fill the free slots, and say whether anything is left to decode."""
+        free = [slot for slot in range(self._slots) if slot not in running]
+        siblings: dict[int, tuple[list[int], PromptKV]] = {}
+        for slot, (sequence, kv) in zip(free, waiting, strict=False):
+            running[slot] = sequence
+            siblings.setdefault(id(kv), ([], kv))[0].append(slot)
+        for slots, kv in siblings.values():
+            self._cache.write(slots, kv)
+        return bool(running)
+
+    def _set_inputs(self, running: dict[int, _Sequence]) -> None:
+        """A free slot decodes token 0 at position 0, and its result is dropped."""
+        tokens, positions, uniforms = [0] * self._slots, [0] * self._slots, [0.0] * self._slots
+        for slot, sequence in running.items():
+            tokens[slot], positions[slot] = sequence.token, sequence.position
+            uniforms[slot] = sequence.random.random()
+        self._inputs.copy_(torch.tensor([tokens, positions]))
+        self._uniforms.copy_(torch.tensor(uniforms))
+
+    def _decode(self) -> tuple[Tensor, Tensor]:
+        tokens, positions = self._inputs
+        hidden = self._decoder.base_model(
+            input_ids=tokens[:, None],
+            position_ids=positions[:, None],
+            use_cache=False,
+            attend=self._cache.attend_at(positions),
+        )[0][:, 0]
+        projection = Projection.of(self._decoder)
+        return self._next_tokens(hidden, projection, self._uniforms, self._temperature, self._sampling.top_p)
+
+
+def _next_tokens(
+    hidden: Tensor, projection: Projection, uniforms: Tensor, temperature: Tensor, top_p: float
+) -> tuple[Tensor, Tensor]:
+    return sample(projection.logits(hidden), uniforms, temperature, top_p)

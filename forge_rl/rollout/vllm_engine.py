@@ -1,0 +1,193 @@
+"""vLLM in this process: in-place weight updates, and sleep so that one GPU can train too."""
+
+import difflib
+import gc
+import inspect
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+from transformers.core_model_loading import revert_weight_conversion
+
+from forge_rl.compilation import Role
+from forge_rl.errors import RunError, SetupError
+from forge_rl.models.memory import MemoryPlan, whole_blocks
+from forge_rl.models.weights import Weights
+from forge_rl.rollout.engine import Output, Request, Sampling
+
+# vLLM reads these as it is imported. All but the first yield to a value that the user has set.
+_IN_PROCESS = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+_ENVIRONMENT = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_LOGGING_LEVEL": "ERROR",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+}
+
+
+class VllmEngine:
+    """It starts with random weights: the first ones arrive by `load_weights`, like all the others."""
+
+    def __init__(
+        self,
+        model: str,
+        skeleton: PreTrainedModel,
+        sampling: Sampling,
+        extra_arguments: Mapping[str, Any],
+        *,
+        plan: MemoryPlan,
+        device: torch.device,
+        dtype: torch.dtype,
+        role: Role,
+    ) -> None:
+        self._skeleton, self._sampling, self._device = skeleton, sampling, device
+        self._asleep = False
+        role.name_engine("vllm")
+        with role.warm_up(), _keeping_torch_settings():
+            os.environ.update(_ENVIRONMENT | dict(os.environ) | _IN_PROCESS)
+            import vllm
+
+            _check_names(extra_arguments)
+            arguments = _arguments(model, plan, device, dtype, extra_arguments) | role.vllm_arguments()
+            try:
+                self._llm = vllm.LLM(**arguments)
+            except (ValueError, NotImplementedError) as error:
+                raise SetupError(
+                    f"vLLM cannot start: {error}\nChange rollout.vllm, or set rollout.engine=torch.",
+                    key="rollout.vllm" if extra_arguments else "rollout.engine",
+                ) from error
+            try:
+                (observed,) = self._llm.collective_rpc("observe_compilation")
+                role.observe_vllm(observed["kernels"], observed["cuda_graphs"], device)
+            except SetupError:
+                self.close()
+                raise
+        self.sleep()
+
+    def generate(self, requests: Sequence[Request], temperature: float) -> list[Output]:
+        from vllm import SamplingParams
+
+        sampling = self._sampling
+        # A request for each completion, as `n` would count seeds up. The prefix cache shares the prompt.
+        prompts = [{"prompt_token_ids": list(r.prompt)} for r in requests for _ in r.seeds]
+        parameters = [
+            SamplingParams(
+                temperature=temperature,
+                top_p=sampling.top_p,
+                max_tokens=sampling.max_new_tokens,
+                seed=seed,
+                stop_token_ids=sorted(sampling.end_token_ids),
+                stop=list(sampling.stop),
+                detokenize=bool(sampling.stop),
+                logprobs=0,
+                flat_logprobs=True,
+            )
+            for request in requests
+            for seed in request.seeds
+        ]
+        return [_output(r.outputs[0]) for r in self._llm.generate(prompts, parameters, use_tqdm=False)]
+
+    def load_weights(self, weights: Weights) -> None:
+        if self._asleep:
+            torch.cuda.empty_cache()
+            self._llm.wake_up(tags=["weights"])
+        self._llm.collective_rpc("load_policy", args=(self._in_checkpoint_format(weights),))
+        if self._asleep and not self._llm.wake_up(tags=["kv_cache"]):
+            raise RunError("vLLM did not wake up fully. Set rollout.engine=torch.")
+        self._asleep = False
+        if not self._llm.reset_prefix_cache():
+            raise RunError("vLLM kept prompts that were computed with old weights. Set rollout.engine=torch.")
+
+    def sleep(self) -> None:
+        if self._device.type == "cuda" and not self._asleep:
+            self._llm.sleep(level=2)  # drops the weights too: new ones are coming anyway
+            self._asleep = True
+
+    def close(self) -> None:
+        self._llm.llm_engine.engine_core.shutdown()
+        gc.unfreeze()
+
+    def _in_checkpoint_format(self, weights: Weights) -> Iterator[tuple[str, Tensor]]:
+        """vLLM reads tensors as they are on disk. transformers fuses some in memory, such as experts."""
+        for name, tensor in weights:
+            yield from revert_weight_conversion(self._skeleton, {name: tensor}).items()
+
+
+def _arguments(
+    model: str, plan: MemoryPlan, device: torch.device, dtype: torch.dtype, extra: Mapping[str, Any]
+) -> dict[str, Any]:
+    from vllm import EngineArgs
+
+    arguments: dict[str, Any] = {
+        "model": model,
+        "dtype": str(dtype).removeprefix("torch."),
+        "load_format": "dummy",
+        "max_model_len": plan.sequence_tokens,
+        "logprobs_mode": "processed_logprobs",  # after temperature and top-p
+        "generation_config": "vllm",  # not the model's own sampling defaults
+        "enable_prefix_caching": True,
+        "enable_sleep_mode": device.type == "cuda",
+        "worker_extension_cls": "forge_rl.rollout.vllm_worker.WorkerExtension",
+    }
+    # A size in bytes would silently overrule the user's fraction.
+    if "gpu_memory_utilization" not in extra:
+        # The cache is made of whole blocks, and vLLM keeps one for itself.
+        per_token = plan.kv_cache_bytes // (plan.sequences * plan.sequence_tokens)
+        spare = per_token * (whole_blocks(plan.sequence_tokens) - plan.sequence_tokens)
+        arguments["kv_cache_memory_bytes"] = (
+            plan.kv_cache_bytes + plan.sequences * spare + per_token * whole_blocks(1)
+        )
+        arguments["gpu_memory_utilization"] = plan.engine_bytes / plan.capacity_bytes
+    if "enable_extensible_kv_cache" in inspect.signature(EngineArgs).parameters:
+        arguments["enable_extensible_kv_cache"] = False  # it would cap the trainer's memory too
+    return arguments | dict(extra)
+
+
+def _check_names(extra: Mapping[str, Any]) -> None:
+    """`LLM` drops the unknown keys of its nested settings in silence."""
+    from vllm import EngineArgs, config
+
+    known = {"": EngineArgs} | {
+        key: getattr(config, key.title().replace("_", ""))
+        for key in ("compilation_config", "attention_config", "profiler_config", "structured_outputs_config")
+    }
+    for section, owner in known.items():
+        given = extra.get(section) if section else extra
+        names = inspect.signature(owner).parameters
+        for name in given if isinstance(given, Mapping) else ():
+            if name not in names:
+                nearest = "".join(f" Did you mean {n}?" for n in difflib.get_close_matches(name, names, n=1))
+                key = ".".join(filter(None, ["rollout.vllm", section, name]))
+                raise SetupError(
+                    f"This version of vLLM has no such argument.{nearest or ' Remove it.'}", key=key
+                )
+
+
+def _output(completion: Any) -> Output:
+    if completion.finish_reason not in ("stop", "length"):
+        raise RunError(f"vLLM gave up on a completion ({completion.finish_reason}); see its log above.")
+    return Output(
+        list(completion.token_ids), list(completion.logprobs.logprobs), completion.finish_reason == "stop"
+    )
+
+
+@contextmanager
+def _keeping_torch_settings() -> Iterator[None]:
+    """Starting vLLM changes these for the whole process, and so for the trainer."""
+    set_threads, threads = torch.set_num_threads, torch.get_num_threads()
+    precision, cudnn = torch.get_float32_matmul_precision(), torch.backends.cuda.cudnn_sdp_enabled()
+    cache = torch._inductor.runtime.cache_dir_utils.cache_dir()
+    try:
+        yield
+    finally:
+        torch.set_num_threads = set_threads
+        torch.set_num_threads(threads)
+        torch.set_float32_matmul_precision(precision)
+        torch.backends.cuda.enable_cudnn_sdp(cudnn)
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache

@@ -1,0 +1,38 @@
+"""Methods that vLLM mixes into its worker. They run where the model is."""
+
+from typing import Any
+
+from forge_rl.models.weights import Weights
+
+
+class WorkerExtension:
+    def load_policy(self: Any, weights: Weights) -> None:
+        """Reload in place, so that captured graphs stay valid."""
+        from vllm.config import set_current_vllm_config
+        from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
+
+        with set_current_vllm_config(self.vllm_config):
+            self.reload_weights(weights_iterator=weights)
+            if self.device.type == "cpu":
+                # A tied head gets no tensor of its own, so vLLM 0.32 would keep its old packed copy.
+                for module in self.get_model().modules():
+                    if isinstance(module, ParallelLMHead):
+                        module.quant_method.process_weights_after_loading(module)
+
+    def observe_compilation(self: Any) -> dict[str, Any]:
+        """The front end's copy of the settings misses what the worker turned off."""
+        from vllm.compilation.counter import compilation_counter as counter
+
+        config = self.vllm_config.compilation_config
+        # A cache hit compiles nothing, so loaded artifacts count too.
+        built = (
+            counter.num_inductor_compiles
+            + counter.num_compiled_artifacts_loaded
+            + counter.num_aot_compiles
+            + counter.num_aot_artifacts_loaded
+        )
+        # The counters are the process's, so they may hold the work of an earlier engine.
+        return {
+            "kernels": bool(config.mode) and config.backend != "eager" and built > 0,
+            "cuda_graphs": counter.num_cudagraph_captured if config.cudagraph_mode.name != "NONE" else 0,
+        }

@@ -1,0 +1,58 @@
+"""A language model as a function from a row to log-probs, and the order in which it is wrapped."""
+
+from types import MethodType
+from typing import Any
+
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers import PreTrainedModel
+
+from forge_rl.compilation import Role
+from forge_rl.models.architecture import Architecture, blocks_of
+from forge_rl.models.logits import Projection
+from forge_rl.models.memory import MemoryPlan
+from forge_rl.training.attention import RowAttention
+from forge_rl.training.head import LogprobHead
+from forge_rl.training.packing import Row
+
+
+class RowModel(nn.Module):
+    def __init__(self, model: PreTrainedModel, attention: RowAttention | None, head: LogprobHead) -> None:
+        super().__init__()
+        self.model = model
+        self.attention = attention
+        self.head = head
+
+    def forward(self, row: Row) -> tuple[Tensor, Tensor]:
+        """The log-prob of each of the row's targets [N], and the entropy there [N]."""
+        # A row with one sequence needs nothing more: causal layers never look at the padding after it.
+        packing: dict[str, Any] = {}
+        if self.attention is not None:
+            packing = {"position_ids": row.positions[None], "attend": self.attention.for_row(row)}
+        hidden = self.model.base_model(input_ids=row.tokens[None], use_cache=False, **packing)[0][0]
+        return self.head(hidden[row.sources], row.targets, Projection.of(self.model))
+
+
+def wrap(
+    model: PreTrainedModel, architecture: Architecture, plan: MemoryPlan, temperature: float, role: Role
+) -> RowModel:
+    """Activation checkpointing first and compilation last, so that the compiler sees the recomputation."""
+    trainable = any(parameter.requires_grad for parameter in model.parameters())
+    blocks = blocks_of(model)
+    if trainable and plan.activation_checkpointing:
+        for block in blocks:
+            block.forward = MethodType(_checkpointed_forward, block)
+    role.modules(blocks, "blocks")
+    attention = None
+    if architecture.shares_rows:
+        attention = RowAttention(architecture.windows, role, flex=model.device.type == "cuda")
+    return RowModel(model, attention, LogprobHead(plan.head_chunk, temperature, role, trainable))
+
+
+def _checkpointed_forward(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """transformers' own switch needs train mode, which turns dropout on; torch's wrapper renames weights."""
+
+    def forward(*inputs: Any) -> Any:
+        return type(block).forward(block, *inputs, **kwargs)
+
+    return checkpoint(forward, *args, use_reentrant=False)

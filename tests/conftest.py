@@ -1,0 +1,29 @@
+import functools
+import logging
+import os
+
+import pytest
+
+os.environ |= {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "WANDB_ERROR_REPORTING": "false"}
+
+
+@pytest.fixture(autouse=True)
+def no_compiler_trace(monkeypatch):
+    """pytest gives this logger a handler, upon which the compiler writes out every graph."""
+    monkeypatch.setattr(logging.getLogger("torch.__trace"), "handlers", [])
+    monkeypatch.setattr(logging.getLogger("torch.__trace"), "propagate", True)
+    monkeypatch.setattr(logging.getLogger("torch.__trace"), "disabled", True)
+
+
+@pytest.fixture(scope="session")
+def folder_of(tmp_path_factory):
+    """The folder of a tiny saved model, by kind and settings. Tests must not write to it."""
+    from tests import tiny
+
+    return functools.cache(lambda kind="qwen3", **s: tiny.save(tmp_path_factory.mktemp(kind), kind, **s))
+
+
+@pytest.fixture
+def aot_eager(monkeypatch):
+    """Real tracing, guards and autograd graphs, without Inductor's seconds of code generation."""
+    monkeypatch.setattr("forge_rl.compilation.flag.BACKEND", "aot_eager")

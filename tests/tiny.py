@@ -1,0 +1,196 @@
+"""Real transformers models, small enough to build in milliseconds, and what tests need around them."""
+
+import random
+from contextlib import ExitStack
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from forge_rl.compilation import Compiler
+from forge_rl.config import Config
+from forge_rl.job import build_models
+from forge_rl.models import loading
+from forge_rl.records import Completion, Group, Prompt
+
+CPU = torch.device("cpu")
+EOS, VOCABULARY = 256, 320
+
+# Weights this large make a missing soft cap or window visible; the usual 0.02 hides it.
+_COMMON = {"vocab_size": VOCABULARY, "initializer_range": 0.2, "eos_token_id": EOS, "bos_token_id": None}
+_LLAMA = {
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "head_dim": 32,
+    "max_position_embeddings": 32768,
+    "pad_token_id": None,
+}
+KINDS = {
+    "qwen3": _LLAMA | {"num_attention_heads": 4, "num_key_value_heads": 2},
+    "qwen2": _LLAMA,
+    "llama": _LLAMA,
+    "mistral": _LLAMA | {"sliding_window": 5},
+    "gemma2": _LLAMA
+    | {
+        "sliding_window": 6,
+        "attn_logit_softcapping": 2.0,
+        "final_logit_softcapping": 3.0,
+        "query_pre_attn_scalar": 20,
+    },
+    "gpt2": {"n_embd": 64, "n_layer": 2, "n_head": 2, "n_positions": 512},
+    "qwen3_moe": _LLAMA | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
+    "granite": _LLAMA | {"logits_scaling": 4.0, "attention_multiplier": 0.1},
+    "phi": _LLAMA,  # its output layer has a bias
+    # These cannot share a row: a convolution, attention that cannot be replaced, attention sinks.
+    "lfm2": _LLAMA | {"layer_types": ["conv", "full_attention"]},
+    "bloom": {"hidden_size": 64, "n_layer": 2, "n_head": 2},
+    "gpt_oss": _LLAMA | {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 6},
+}
+
+
+def tokenizer():
+    """One token for each byte."""
+    vocabulary = {symbol: i for i, symbol in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}
+    backend = Tokenizer(models.BPE(vocabulary, []))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<|endoftext|>")
+
+
+def model(kind="qwen3", seed=0, **settings):
+    torch.manual_seed(seed)
+    config = transformers.AutoConfig.for_model(kind, **_COMMON | KINDS.get(kind, _LLAMA) | settings)
+    return transformers.AutoModelForCausalLM.from_config(config).eval()
+
+
+def save(folder, kind="qwen3", **settings):
+    model(kind, **settings).save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
+def plain(folder):
+    """The model as a user of transformers would load it."""
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
+
+
+def config(folder, compile=False, **sections):
+    base = {
+        "compile": compile,
+        "model": str(folder),
+        "device": "cpu",
+        "data": {"task": "arithmetic"},
+        "rewards": [{"builtin": "regex", "args": {"pattern": "[a-m]"}}],
+        "rollout": {"prompts_per_step": 2, "group_size": 4, "max_new_tokens": 24},
+        "trainer": {"precision": "fp32", "row_tokens": 128},
+    }
+    merged = {k: base.get(k, {}) | v if isinstance(v, dict) else v for k, v in sections.items()}
+    return Config(**base | merged)
+
+
+def build(folder, compile=False, *, longest_prompt=40, cleanup=None, **sections):
+    """A generator, a trainer and their compiler, assembled as a run assembles them."""
+    recipe, compiler = config(folder, compile, **sections), Compiler(compile)
+    generator, trainer = build_models(
+        recipe,
+        loading.load_model_config(recipe.model),
+        loading.load_tokenizer(recipe.model),
+        longest_prompt,
+        "vllm" if recipe.rollout.engine == "vllm" else "torch",
+        torch.device(recipe.device),
+        compiler,
+        cleanup or ExitStack(),
+    )
+    generator.load_weights(trainer.weights(), version=0)
+    return generator, trainer, compiler
+
+
+def completion(token_ids, logprobs=None, loss_mask=None):
+    count = len(token_ids)
+    return Completion(
+        tuple(token_ids), tuple(logprobs or [-6.0] * count), tuple(loss_mask or [True] * count), "", False, 0
+    )
+
+
+def prompts(count=3, seed=0, longest=40):
+    rng = random.Random(seed)
+    return [Prompt(tuple(rng.choices(range(EOS), k=rng.randint(1, longest))), "") for _ in range(count)]
+
+
+def groups(count=3, size=4, seed=0):
+    """Random tokens, lengths and advantages."""
+    rng = random.Random(seed)
+    return [
+        Group(
+            prompt,
+            tuple(completion(rng.choices(range(EOS + 1), k=rng.randint(1, 24))) for _ in range(size)),
+            advantages=tuple(rng.gauss(0, 1) for _ in range(size)),
+        )
+        for prompt in prompts(count, seed)
+    ]
+
+
+def sample(generator, prompts, samples=4, temperature=1.0, batch="test"):
+    generator.submit(batch, prompts, samples, temperature)
+    return generator.collect(batch)
+
+
+def solo_logits(model, prompt, completion):
+    """What transformers gives at each completion token, for this one sequence run alone."""
+    tokens = torch.tensor([prompt.token_ids + completion.token_ids], device=model.device)
+    return model(input_ids=tokens, use_cache=False).logits[0, len(prompt.token_ids) - 1 : -1].float()
+
+
+def solo_logprobs(model, prompt, completion, temperature=1.0):
+    logprobs = (solo_logits(model, prompt, completion) / temperature).log_softmax(-1)
+    return logprobs[range(len(logprobs)), list(completion.token_ids)]
+
+
+def sampler_gap(model, groups, temperature=1.0):
+    """The mean absolute difference between the sampler's log-probs and the model's."""
+    with torch.no_grad():
+        gaps = [
+            solo_logprobs(model, g.prompt, c, temperature).cpu() - torch.tensor(c.logprobs)
+            for g in groups
+            for c in g.completions
+        ]
+    return torch.cat(gaps).abs().mean().item()
+
+
+def packed_logprobs(trainer, groups, model=None):
+    """The trainer's log-probs, one tensor for each completion."""
+    found = {}
+    for batch in trainer.prepare(groups):
+        logprobs = (model or trainer.policy)(batch.row)[0].detach()
+        found |= {i: logprobs[batch.row.samples == i] for i in batch.row.samples.tolist()}
+    return [found[i] for i in sorted(found)]
+
+
+def gradients(trainer, groups):
+    trainer.optimizer.zero_grad()
+    trainer.backward(trainer.prepare(groups))
+    return {name: parameter.grad.clone() for name, parameter in trainer.optimizer.master.items()}
+
+
+def worst_relative_error(found, expected):
+    """Over the parameters, in L2 norm. One whose true gradient is zero is measured against the others'."""
+    assert found.keys() == expected.keys()
+    floor = 1e-3 * torch.stack([gradient.norm() for gradient in expected.values()]).median()
+    return max(((found[n] - g).norm() / g.norm().clamp(min=floor)).item() for n, g in expected.items())
+
+
+@torch.no_grad()
+def perturb(trainer, scale=0.1):
+    """A large change to every weight that the trainer exports."""
+    for i, (_, tensor) in enumerate(trainer.weights()):
+        noise = torch.randn(tensor.shape, generator=torch.Generator().manual_seed(i))
+        tensor.add_(scale * noise.to(tensor))
+
+
+def plain_with_weights(folder, trainer):
+    model = plain(folder).float()
+    assert not model.load_state_dict(dict(trainer.weights()), strict=False).unexpected_keys
+    return model

@@ -1,0 +1,71 @@
+"""Packed rows, compiled or not, against plain transformers run one sequence at a time."""
+
+import pytest
+import torch
+
+from tests import tiny
+
+UNSHARED = {"lfm2", "bloom", "gpt_oss"}
+
+
+def solo(folder, groups, temperature=1.0):
+    """Log-probs, and the on-policy gradient: the mean over completions of -A mean(log pi)."""
+    model = tiny.plain(folder)
+    pairs = [(g.prompt, c, a) for g in groups for c, a in zip(g.completions, g.advantages, strict=True)]
+    logprobs = [tiny.solo_logprobs(model, prompt, c, temperature) for prompt, c, _ in pairs]
+    torch.stack([-a * lp.mean() for lp, (_, _, a) in zip(logprobs, pairs, strict=True)]).mean().backward()
+    return torch.cat(logprobs).detach(), {name: p.grad for name, p in model.named_parameters()}
+
+
+def packed(folder, groups, compile, **sections):
+    algorithm = {"max_importance_weight": None}
+    _, trainer, compiler = tiny.build(folder, compile, algorithm=algorithm, **sections)
+    results = torch.cat(tiny.packed_logprobs(trainer, groups)), tiny.gradients(trainer, groups)
+    assert compiler.report()["trainer"]["compiled"] is compile
+    assert (trainer.policy.attention is None) == (trainer.policy.model.config.model_type in UNSHARED)
+    return results
+
+
+def assert_same(found, expected):
+    assert (found[0] - expected[0]).abs().max() < 1e-4
+    assert tiny.worst_relative_error(found[1], expected[1]) < 1e-4
+
+
+@pytest.mark.parametrize("kind", tiny.KINDS)
+def test_packed_eager_and_compiled_equal_solo(kind, folder_of, aot_eager):
+    folder, groups = folder_of(kind), tiny.groups()
+    expected, eager, compiled = solo(folder, groups), packed(folder, groups, False), packed(folder, groups, True)
+    assert_same(eager, expected)
+    assert_same(compiled, expected)
+    assert_same(compiled, eager)
+
+
+@pytest.mark.parametrize(
+    "kind", [k if k == "qwen3" else pytest.param(k, marks=pytest.mark.slow) for k in tiny.KINDS]
+)
+def test_inductor_equals_eager_and_solo(kind, folder_of):
+    folder, groups = folder_of(kind), tiny.groups()
+    compiled = packed(folder, groups, True)
+    assert_same(compiled, packed(folder, groups, False))
+    assert_same(compiled, solo(folder, groups))
+
+
+@pytest.mark.parametrize("compile", [False, True])
+@pytest.mark.parametrize("kind", ["gemma2", "gpt2"])
+def test_activation_checkpointing_changes_nothing(kind, compile, folder_of, aot_eager):
+    folder, groups = folder_of(kind), tiny.groups()
+    found = packed(folder, groups, compile, trainer={"activation_checkpointing": True})
+    assert_same(found, solo(folder, groups))
+
+
+@pytest.mark.parametrize("temperature", [0.6, 1.4])
+def test_temperature_and_tied_head(temperature, folder_of):
+    folder, groups = folder_of(tie_word_embeddings=True), tiny.groups()
+    found = packed(folder, groups, False, rollout={"temperature": temperature})
+    assert_same(found, solo(folder, groups, temperature))
+
+
+@pytest.mark.parametrize("row_tokens", [128, 256, 1024, "auto"])
+def test_row_length_never_changes_the_gradient(row_tokens, folder_of):
+    folder, groups = folder_of(), tiny.groups(count=4, size=12)
+    assert_same(packed(folder, groups, False, trainer={"row_tokens": row_tokens}), solo(folder, groups))
