@@ -1,7 +1,7 @@
 # The quick start: a small model learns to answer sums. Hardware: any laptop.
 compile: true
 model: HuggingFaceTB/SmolLM2-135M-Instruct
-steps: 30
+steps: 20
 
 data:
   task: arithmetic

@@ -17,7 +17,9 @@ def evaluate(
     for name, prompts in sets.items():
         generator.submit(f"eval {name}", prompts, config.samples, config.temperature)
         rewards = reward_metrics(scorer.score(generator.collect(f"eval {name}")))
-        metrics |= {key.replace("reward/", f"eval/{name}/", 1): value for key, value in rewards.items()}
         if "reward/mean" in rewards:
-            means.append(rewards["reward/mean"])
+            means.append(rewards.pop("reward/mean"))
+        for key, value in rewards.items():
+            if value or key not in ("reward/errors", "reward/unscored"):
+                metrics[key.replace("reward/", f"eval/{name}/", 1)] = value
     return ({"eval/reward": fmean(means)} if means else {}) | metrics

@@ -102,7 +102,8 @@ def build_models(
     log.info(
         f"{config.model}: {size.parameters / 1e6:,.0f}M parameters on {device}, "
         f"{str(dtype).removeprefix('torch.')}, rows of {plan.row_tokens} tokens"
-        + ", activation checkpointing" * plan.activation_checkpointing
+        + ", activation checkpointing"
+        * plan.activation_checkpointing
     )
     compiler.preflight(device)
 

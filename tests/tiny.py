@@ -61,6 +61,7 @@ def tokenizer():
 
 
 def model(kind="qwen3", seed=0, **settings):
+    settings = {key: list(v) if isinstance(v, tuple) else v for key, v in settings.items()}
     torch.manual_seed(seed)
     config = transformers.AutoConfig.for_model(kind, **_COMMON | KINDS.get(kind, _LLAMA) | settings)
     return transformers.AutoModelForCausalLM.from_config(config).eval()
@@ -116,8 +117,9 @@ def completion(token_ids, logprobs=None, loss_mask=None):
 
 
 def prompts(count=3, seed=0, longest=40):
+    """Printable ASCII."""
     rng = random.Random(seed)
-    return [Prompt(tuple(rng.choices(range(EOS), k=rng.randint(1, longest))), "") for _ in range(count)]
+    return [Prompt(tuple(rng.choices(range(94), k=rng.randint(1, longest))), "") for _ in range(count)]
 
 
 def groups(count=3, size=4, seed=0):

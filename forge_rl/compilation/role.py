@@ -126,9 +126,7 @@ class Role:
         """The body runs every part in every mode that the run will use. No graph is expected later."""
         start = time.perf_counter()
         try:
-            # transformers' layers set and reset a context variable, which a recomputation need not replay.
-            with torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True):
-                yield
+            yield
         except COMPILE_ERRORS as error:
             raise self._refusal(cause_of(error)) from error
         except RuntimeError as error:

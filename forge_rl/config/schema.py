@@ -87,7 +87,7 @@ class RolloutConfig(Section):
     group_size: int = Field(default=8, ge=2)
     """Completions per prompt."""
     max_new_tokens: int = Field(default=512, ge=1)
-    temperature: float = Field(default=1.0, ge=0.01)
+    temperature: float = Field(default=1.0, ge=0.01, le=2)
     top_p: float = Field(default=1.0, gt=0, le=1)
     stop: list[Text] = Field(default_factory=list)
     """Texts that end a completion. They stay in it."""
@@ -147,7 +147,7 @@ class EvalConfig(Section):
     holdout: int | None = Field(default=None, ge=1)
     """Rows kept out of training, as a set named `holdout`."""
     samples: int = Field(default=1, ge=1)
-    temperature: float = Field(default=0.0, ge=0)
+    temperature: float = Field(default=0.0, ge=0, le=2)
     """0 is greedy."""
 
     @model_validator(mode="after")

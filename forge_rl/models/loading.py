@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from types import MethodType
 from typing import Any
 
 import torch
@@ -50,6 +51,24 @@ def load_model(name: str, device: torch.device) -> PreTrainedModel:
             "random. Name a complete checkpoint of a causal language model.",
             key="model",
         )
+    _make_savable(model)
+    _bypass_kernel_routing(model)
+    loaded: PreTrainedModel = model.to(device).eval()
+    return loaded
+
+
+def _bypass_kernel_routing(model: PreTrainedModel) -> None:
+    """The `kernels` package wraps some layers to set a global at each call, for kernels that we never load.
+
+    Compiled, that write is refused under activation checkpointing, and costs graphs around FlexAttention.
+    """
+    for module in model.modules():
+        forward: Any = type(module).forward
+        if "_ACTIVE_KERNEL_FUNCS" in forward.__code__.co_names:
+            module.forward = MethodType(forward.__wrapped__, module)
+
+
+def _make_savable(model: Any) -> None:
     # Saving would otherwise put the prefix back.
     model._weight_conversions = [
         step for step in model._weight_conversions or () if "_orig_mod" not in str(step.source_patterns)
@@ -60,8 +79,6 @@ def load_model(name: str, device: torch.device) -> PreTrainedModel:
         # transformers loads settings that contradict each other, but refuses to save them.
         ids = {key: getattr(model.generation_config, key) for key in ("bos_token_id", "eos_token_id")}
         model.generation_config = transformers.GenerationConfig(**ids)
-    loaded: PreTrainedModel = model.to(device).eval()
-    return loaded
 
 
 def skeleton(config: PreTrainedConfig) -> PreTrainedModel:

@@ -9,15 +9,11 @@ class WorkerExtension:
     def load_policy(self: Any, weights: Weights) -> None:
         """Reload in place, so that captured graphs stay valid."""
         from vllm.config import set_current_vllm_config
-        from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
         with set_current_vllm_config(self.vllm_config):
             self.reload_weights(weights_iterator=weights)
             if self.device.type == "cpu":
-                # A tied head gets no tensor of its own, so vLLM 0.32 would keep its old packed copy.
-                for module in self.get_model().modules():
-                    if isinstance(module, ParallelLMHead):
-                        module.quant_method.process_weights_after_loading(module)
+                _repack(self.get_model())
 
     def observe_compilation(self: Any) -> dict[str, Any]:
         """The front end's copy of the settings misses what the worker turned off."""
@@ -36,3 +32,15 @@ class WorkerExtension:
             "kernels": bool(config.mode) and config.backend != "eager" and built > 0,
             "cuda_graphs": counter.num_cudagraph_captured if config.cudagraph_mode.name != "NONE" else 0,
         }
+
+
+def _repack(model: Any) -> None:
+    """CPU kernels read packed weights. A reload leaves a tied head packed as it was, and experts unpacked."""
+    from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
+
+    for module in model.modules():
+        method = getattr(module, "quant_method", None)
+        if isinstance(module, ParallelLMHead):
+            module.quant_method.process_weights_after_loading(module)
+        elif kernel := getattr(method, "moe_kernel", None):
+            kernel.fused_experts.process_weights_after_loading(module)

@@ -34,7 +34,11 @@ def assert_same(found, expected):
 @pytest.mark.parametrize("kind", tiny.KINDS)
 def test_packed_eager_and_compiled_equal_solo(kind, folder_of, aot_eager):
     folder, groups = folder_of(kind), tiny.groups()
-    expected, eager, compiled = solo(folder, groups), packed(folder, groups, False), packed(folder, groups, True)
+    expected, eager, compiled = (
+        solo(folder, groups),
+        packed(folder, groups, False),
+        packed(folder, groups, True),
+    )
     assert_same(eager, expected)
     assert_same(compiled, expected)
     assert_same(compiled, eager)

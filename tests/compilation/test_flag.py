@@ -1,0 +1,178 @@
+"""The flag does something, says what it did, and never falls back to eager in silence."""
+
+import json
+import os
+import subprocess
+import sys
+from contextlib import nullcontext
+from unittest import mock
+
+import pytest
+import torch
+
+import forge_rl
+from forge_rl.compilation import Compiler
+from forge_rl.errors import RunError, SetupError
+from tests import tiny
+
+CUDA = torch.device("cuda")
+
+
+@pytest.mark.parametrize("compile", [False, True])
+def test_each_consumer_is_observed(compile, folder_of, tmp_path, aot_eager, capsys):
+    config = tiny.config(folder_of(), compile, steps=1, output_dir=str(tmp_path), algorithm={"kl_coef": 0.1})
+    report = json.loads((forge_rl.train(config).folder / "compile.json").read_text())
+    expected = {
+        "trainer": ["2 blocks", "log-prob head", "its gradient"],
+        "reference": ["2 blocks", "log-prob head"],
+        "generator": ["2 decode blocks", "sampler"],
+    }
+    assert report.keys() == expected.keys()
+    for consumer, parts in expected.items():
+        found = report[consumer]
+        assert (found["compiled"], found["parts"], found["graphs"]) == (
+            compile,
+            parts * compile,
+            len(parts) * compile,
+        )
+        assert found["warmup_seconds"] > 0 or not compile
+    assert (report["generator"]["engine"], report["generator"]["cuda_graphs"]) == ("torch", 0)
+    assert ("trainer: compiled 2 blocks" if compile else "trainer: eager") in capsys.readouterr().err
+
+
+def test_graphs_grow_neither_with_depth_nor_with_steps(folder_of, tmp_path, aot_eager):
+    """Steps of random lengths and row counts, one-row steps among them, with evaluation in between."""
+    config = tiny.config(
+        folder_of("gemma2", num_hidden_layers=10, eos_token_id=tuple(range(256, 280))),
+        compile=True,
+        steps=40,
+        output_dir=str(tmp_path),
+        rollout={"group_size": 5},
+        algorithm={"kl_coef": 0.1},
+        eval={"every": 7, "limit": 3, "sets": {"test": {"split": "test"}}},
+        checkpoint={"every": 15},
+    )
+    folder = forge_rl.train(config).folder
+    steps = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()][1:]
+    assert [step["compile/new_graphs"] for step in steps] == [0] * 40
+    tokens = [step["tokens/completion"] for step in steps]
+    assert min(tokens) < 128 - 2 * 16 < 128 < max(tokens)
+    # One graph for the blocks with a window, and one for those without.
+    graphs = {name: r["graphs"] for name, r in json.loads((folder / "compile.json").read_text()).items()}
+    assert graphs == {"trainer": 4, "reference": 3, "generator": 3}
+
+
+def test_a_late_graph_is_counted_once(aot_eager):
+    compiler = Compiler(True)
+    role = compiler.role("trainer")
+    double = role.function(lambda x: 2 * x, "doubling")
+    with role.warm_up():
+        double(torch.ones(2))
+    double(torch.ones(2))
+    assert compiler.new_graphs() == 0
+    double(torch.ones(3))
+    assert [compiler.new_graphs(), compiler.new_graphs()] == [1, 0]
+
+
+def test_the_recompile_limit_is_an_error(folder_of, aot_eager):
+    with torch._dynamo.config.patch(recompile_limit=1):
+        with pytest.raises(SetupError, match=r"(?s)trainer.*limit.*compile=false"):
+            tiny.build(folder_of("gemma2"), True)
+        compiler = Compiler(True)
+        double = compiler.role("trainer").function(lambda x: 2 * x, "doubling")
+        double(torch.ones(2))
+        with pytest.raises(RunError, match=r"(?s)limit.*compile=false"), compiler.explain_failures():
+            double(torch.ones(3))
+
+
+def test_a_graph_break_is_an_error(aot_eager):
+    role = Compiler(True).role("trainer")
+    with pytest.raises(SetupError, match="compile=false"), role.warm_up():
+        role.function(lambda x: x + 1 if x.sum() > 0 else x, "a branch")(torch.ones(2))
+
+
+def test_a_stance_that_turns_the_compiler_off_is_an_error():
+    with torch.compiler.set_stance("force_eager"), pytest.raises(SetupError, match="ran eager"):
+        Compiler(True).preflight(tiny.CPU)
+
+
+def start(recipe, *overrides, **environment):
+    command = [sys.executable, "-m", "forge_rl.main", "--config", str(recipe), *overrides]
+    return subprocess.Popen(command, env=os.environ | environment, stderr=subprocess.PIPE, text=True)
+
+
+@pytest.fixture
+def recipe(folder_of, tmp_path):
+    config = tiny.config(folder_of(), True, steps=2, output_dir=str(tmp_path / "run"))
+    (tmp_path / "recipe.yaml").write_text(forge_rl.config.dump_config(config))
+    return tmp_path / "recipe.yaml"
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "cause"),
+    [("TORCHDYNAMO_DISABLE", "1", "TORCHDYNAMO_DISABLE"), ("CXX", "/missing", "C++ compiler")],
+)
+def test_a_flag_that_cannot_be_honoured_stops_before_the_model_loads(
+    variable, value, cause, recipe, tmp_path
+):
+    process = start(recipe, TORCHINDUCTOR_CACHE_DIR=str(tmp_path / "cache"), **{variable: value})
+    message = process.communicate(timeout=300)[1]
+    assert process.returncode == 2
+    assert all(text in message for text in ("recipe.yaml:1: compile", cause, "compile=false"))
+    assert not any(text in message for text in ("Traceback", "loading"))
+    assert not (tmp_path / "run").exists()
+
+
+def test_eager_needs_no_compiler(recipe, tmp_path):
+    process = start(recipe, "compile=false", CXX="/missing", TORCHINDUCTOR_CACHE_DIR=str(tmp_path / "cache"))
+    assert "step 2/2" in process.communicate(timeout=300)[1]
+    assert process.returncode == 0
+
+
+def test_two_cold_workers_share_a_cache(tmp_path):
+    code = (
+        "import torch; from forge_rl.compilation import Compiler\n"
+        "f = Compiler(True).role('trainer').function(lambda x: (x * x).sum(), 'f')\n"
+        "print(f(torch.arange(4.0)).item())"
+    )
+    environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
+
+    def worker():
+        return subprocess.Popen(
+            [sys.executable, "-c", code], env=environment, stdout=subprocess.PIPE, text=True
+        )
+
+    assert [cold.communicate(timeout=600)[0] for cold in [worker(), worker()]] == ["14.0\n"] * 2
+    assert worker().communicate(timeout=600)[0] == "14.0\n"
+
+
+@pytest.mark.parametrize(
+    ("compile", "device", "kernels", "graphs", "compiled"),
+    [
+        (True, CUDA, True, 35, True),
+        (True, CUDA, False, 35, True),  # CUDA graphs without Inductor
+        (True, CUDA, True, 0, None),
+        (True, tiny.CPU, True, 0, True),
+        (True, tiny.CPU, False, 0, None),
+        (False, CUDA, False, 0, False),
+    ],
+)
+def test_what_vllm_reads_back_decides(compile, device, kernels, graphs, compiled):
+    role = Compiler(compile).role("generator")
+    assert role.vllm_arguments() == {"enforce_eager": not compile}
+    with pytest.raises(SetupError, match="compile=false") if compiled is None else nullcontext():
+        role.observe_vllm(kernels, graphs, device)
+        assert (role.report()["compiled"], role.report()["cuda_graphs"]) == (compiled, graphs)
+
+
+@pytest.mark.parametrize("compile", [False, True])
+def test_a_captured_step_is_replayed_not_run(compile, monkeypatch):
+    """Stand-ins with torch's own signatures take the place of the calls that need a GPU."""
+    for name in ("Stream", "CUDAGraph", "current_stream", "stream", "graph"):
+        monkeypatch.setattr(torch.cuda, name, mock.create_autospec(getattr(torch.cuda, name)))
+    role, step = Compiler(compile).role("generator"), mock.Mock(side_effect=range(10))
+    role.name_engine("torch")
+    replay = role.capture(step, CUDA)
+    assert [replay(), replay(), replay()] == ([1, 1, 1] if compile else [0, 1, 2])
+    assert torch.cuda.CUDAGraph.return_value.replay.call_count == 3 * compile
+    assert role.report()["cuda_graphs"] == compile

@@ -1,0 +1,40 @@
+import pytest
+import torch
+
+from forge_rl.errors import SetupError
+from forge_rl.models.architecture import AttentionLayer, choose_attention
+from tests import tiny
+
+
+def test_layers_are_found_with_their_windows():
+    assert choose_attention(tiny.model("gemma2")).layers == (
+        AttentionLayer("model.layers.0.self_attn", 6, 1, 32, 32),
+        AttentionLayer("model.layers.1.self_attn", None, 1, 32, 32),
+    )
+
+
+@pytest.mark.parametrize(
+    ("kind", "reason"),
+    [("lfm2", "mix tokens outside"), ("bloom", "cannot be replaced"), ("gpt_oss", "common interface")],
+)
+def test_a_model_that_cannot_share_a_row_says_why(kind, reason, caplog):
+    assert not choose_attention(tiny.model(kind)).shares_rows
+    assert reason in caplog.text
+
+
+def test_a_leak_too_small_for_the_logprobs_is_found():
+    model = tiny.model("lfm2")
+    with torch.no_grad():
+        model.model.layers[0].conv.conv.weight *= 1e-6
+    assert not choose_attention(model).shares_rows
+
+
+def test_a_window_that_only_the_mask_states_is_not_ignored():
+    assert not choose_attention(tiny.model("llama", sliding_window=100)).shares_rows
+
+
+def test_an_output_layer_that_we_cannot_follow_is_refused():
+    model = tiny.model()
+    model.lm_head.register_forward_hook(lambda layer, inputs, logits: 2 * logits)
+    with pytest.raises(SetupError, match="output layer"):
+        choose_attention(model)

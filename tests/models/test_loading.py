@@ -1,0 +1,83 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+from forge_rl.errors import SetupError
+from forge_rl.models.loading import end_token_ids, load_model, load_model_config, load_tokenizer
+from tests import tiny
+
+
+@pytest.fixture
+def folder(folder_of, tmp_path):
+    return Path(shutil.copytree(folder_of(), tmp_path / "model"))
+
+
+def rewrite_weights(folder, change):
+    save_file(change(load_file(folder / "model.safetensors")), folder / "model.safetensors", {"format": "pt"})
+
+
+@pytest.mark.parametrize("old", ["", "layers.1."], ids=["whole model", "one block"])
+def test_keys_left_by_torch_compile_load_and_are_not_saved_again(old, folder, tmp_path):
+    expected = load_file(folder / "model.safetensors")
+    rewrite_weights(folder, lambda w: {k.replace(old, f"{old}_orig_mod.", 1): v for k, v in w.items()})
+    tiny.build(folder)[1].save_model(tmp_path / "saved")
+    torch.testing.assert_close(load_file(tmp_path / "saved" / "model.safetensors"), expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("kind", ["qwen3", "gpt2", "qwen3_moe"])
+@pytest.mark.parametrize(("compile", "checkpointing"), [(False, False), (False, True), (True, True)])
+def test_wrapping_renames_nothing(kind, compile, checkpointing, folder_of, tmp_path, aot_eager):
+    settings = {"activation_checkpointing": checkpointing, "precision": "bf16"}
+    _, trainer, _ = tiny.build(folder_of(kind), compile, trainer=settings)
+    assert dict(trainer.weights()).keys() == dict(tiny.plain(folder_of(kind)).named_parameters()).keys()
+    trainer.save_model(tmp_path)
+    saved, original = (load_file(Path(f, "model.safetensors")) for f in (tmp_path, folder_of(kind)))
+    torch.testing.assert_close(saved, original, rtol=0, atol=0)
+
+
+def test_a_missing_weight_is_refused(folder):
+    rewrite_weights(folder, lambda w: {k: v for k, v in w.items() if k != "model.norm.weight"})
+    with pytest.raises(SetupError, match=r"model\.norm\.weight"):
+        load_model(str(folder), tiny.CPU)
+
+
+def test_a_truncated_file_is_refused(folder):
+    (folder / "model.safetensors").write_bytes((folder / "model.safetensors").read_bytes()[:5000])
+    with pytest.raises(SetupError, match="Cannot load"):
+        load_model(str(folder), tiny.CPU)
+
+
+def test_a_folder_without_a_tokenizer_is_refused(folder):
+    for file in folder.glob("tokenizer*"):
+        file.unlink()
+    with pytest.raises(SetupError, match="tokenizer"):
+        load_tokenizer(str(folder))
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        (transformers.T5Config(), "causal language model"),
+        (transformers.LlamaConfig(quantization_config={"quant_method": "awq"}), "quantised"),
+        (None, "Cannot load"),
+    ],
+)
+def test_other_kinds_of_model_are_refused(config, message, tmp_path):
+    if config:
+        config.save_pretrained(tmp_path)
+    with pytest.raises(SetupError, match=message):
+        load_model_config(str(tmp_path))
+
+
+def test_end_tokens_come_from_every_source_and_survive_a_contradictory_generation_config(folder, tmp_path):
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [3, 4], "temperature": 0.1}))
+    config = load_model_config(str(folder))
+    config.eos_token_id = 5
+    assert end_token_ids(str(folder), config, tiny.tokenizer()) == {3, 4, 5, tiny.EOS}
+    tiny.build(folder)[1].save_model(tmp_path / "saved")
+    assert transformers.GenerationConfig.from_pretrained(tmp_path / "saved").eos_token_id == [3, 4]

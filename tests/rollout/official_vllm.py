@@ -1,0 +1,127 @@
+"""Drives our vLLM engine as on a GPU, against the classes of whichever `vllm` is on the path.
+
+Only the running engine is a stand-in, one that holds each call to the real class's signature. Arguments go
+through the real `LLM.__init__`, `EngineArgs` and `SamplingParams`. Prints what happened, as JSON.
+"""
+
+import dataclasses
+import json
+import sys
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+import vllm
+from vllm.compilation.counter import compilation_counter
+from vllm.config import (
+    CacheConfig,
+    CompilationConfig,
+    CompilationMode,
+    CUDAGraphMode,
+    LoadConfig,
+    ModelConfig,
+)
+from vllm.logprobs import FlatLogprobs, Logprob
+from vllm.v1.engine.core_client import InprocClient
+from vllm.v1.engine.llm_engine import LLMEngine
+from vllm.v1.worker.gpu_worker import Worker
+
+from forge_rl.compilation import Compiler
+from forge_rl.models import loading
+from forge_rl.models.memory import GIB, ModelSize, plan_memory
+from forge_rl.rollout.build import sampling_for
+from forge_rl.rollout.engine import Request
+from forge_rl.rollout.vllm_engine import VllmEngine
+from forge_rl.rollout.vllm_worker import WorkerExtension
+from tests import tiny
+
+
+class Built(Exception):
+    """Carries the `EngineArgs` with which `LLM` would have started an engine."""
+
+
+def stand_in(compile, seen):
+    llm, worker = mock.create_autospec(vllm.LLM, instance=True), mock.create_autospec(Worker, instance=True)
+    llm.llm_engine = SimpleNamespace(engine_core=mock.create_autospec(InprocClient, instance=True))
+    modes = (
+        (CompilationMode.VLLM_COMPILE, CUDAGraphMode.FULL_AND_PIECEWISE)
+        if compile
+        else (0, CUDAGraphMode.NONE)
+    )
+    config = CompilationConfig(mode=modes[0], cudagraph_mode=modes[1], backend="inductor")
+    worker.vllm_config, worker.device = mock.Mock(compilation_config=config), torch.device("cuda")
+    worker.reload_weights.side_effect = lambda weights_iterator: seen.update(
+        loaded=len(list(weights_iterator))
+    )
+    compilation_counter.num_cudagraph_captured, compilation_counter.num_aot_compiles = (
+        35 * compile,
+        int(compile),
+    )
+    llm.collective_rpc.side_effect = lambda method, args=(): [getattr(WorkerExtension, method)(worker, *args)]
+
+    def generate(prompts, parameters, use_tqdm):
+        seen["sampling"] = {
+            k: getattr(parameters[1], k) for k in ("seed", "top_k", "repetition_penalty", "max_tokens")
+        }
+        logprobs = FlatLogprobs()
+        logprobs.append({5: Logprob(-0.5)})
+        completion = vllm.CompletionOutput(0, "", [5], None, logprobs, finish_reason="stop")
+        return [
+            vllm.RequestOutput("0", None, p["prompt_token_ids"], None, [completion], True) for p in prompts
+        ]
+
+    llm.generate.side_effect = generate
+    return llm
+
+
+def drive(folder, compile):
+    seen, real = {}, vllm.LLM
+    llm = stand_in(compile, seen)
+
+    def stop(engine_args, **_):
+        raise Built(engine_args)
+
+    def construct(**arguments):
+        try:
+            with mock.patch.object(LLMEngine, "from_engine_args", stop):
+                real(**arguments)
+        except Built as built:
+            seen["arguments"] = {name: getattr(built.args[0], name) for name in arguments}
+        for section in (CacheConfig, LoadConfig):  # these check their values, and need no device
+            section(**{f.name: arguments[f.name] for f in dataclasses.fields(section) if f.name in arguments})
+        ModelConfig(
+            **{
+                k: arguments[k]
+                for k in ("model", "dtype", "max_model_len", "logprobs_mode", "generation_config")
+            }
+        )
+        return llm
+
+    config, model_config = tiny.config(folder), loading.load_model_config(folder)
+    where = {"device": torch.device("cuda"), "dtype": torch.bfloat16}
+    plan = plan_memory(config, ModelSize.of(model_config), 40, engine="vllm", capacity=24 * GIB, **where)
+    sampling, role = (
+        sampling_for(config.rollout, tiny.tokenizer(), frozenset([1])),
+        Compiler(compile).role("generator"),
+    )
+    with mock.patch("vllm.LLM", construct):
+        engine = VllmEngine(
+            folder, loading.skeleton(model_config), sampling, {}, plan=plan, role=role, **where
+        )
+    engine.load_weights(tiny.plain(folder).named_parameters())
+    outputs = engine.generate([Request((1, 2), (7, 2**63 - 1))], 1.0)
+    engine.sleep()
+    engine.close()
+    return seen | {
+        "report": role.report(),
+        "outputs": [dataclasses.astuple(output) for output in outputs],
+        "calls": [
+            [name, args[0] if name == "collective_rpc" else kwargs] for name, args, kwargs in llm.method_calls
+        ],
+    }
+
+
+if __name__ == "__main__":
+    clashes = [name for name in vars(WorkerExtension) if not name.startswith("__") and hasattr(Worker, name)]
+    runs = [drive(sys.argv[1], compile) for compile in (False, True)]
+    print(json.dumps({"version": vllm.__version__, "clashes": clashes, "runs": runs}))

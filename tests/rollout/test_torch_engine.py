@@ -1,0 +1,74 @@
+import pytest
+import torch
+
+from forge_rl.rollout import torch_engine
+from forge_rl.rollout.sampler import sample
+from tests import tiny
+
+
+@pytest.mark.parametrize("kind", tiny.KINDS)
+def test_every_kind_of_model_is_sampled_faithfully(kind, folder_of, aot_eager):
+    generator, _, compiler = tiny.build(folder_of(kind), kind in ("gemma2", "gpt2", "lfm2"))
+    groups = tiny.sample(generator, tiny.prompts(5), samples=3, temperature=0.8)
+    groups += tiny.sample(generator, tiny.prompts(1, seed=1), samples=1, temperature=0.8)
+    assert tiny.sampler_gap(tiny.plain(folder_of(kind)), groups, 0.8) < 1e-4
+    assert compiler.new_graphs() == 0
+
+
+@pytest.mark.parametrize("kind", ["qwen3", "lfm2"])
+def test_samples_do_not_depend_on_the_size_of_the_pool(kind, folder_of):
+    def sampled(slots):
+        generator, _, _ = tiny.build(folder_of(kind), rollout={"prompts_per_step": 1, "group_size": slots})
+        groups = tiny.sample(generator, tiny.prompts(4), samples=5, temperature=2.0)
+        return [c.token_ids for group in groups for c in group.completions]
+
+    assert sampled(3) == sampled(20)
+
+
+def test_each_prompt_is_prefilled_once(folder_of, monkeypatch):
+    generator, _, _ = tiny.build(folder_of())
+    seen, prefill = [], torch_engine.prefill
+    monkeypatch.setattr(torch_engine, "prefill", lambda model, p: seen.extend(p) or prefill(model, p))
+    tiny.sample(generator, tiny.prompts(7), samples=11)
+    assert seen == [prompt.token_ids for prompt in tiny.prompts(7)]
+
+
+def test_the_engine_runs_on_the_trainers_own_weights(folder_of):
+    generator, trainer, _ = tiny.build(folder_of(), trainer={"precision": "bf16"})
+    decoder = generator._engine._decoder
+    assert [p.data_ptr() for p in decoder.parameters()] == [t.data_ptr() for _, t in trainer.weights()]
+    assert decoder.dtype == torch.bfloat16
+
+
+def test_sampled_ids_reach_the_loss_untouched(folder_of):
+    """Random bytes are not text, so decoding and encoding them again would give other ids."""
+    generator, trainer, _ = tiny.build(folder_of())
+    (group,) = tiny.sample(generator, tiny.prompts(1), samples=1)
+    (completion,) = group.completions
+    assert tuple(tiny.tokenizer().encode(completion.text)) != completion.token_ids
+    (batch,) = trainer.prepare([type(group)(group.prompt, group.completions, advantages=(1.0,))])
+    assert tuple(batch.row.targets.tolist()) == completion.token_ids
+
+
+@pytest.mark.parametrize(
+    ("temperature", "top_p", "counts"),
+    [
+        (1.0, 1.0, [100, 0, 600, 300]),
+        (1.0, 0.8, [0, 0, 667, 333]),
+        (0.5, 1.0, [22, 0, 782, 196]),
+        (0.0, 1.0, [0, 0, 1000, 0]),
+    ],
+)
+def test_the_sampler_follows_the_distribution(temperature, top_p, counts):
+    logits = torch.tensor([0.1, 0, 0.6, 0.3]).log().expand(1000, 4)
+    tokens, logprobs = sample(logits, (torch.arange(1000) + 0.5) / 1000, torch.tensor(temperature), top_p)
+    assert tokens.bincount(minlength=4).tolist() == counts
+    if temperature:
+        torch.testing.assert_close(logprobs.exp(), torch.tensor(counts)[tokens] / 1000, atol=1e-3, rtol=0)
+
+
+def test_the_ends_of_the_range_never_draw_an_impossible_token():
+    logits = torch.tensor([0, 0.5, 0.5, 0]).log().expand(2, 4)
+    tokens, logprobs = sample(logits, torch.tensor([0.0, 1.0]), torch.tensor(1.0), 1.0)
+    assert set(tokens.tolist()) <= {1, 2}
+    assert logprobs.isfinite().all()

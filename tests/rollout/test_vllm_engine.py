@@ -1,0 +1,75 @@
+import json
+import os
+import subprocess
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+import torch
+
+from forge_rl.errors import SetupError
+from tests import tiny
+
+pytestmark = pytest.mark.vllm
+
+
+def test_the_gpu_path_fits_the_official_wheel(folder_of):
+    if not (wheel := os.environ.get("FORGE_RL_OFFICIAL_VLLM")):
+        pytest.skip("FORGE_RL_OFFICIAL_VLLM does not name an unpacked vllm wheel; `make test-vllm` sets it")
+    result = subprocess.run(
+        [sys.executable, "-m", "tests.rollout.official_vllm", folder_of()],
+        env=os.environ | {"PYTHONPATH": wheel},
+        cwd=Path(__file__).parents[2],
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stderr
+    found = json.loads(result.stdout.splitlines()[-1])
+    assert (found["version"], found["clashes"]) == ("0.35.0", [])
+    for compile, run in zip((False, True), found["runs"], strict=True):
+        arguments = run["arguments"]
+        assert arguments["enforce_eager"] is not compile
+        assert (arguments["enable_sleep_mode"], arguments["enable_extensible_kv_cache"]) == (True, False)
+        # Eight sequences of one 128-token block each and a spare, at 512 bytes a token.
+        assert arguments["kv_cache_memory_bytes"] == 9 * 128 * 512
+        assert 0 < arguments["gpu_memory_utilization"] < 0.1
+        assert (run["report"]["compiled"], run["report"]["cuda_graphs"]) == (compile, 35 * compile)
+        assert run["sampling"] == {"seed": 2**63 - 1, "top_k": 0, "repetition_penalty": 1, "max_tokens": 24}
+        assert (run["loaded"], run["outputs"]) == (25, [[[5], [-0.5], True]] * 2)
+        assert run["calls"] == [
+            ["collective_rpc", "observe_compilation"],
+            ["sleep", {"level": 2}],
+            ["wake_up", {"tags": ["weights"]}],
+            ["collective_rpc", "load_policy"],
+            ["wake_up", {"tags": ["kv_cache"]}],
+            ["reset_prefix_cache", {}],
+            ["generate", {"use_tqdm": False}],
+            ["sleep", {"level": 2}],
+        ]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"max_num_seq": 4}, "Did you mean max_num_seqs"),
+        ({"compilation_config": {"custom_op": ["all"]}}, "Did you mean custom_ops"),
+        ({"max_num_seqs": -1}, "vLLM cannot start"),
+    ],
+)
+def test_bad_arguments_are_refused(arguments, message, folder_of):
+    with pytest.raises(SetupError, match=message):
+        tiny.build(folder_of(), rollout={"engine": "vllm", "vllm": arguments})
+
+
+def test_arguments_reach_the_engine_and_torch_is_left_as_it_was(folder_of):
+    before = torch.set_num_threads, torch.get_num_threads(), torch.get_float32_matmul_precision()
+    with ExitStack() as cleanup:
+        rollout = {"engine": "vllm", "vllm": {"max_num_seqs": 3}}
+        generator, _, _ = tiny.build(folder_of(), cleanup=cleanup, rollout=rollout)
+        assert generator._engine._llm.llm_engine.vllm_config.scheduler_config.max_num_seqs == 3
+        assert (
+            torch.set_num_threads,
+            torch.get_num_threads(),
+            torch.get_float32_matmul_precision(),
+        ) == before

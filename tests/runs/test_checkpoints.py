@@ -1,0 +1,47 @@
+import errno
+
+import pytest
+
+from forge_rl.config import CheckpointConfig
+from forge_rl.errors import RunError
+from forge_rl.runs.checkpoints import Checkpoints
+
+
+def checkpoints(folder, save_optimizer=lambda file: file.touch(), **settings):
+    return Checkpoints(
+        CheckpointConfig(**settings), folder, lambda f: (f / "weights").touch(), save_optimizer
+    )
+
+
+def saved(folder):
+    return sorted(str(file.parent.relative_to(folder)) for file in folder.rglob("weights"))
+
+
+def test_checkpoints_are_pruned_and_exports_are_not(tmp_path):
+    writer = checkpoints(tmp_path, every=2, keep=2, export_every=2)
+    for step in range(1, 8):
+        writer.after_step(step, last=step == 7)
+    exports = [f"exports/step_{step}" for step in (2, 4, 6)]
+    assert saved(tmp_path) == ["checkpoints/step_6", "checkpoints/step_7", *exports, "model"]
+
+
+def test_by_the_clock(tmp_path, monkeypatch):
+    now = 0
+    monkeypatch.setattr("forge_rl.runs.checkpoints.time.monotonic", lambda: now)
+    writer = checkpoints(tmp_path, every=None, every_minutes=1.0, keep=9)
+    for step in range(1, 8):
+        now += 25
+        writer.after_step(step, last=False)
+    assert saved(tmp_path) == ["checkpoints/step_3", "checkpoints/step_6"]
+
+
+def test_a_full_disk_keeps_the_last_checkpoint(tmp_path):
+    def save_optimizer(file):
+        if "step_2" in str(file):
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    writer = checkpoints(tmp_path, save_optimizer, every=1, keep=1)
+    writer.after_step(1, last=False)
+    with pytest.raises(RunError, match="No space"):
+        writer.after_step(2, last=False)
+    assert saved(tmp_path) == ["checkpoints/step_1"]

@@ -1,0 +1,160 @@
+"""Whole runs, on tiny models."""
+
+import json
+import signal
+import subprocess
+import sys
+from statistics import fmean
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import forge_rl
+from forge_rl.config import dump_config
+from forge_rl.errors import RunError, SetupError
+from forge_rl.rollout.generator import Generator
+from tests import tiny
+
+EVAL = {"every": 2, "limit": 8, "sets": {"test": {"split": "test"}}}
+STEP_METRICS = """step loss grad_norm lr kl entropy reward/mean reward/regex reward/unscored reward/errors
+tokens/completion rollout/truncated rollout/staleness rollout/logprob_gap compile/new_graphs time/step
+time/generate time/score time/train time/sync memory/peak_gb"""
+
+
+def lines(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def train(model, output, compile=False, **sections):
+    folder = forge_rl.train(tiny.config(model, compile, output_dir=str(output), **sections)).folder
+    return lines(folder / "metrics.jsonl")
+
+
+def test_the_run_folder(folder_of, tmp_path):
+    sections = {"eval": EVAL, "algorithm": {"kl_coef": 0.1}, "trainer": {"lr": 1e-3, "precision": "bf16"}}
+    config = tiny.config(folder_of(), steps=3, output_dir=str(tmp_path), **sections)
+    folder, last = forge_rl.train(config)
+    metrics, evaluation = lines(folder / "metrics.jsonl"), {"eval/reward", "eval/test/regex"}
+    names = set(STEP_METRICS.split())
+    assert [set(m) for m in metrics] == [{"step"} | evaluation, names, names | evaluation, names | evaluation]
+    assert (folder, last) == (tmp_path, metrics[-1])
+    assert forge_rl.load_config(folder / "config.yaml") == config
+    rollouts = [line for file in (folder / "rollouts").iterdir() for line in lines(file)]
+    for step in metrics[1:]:
+        own = [rollout for rollout in rollouts if rollout["step"] == step["step"]]
+        assert step["reward/mean"] == fmean(rollout["reward"] for rollout in own)
+        assert step["tokens/completion"] == sum(rollout["tokens"] for rollout in own)
+        assert [rollout["version"] for rollout in own] == [step["step"] - 1] * 8
+        assert step["rollout/staleness"] == 0
+    checkpoint = folder / "checkpoints" / "step_3"
+    model = tiny.plain(folder / "model")
+    assert model.dtype == torch.float32
+    torch.testing.assert_close(tiny.plain(checkpoint).state_dict(), model.state_dict(), rtol=0, atol=0)
+    assert json.loads((checkpoint / "state.json").read_text()) == {"format": 1, "step": 3}
+    adam = load_file(checkpoint / "optimizer.safetensors")
+    assert all(adam[f"{name}.exp_avg_sq"].shape == weight.shape for name, weight in model.named_parameters())
+    assert adam["model.norm.weight.step"] == 3
+
+
+@pytest.mark.parametrize(
+    ("kind", "engine"),
+    [("qwen3", "torch"), ("lfm2", "torch"), pytest.param("qwen3", "vllm", marks=pytest.mark.vllm)],
+)
+def test_a_tiny_model_learns(kind, engine, folder_of, tmp_path):
+    metrics = train(
+        folder_of(kind),
+        tmp_path,
+        steps=25,
+        rewards=[{"builtin": "regex", "args": {"pattern": "^[a-z]"}}],
+        rollout={"engine": engine, "group_size": 16, "max_new_tokens": 2},
+        trainer={"lr": 3e-3},
+    )
+    rewards = [step["reward/mean"] for step in metrics]
+    assert fmean(rewards[:2]) < 0.3 < 0.8 < fmean(rewards[-3:])
+    assert max(step["rollout/logprob_gap"] for step in metrics) < 1e-4
+
+
+def test_a_seed_repeats_a_run(folder_of, tmp_path):
+    def run(name, seed):
+        train(folder_of(), tmp_path / name, steps=3, seed=seed, trainer={"lr": 1e-3})
+        return (tmp_path / name / "model" / "model.safetensors").read_bytes()
+
+    assert run("a", 1) == run("b", 1) != run("c", 2)
+
+
+@pytest.mark.parametrize("first", [False, True])
+def test_a_model_saved_under_one_flag_trains_on_under_the_other(first, folder_of, tmp_path, aot_eager):
+    train(folder_of(), tmp_path / "a", first, steps=2, trainer={"lr": 1e-2})
+    train(tmp_path / "a" / "model", tmp_path / "b", not first, steps=1, trainer={"lr": 0.0})
+    original, a, b = (
+        tiny.plain(f).state_dict() for f in (folder_of(), tmp_path / "a/model", tmp_path / "b/model")
+    )
+    torch.testing.assert_close(b, a, rtol=0, atol=0)
+    assert not torch.equal(a["lm_head.weight"], original["lm_head.weight"])
+
+
+def test_dropout_in_the_models_config_stays_off(folder_of, tmp_path):
+    (step,) = train(folder_of("gpt2", attn_pdrop=0.5, resid_pdrop=0.5, embd_pdrop=0.5), tmp_path, steps=1)
+    assert step["rollout/logprob_gap"] < 1e-4
+
+
+def test_a_sampler_that_disagrees_stops_the_run(folder_of, tmp_path, monkeypatch):
+    submit = Generator.submit
+    monkeypatch.setattr(
+        Generator, "submit", lambda g, batch, prompts, n, _: submit(g, batch, prompts, n, 0.2)
+    )
+    with pytest.raises(RunError, match=r"logprob_gap.*rollout\.vllm\.compilation_config"):
+        train(folder_of(), tmp_path / "a", steps=1)
+    assert lines(tmp_path / "a" / "metrics.jsonl")[0]["rollout/logprob_gap"] > 0.5
+    assert not (tmp_path / "a" / "model").exists()
+    assert len(train(folder_of(), tmp_path / "b", steps=2, rollout={"max_logprob_gap": None})) == 2
+
+
+def test_top_p_is_not_taken_for_disagreement(folder_of, tmp_path):
+    (step,) = train(folder_of(), tmp_path, steps=1, rollout={"top_p": 0.2})
+    assert 1.0 < step["rollout/logprob_gap"] < 1.61  # -log 0.2
+
+
+def test_a_context_too_short_is_refused(folder_of, tmp_path):
+    with pytest.raises(SetupError, match=r"rollout\.max_new_tokens: .* context of 512"):
+        train(folder_of("gpt2"), tmp_path, rollout={"max_new_tokens": 500})
+
+
+def test_vllm_arguments_are_not_ignored_by_the_torch_engine(folder_of, tmp_path):
+    with pytest.raises(SetupError, match=r"rollout\.vllm: .*unused"):
+        train(folder_of(), tmp_path, rollout={"vllm": {"max_num_seqs": 4}})
+
+
+@pytest.mark.parametrize("name", ["qwen3_0_6b", "qwen3_8b"])
+def test_a_gpu_recipe_without_a_gpu_stops_before_any_download(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr("socket.getaddrinfo", lambda *a, **k: pytest.fail("it reached for the network"))
+    with pytest.raises(SetupError, match=rf"{name}\.yaml:\d+: device: .*--config smollm2_135m"):
+        forge_rl.train(forge_rl.load_config(name))
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_recipe_with_a_reward_function_runs(folder_of, tmp_path):
+    overrides = [
+        f"model='{folder_of()}'",
+        f"output_dir='{tmp_path}'",
+        "compile=false",
+        "steps=2",
+        "eval.limit=2",
+    ]
+    metrics = forge_rl.train(forge_rl.load_config("brief_answers", [*overrides, "device=cpu"])).metrics
+    assert metrics["reward/mean"] == pytest.approx(metrics["reward/math"] + 0.2 * metrics["reward/brevity"])
+
+
+def test_a_signal_ends_a_run_without_a_traceback(folder_of, tmp_path):
+    (tmp_path / "r.yaml").write_text(
+        dump_config(tiny.config(folder_of(), steps=10_000, output_dir=str(tmp_path / "run")))
+    )
+    command = [sys.executable, "-m", "forge_rl.main", "--config", str(tmp_path / "r.yaml")]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        next(line for line in process.stderr if line.startswith("step 1/"))
+        process.terminate()
+        assert "Traceback" not in process.stderr.read()
+    assert process.returncode == 128 + signal.SIGTERM

@@ -1,0 +1,85 @@
+"""Runs of the real model, through the command line. Each takes minutes."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import transformers
+
+from forge_rl import load_config
+from forge_rl.data import load_prompts
+from forge_rl.rewards import math_equal
+
+pytestmark = pytest.mark.slow
+
+CONFIGS = Path(__file__).parents[1] / "configs"
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def run(config, folder, *overrides):
+    command = [sys.executable, "-m", "forge_rl.main", "--config", CONFIGS / config, f"output_dir='{folder}'"]
+    subprocess.run([*command, *overrides], check=True)
+    metrics = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+    assert not any(step.get("compile/new_graphs") for step in metrics)
+    assert max(step.get("rollout/logprob_gap", 0) for step in metrics) < 0.05
+    report = json.loads((folder / "compile.json").read_text())
+    compiled = {consumer: observed["compiled"] for consumer, observed in report.items()}
+    assert compiled == dict.fromkeys(["trainer", "reference", "generator"], "compile=false" not in overrides)
+    return metrics
+
+
+def accuracy_in_plain_transformers(name):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left")
+    prompts = load_prompts(load_config("smollm2_135m"), tokenizer, True).eval_sets["test"]
+    chats = [list(prompt.messages) for prompt in prompts]
+    inputs = tokenizer.apply_chat_template(
+        chats, add_generation_prompt=True, padding=True, return_tensors="pt"
+    )
+    model = transformers.AutoModelForCausalLM.from_pretrained(name)
+    tokens = model.generate(**inputs, max_new_tokens=12, do_sample=False)[:, inputs["input_ids"].shape[1] :]
+    texts = tokenizer.batch_decode(tokens, skip_special_tokens=True)
+    return sum(math_equal(text, prompt.answer) for text, prompt in zip(texts, prompts, strict=True)) / len(
+        texts
+    )
+
+
+@pytest.fixture(scope="module")
+def untrained_accuracy():
+    return accuracy_in_plain_transformers(SMOL)
+
+
+@pytest.mark.parametrize(
+    "override",
+    [
+        "seed=0",
+        "seed=1",
+        "seed=2",
+        "compile=false",
+        pytest.param("rollout.engine=vllm", marks=pytest.mark.vllm),
+    ],
+)
+def test_the_quick_start_learns(override, untrained_accuracy, tmp_path):
+    metrics = run("smollm2_135m.yaml", tmp_path, override)
+    accuracy = accuracy_in_plain_transformers(tmp_path / "model")
+    curve = [step["eval/reward"] for step in metrics if "eval/reward" in step]
+    print(f"{override}: eval/reward {curve}; in plain transformers {untrained_accuracy} to {accuracy}")
+    assert curve[-1] - curve[0] >= 0.25
+    assert accuracy - untrained_accuracy >= 0.25
+
+
+def test_the_8b_recipe_runs_scaled_down(tmp_path):
+    if not (data := os.environ.get("FORGE_RL_TEST_DATA")):
+        pytest.skip("FORGE_RL_TEST_DATA does not name a folder with gsm8k/train.jsonl")
+    sizes = ["steps=3", "rollout.prompts_per_step=2", "rollout.group_size=4", "rollout.max_new_tokens=32"]
+    metrics = run(
+        "qwen3_8b.yaml",
+        tmp_path,
+        f"model={SMOL}",
+        "device=cpu",
+        f"data.path='{data}/gsm8k/train.jsonl'",
+        *sizes,
+    )
+    assert [step["step"] for step in metrics] == [1, 2, 3]

@@ -1,0 +1,66 @@
+"""The GPU's FlexAttention path, as far as a CPU runs it: masks and forward."""
+
+import pytest
+import torch
+from torch.nn.attention.flex_attention import create_mask
+
+from forge_rl.compilation import Compiler
+from forge_rl.models.architecture import choose_attention
+from forge_rl.models.loading import load_model
+from forge_rl.models.memory import MemoryPlan
+from forge_rl.models.weights import frozen_copy
+from forge_rl.training.attention import RowAttention, _block_mask, _dense_mask
+from forge_rl.training.packing import Tree, pack
+from forge_rl.training.row_model import wrap
+from tests import tiny
+
+
+def rows_of(groups, row_tokens):
+    trees = [Tree(g.prompt.token_ids, dict(enumerate(g.completions, 100 * i))) for i, g in enumerate(groups)]
+    return pack(trees, row_tokens)
+
+
+def test_hand_worked_mask():
+    (row,) = pack([Tree((7, 8), {0: tiny.completion([1, 2, 3]), 1: tiny.completion([4, 5])})], 7)
+
+    def drawn(window):
+        mask = _dense_mask(row.positions, row.tree, row.branch, window)
+        return " ".join("".join(".x"[seen] for seen in line) for line in mask.tolist())
+
+    assert drawn(None) == "x...... xx..... xxx.... xxxx... xx..x.. .....x. ......x"
+    # The second completion is next to the prompt by position, though not by offset.
+    assert drawn(2) == "x...... xx..... .xx.... ..xx... .x..x.. .....x. ......x"
+
+
+@pytest.mark.parametrize("window", [None, 5])
+def test_block_mask_is_the_dense_mask_and_skips_unseen_blocks(window):
+    row = rows_of(tiny.groups(count=8), 512)[0]
+    dense = _dense_mask(row.positions, row.tree, row.branch, window)
+    blocks = _block_mask(row.positions, row.tree, row.branch, window)
+    assert torch.equal(create_mask(blocks.mask_mod, 1, 1, 512, 512, "cpu")[0, 0], dense)
+    assert torch.equal(blocks.to_dense()[0, 0].bool(), dense.view(4, 128, 4, 128).any(3).any(1))
+    assert blocks.to_dense().sum() < 10
+
+
+@pytest.mark.parametrize(
+    ("kind", "compile"),
+    [("gemma2", True), pytest.param("gemma2", False, marks=pytest.mark.slow), ("qwen3", False)],
+)
+def test_flex_forward_equals_the_cpu_path(kind, compile, folder_of):
+    model = load_model(folder_of(kind), tiny.CPU)
+    architecture = choose_attention(model)
+    plan = MemoryPlan(64, 256, 128, False, 1, 0, 0, 0, 0)
+    role = Compiler(compile).role("reference")
+    dense = wrap(frozen_copy(model, torch.float32), architecture, plan, 1.0, Compiler(False).role("dense"))
+    flex = wrap(frozen_copy(model, torch.float32), architecture, plan, 1.0, role)
+    flex.attention = RowAttention(architecture.windows, role, flex=True)
+    first, *others = rows_of(tiny.groups(count=8), 256)
+    with torch.no_grad():
+        with role.warm_up():
+            flex(first)
+        for row in others:
+            torch.testing.assert_close(flex(row), dense(row), atol=1e-4, rtol=0)
+    assert others
+    assert role.late_graphs == 0
+    assert role.report()["compiled"] is compile
+    assert ("FlexAttention kernel" in role.report()["parts"]) is not compile
