@@ -1,4 +1,4 @@
-# Qwen3-8B on GSM8K. Hardware: one 180 GB GPU.
+# Qwen3-8B on GSM8K. Hardware: one 288 GB GPU.
 compile: true
 model: Qwen/Qwen3-8B
 steps: 300

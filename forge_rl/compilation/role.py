@@ -180,4 +180,6 @@ def _forward(module: Any, *args: Any, **kwargs: Any) -> Any:
 
 def cause_of(error: Exception) -> str:
     """The first lines of a compiler's message; the rest is advice for torch's developers."""
+    if isinstance(error, FailOnRecompileLimitHit):
+        return "one function reached the limit on graphs (TORCH_LOGS=recompiles shows why)."
     return " ".join(line.strip() for line in str(error).strip().split("\n\n")[0].splitlines()[:3])

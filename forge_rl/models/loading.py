@@ -37,8 +37,9 @@ def load_tokenizer(name: str) -> PreTrainedTokenizerBase:
 
 def load_model(name: str, device: torch.device) -> PreTrainedModel:
     """The model in fp32. It stays in eval mode for good, which keeps dropout off."""
+    loader: Any = transformers.AutoModelForCausalLM
     with _reading(name):
-        model, info = transformers.AutoModelForCausalLM.from_pretrained(
+        model, info = loader.from_pretrained(
             name,
             dtype=torch.float32,
             trust_remote_code=False,

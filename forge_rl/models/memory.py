@@ -109,9 +109,9 @@ def plan_memory(
         checkpointing = training(False) + beside > USABLE * capacity
     beside_cache = vllm_weights + (state + workspace if sleeps else training(checkpointing))
     sequences = min(wanted, int(USABLE * capacity - beside_cache) // per_sequence)
-    if sequences < 1:
+    if (least := max(training(checkpointing), beside_cache + per_sequence)) > USABLE * capacity:
         raise SetupError(
-            f"Training {config.model} needs about {(beside_cache + per_sequence) / USABLE / GIB:.0f} GB, "
+            f"Training {config.model} needs about {least / USABLE / GIB:.0f} GB, "
             f"and this device has {capacity / GIB:.0f} GB. Use a smaller model, algorithm.kl_coef=0 (no "
             "reference model), or a lower rollout.max_new_tokens or trainer.row_tokens.",
             key="model",

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -72,5 +72,4 @@ def _flex(query: Tensor, key: Tensor, value: Tensor, mask: BlockMask, scoring: S
         return torch.tanh(score / softcap) * softcap
 
     score_mod = None if softcap is None else capped
-    output = flex_attention(query, key, value, score_mod, mask, scale=scoring.scale, enable_gqa=True)
-    return cast(Tensor, output)
+    return flex_attention(query, key, value, score_mod, mask, scale=scoring.scale, enable_gqa=True)

@@ -20,7 +20,7 @@ class LogprobHead:
 
     def __call__(self, hidden: Tensor, targets: Tensor, projection: Projection) -> tuple[Tensor, Tensor]:
         """[N, E], [N] -> log-probs [N] at the sampling temperature, and entropies [N] without gradient."""
-        logprobs, entropy = _Chunked.apply(self, hidden, targets, *projection)
+        logprobs, entropy = _Chunked.apply(self, hidden, targets, *projection)  # type: ignore[no-untyped-call]
         return logprobs, entropy
 
     def chunks(self, *tensors: Tensor) -> Iterator[list[Tensor]]:
@@ -44,9 +44,7 @@ class _Chunked(torch.autograd.Function):
         *shape: Any,
     ) -> tuple[Tensor, Tensor]:
         projection = Projection(weight, bias, *shape)
-        results = [
-            head.forward(*chunk, projection, head.temperature) for chunk in head.chunks(hidden, targets)
-        ]
+        results = [head.forward(h, t, projection, head.temperature) for h, t in head.chunks(hidden, targets)]
         logprobs, entropy, normaliser = (torch.cat(r)[: len(targets)] for r in zip(*results, strict=True))
         ctx.head, ctx.shape = head, shape
         ctx.save_for_backward(hidden, targets, normaliser, weight, bias)
