@@ -1,5 +1,6 @@
 """RL post-training of language models from one YAML recipe."""
 
+import logging
 from importlib import import_module
 from typing import TYPE_CHECKING
 
@@ -13,6 +14,10 @@ __all__ = ["Sample", "load_config", "train"]
 
 # Every reward worker imports this package for `Sample`, and must not wait for torch.
 _LAZY = {"load_config": "forge_rl.config", "train": "forge_rl.job"}
+
+# transformers imports torchao wherever it is installed, and it then warns about parts that we never use.
+logging.getLogger("torchao").addFilter(lambda record: not str(record.msg).startswith("Failed to load"))
+logging.getLogger("torch.utils._pytree").addFilter(lambda record: "Enum subclass" not in str(record.msg))
 
 
 def __getattr__(name: str) -> object:

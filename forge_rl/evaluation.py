@@ -3,10 +3,10 @@
 from collections.abc import Mapping, Sequence
 from statistics import fmean
 
+from forge_rl.components import Generator
 from forge_rl.config import EvalConfig
 from forge_rl.records import Metrics, Prompt
 from forge_rl.rewards.scorer import Scorer, reward_metrics
-from forge_rl.rollout.generator import Generator
 
 
 def evaluate(

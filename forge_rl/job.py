@@ -1,34 +1,30 @@
 """Building a recipe's components, cheapest checks first, and running the loop on them."""
 
 import logging
-from contextlib import ExitStack, closing
+from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-import torch
-from transformers import PreTrainedConfig, PreTrainedTokenizerBase
-
+from forge_rl.assembly import Blueprint, build_here
 from forge_rl.compilation import Compiler
+from forge_rl.components import Models
 from forge_rl.config import Config
 from forge_rl.data import load_prompts
 from forge_rl.errors import SetupError
 from forge_rl.evaluation import evaluate
+from forge_rl.extras import require_extra
 from forge_rl.loop import run_loop
-from forge_rl.models import hardware, loading
-from forge_rl.models.architecture import choose_attention
-from forge_rl.models.memory import ModelSize, plan_memory
-from forge_rl.models.weights import export_weights, sharing_weights
+from forge_rl.models import loading
+from forge_rl.models.hardware import Hardware, select_device
+from forge_rl.models.saving import ModelWriter, save_tensors
 from forge_rl.monitor import Monitor
 from forge_rl.records import Metrics
 from forge_rl.rewards.scorer import Scorer
-from forge_rl.rollout.build import choose_engine, embedded_engine, sampling_for
-from forge_rl.rollout.engine import Engine
-from forge_rl.rollout.generator import Generator
-from forge_rl.rollout.vllm_engine import VllmEngine
+from forge_rl.rollout.build import choose_engine
 from forge_rl.runs import Run, console_logging
 from forge_rl.runs.checkpoints import Checkpoints
-from forge_rl.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
@@ -52,101 +48,51 @@ def train(config: Config) -> RunResult:
 def _train(config: Config, cleanup: ExitStack) -> RunResult:
     for note in config.origin.notes:
         log.info(note)
-    device = hardware.select_device(config.device)
-    engine = choose_engine(config.rollout, device)
+    _warn_of_idle_keys(config)
+    compiler = Compiler(config.compile)
+    build = claim_devices(config, compiler, cleanup)
     run = cleanup.enter_context(Run(config))
     scorer = cleanup.enter_context(Scorer(config.rewards))
-    model_config = loading.load_model_config(config.model)
-    tokenizer = loading.load_tokenizer(config.model)
-    prompts = load_prompts(config, tokenizer, scorer.needs_answer)
-    compiler = Compiler(config.compile)
-    generator, trainer = build_models(
-        config, model_config, tokenizer, prompts.longest, engine, device, compiler, cleanup
+    writer = ModelWriter(config.model)
+    prompts = load_prompts(config, writer.tokenizer, scorer.needs_answer)
+    generator, trainer, compile_report, vitals = build(prompts.longest)
+
+    checkpoints = Checkpoints(
+        config.checkpoint,
+        run.folder,
+        save_model=lambda folder: writer.save(folder, trainer.master_weights()),
+        save_optimizer=lambda folder: save_tensors(folder, "optimizer", trainer.optimizer_state()),
     )
-
-    def save_model(folder: Path) -> None:
-        trainer.save_model(folder)
-        tokenizer.save_pretrained(folder)
-
-    checkpoints = Checkpoints(config.checkpoint, run.folder, save_model, trainer.optimizer.save)
     evaluation = partial(evaluate, config.eval, prompts.eval_sets, generator, scorer)
-    monitor = Monitor(config, run, checkpoints, evaluation, compiler, device)
-    run.start(compiler.report())
+    run.start(compile_report)
     with compiler.explain_failures():
-        run_loop(config, prompts, generator, scorer, trainer, monitor)
+        run_loop(
+            config, prompts, generator, scorer, trainer, Monitor(config, run, checkpoints, evaluation, vitals)
+        )
     return RunResult(run.folder, run.last_metrics)
 
 
-def build_models(
-    config: Config,
-    model_config: PreTrainedConfig,
-    tokenizer: PreTrainedTokenizerBase,
-    longest_prompt: int,
-    engine_name: str,
-    device: torch.device,
-    compiler: Compiler,
-    cleanup: ExitStack,
-) -> tuple[Generator, Trainer]:
-    _check_context(model_config, longest_prompt, config.rollout.max_new_tokens)
-    dtype, capacity = (
-        hardware.compute_dtype(config.trainer.precision, device),
-        hardware.capacity_bytes(device),
-    )
-    size = ModelSize.of(model_config)
-    plan = plan_memory(
-        config, size, longest_prompt, engine=engine_name, device=device, dtype=dtype, capacity=capacity
-    )
-    sampling = sampling_for(
-        config.rollout, tokenizer, loading.end_token_ids(config.model, model_config, tokenizer)
-    )
-    log.info(
-        f"{config.model}: {size.parameters / 1e6:,.0f}M parameters on {device}, "
-        f"{str(dtype).removeprefix('torch.')}, rows of {plan.row_tokens} tokens"
-        + ", activation checkpointing"
-        * plan.activation_checkpointing
-    )
-    compiler.preflight(device)
+def claim_devices(config: Config, compiler: Compiler, cleanup: ExitStack) -> Callable[[int], Models]:
+    """Refuse hardware that cannot run the recipe. The result builds the models, given the longest prompt."""
+    if config.trainer.precision == "fp8":
+        require_extra("fp8", "torchao", key="trainer.precision")
+    if config.cluster is None or config.cluster.address is None:
+        device = select_device(config.device)
+    if config.cluster is None:
+        engine, hardware = choose_engine(config.rollout, device), Hardware.of(device)
+        return lambda longest: build_here(Blueprint.of(config, longest, engine, hardware), compiler, cleanup)
+    require_extra("ray", "ray", key="cluster")
+    from forge_rl.cluster.launch import Cluster
 
-    log.info("loading and warming up")
-    engine: Engine | None = None
-    role = compiler.role("generator")
-    if engine_name == "vllm":
-        # First, while the GPU is empty. It is asleep before the trainer takes any memory.
-        skeleton = loading.skeleton(model_config)
-        engine = VllmEngine(
-            config.model,
-            skeleton,
-            sampling,
-            config.rollout.vllm,
-            plan=plan,
-            device=device,
-            dtype=dtype,
-            role=role,
-        )
-        cleanup.enter_context(closing(engine))
-    model = loading.load_model(config.model, device)
-    architecture = choose_attention(model)
-    unwrapped = sharing_weights(model)
-    trainer = Trainer(
-        model,
-        architecture,
-        config.trainer,
-        config.algorithm,
-        plan=plan,
-        dtype=dtype,
-        temperature=config.rollout.temperature,
-        steps=config.steps,
-        compiler=compiler,
-    )
-    engine = engine or embedded_engine(unwrapped, architecture, sampling, plan, role)
-    return Generator(engine, sampling, set(export_weights(unwrapped)), config.seed), trainer
+    return partial(Cluster(config, cleanup).build, compiler)
 
 
-def _check_context(model_config: PreTrainedConfig, longest_prompt: int, max_new_tokens: int) -> None:
-    context = getattr(model_config.get_text_config(), "max_position_embeddings", None)
-    if context is not None and 0 < context < longest_prompt + max_new_tokens:
-        raise SetupError(
-            f"The longest prompt ({longest_prompt} tokens) and {max_new_tokens} new tokens exceed the "
-            f"model's context of {context}. Lower this or data.max_prompt_tokens.",
-            key="rollout.max_new_tokens",
+def _warn_of_idle_keys(config: Config) -> None:
+    """They are valid, as an override or an including file may be what has left them without effect."""
+    if not (config.eval.sets or config.eval.holdout) and config.eval.model_dump(exclude_defaults=True):
+        log.warning("Nothing will be evaluated, so `eval` has no effect. Add eval.sets or eval.holdout.")
+    one_update = config.trainer.minibatches == config.trainer.epochs == 1
+    if one_update and config.algorithm.model_dump(include={"clip_low", "clip_high"}, exclude_defaults=True):
+        log.warning(
+            "With one update a step the clip range has no effect. See trainer.minibatches and epochs."
         )

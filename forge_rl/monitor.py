@@ -2,17 +2,15 @@
 
 import math
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from statistics import fmean
 
 import torch
 
-from forge_rl.compilation import Compiler
 from forge_rl.config import Config, RolloutConfig
 from forge_rl.errors import RunError
-from forge_rl.models.hardware import peak_bytes
-from forge_rl.models.memory import GIB
 from forge_rl.records import Group, Metrics
 from forge_rl.rewards.scorer import reward_metrics
 from forge_rl.runs import Run
@@ -26,20 +24,19 @@ class Monitor:
         run: Run,
         checkpoints: Checkpoints,
         evaluate: Callable[[], Metrics],
-        compiler: Compiler,
-        device: torch.device,
+        vitals: Callable[[], Metrics],
     ) -> None:
         self._config, self._run, self._checkpoints = config, run, checkpoints
-        self._evaluate, self._compiler, self._device = evaluate, compiler, device
-        self._times: Metrics = {}
+        self._evaluate, self._vitals = evaluate, vitals
+        self._times: Metrics = defaultdict(float)
 
     @contextmanager
     def timing(self, phase: str) -> Iterator[None]:
         start = time.perf_counter()
         yield
-        if self._device.type == "cuda":
+        if torch.cuda.is_initialized():
             torch.cuda.synchronize()
-        self._times[f"time/{phase}"] = time.perf_counter() - start
+        self._times[f"time/{phase}"] += time.perf_counter() - start
 
     def before_training(self) -> None:
         if metrics := self._evaluate():
@@ -48,6 +45,7 @@ class Monitor:
     def after_step(self, step: int, groups: Sequence[Group], training: Metrics) -> None:
         metrics = training | reward_metrics(groups) | _rollout_metrics(groups, step)
         metrics |= {"time/step": sum(self._times.values())} | self._times
+        self._times.clear()
         every, last = self._config.eval.every, step == self._config.steps
         try:
             _check_sampler(metrics, self._config.rollout)
@@ -55,9 +53,8 @@ class Monitor:
             self._checkpoints.after_step(step, last)
             if last or (every is not None and step % every == 0):
                 metrics |= self._evaluate()
+            metrics |= self._vitals()
         finally:
-            metrics["compile/new_graphs"] = self._compiler.new_graphs()
-            metrics["memory/peak_gb"] = peak_bytes(self._device) / GIB
             self._run.log(step, metrics, groups)
 
 
@@ -76,9 +73,11 @@ def _check_sampler(metrics: Metrics, config: RolloutConfig) -> None:
     # Top-p raises the log-prob of each token that it keeps, by at most this much.
     gap, limit = metrics.get("rollout/logprob_gap", 0.0), config.max_logprob_gap - math.log(config.top_p)
     if not gap <= limit:
+        lag = "The gap includes the generator's lag: lower trainer.lr or rollout.max_staleness. "
         raise RunError(
             f"Generator and trainer disagree: rollout/logprob_gap is {gap:.3f} a token, above {limit:.3f}, "
-            "so the samples did not come from the policy in training. With vLLM, try its CUDA graphs without "
-            "its Inductor kernels (rollout.vllm.compilation_config.mode=0), or rollout.engine=torch. To go "
-            "on regardless, raise rollout.max_logprob_gap."
+            f"so the samples did not come from the policy in training. {lag * bool(config.max_staleness)}"
+            "With vLLM, try its CUDA graphs without its Inductor kernels "
+            "(rollout.vllm.compilation_config.mode=0), or rollout.engine=torch. To go on regardless, raise "
+            "rollout.max_logprob_gap."
         )

@@ -1,10 +1,33 @@
 import functools
 import logging
 import os
+import tempfile
 
 import pytest
 
+from tests import isolation
+
 os.environ |= {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "WANDB_ERROR_REPORTING": "false"}
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_finish(session):
+    config = session.config
+    if not any(item.get_closest_marker("cluster") for item in session.items):
+        return
+    if hasattr(config, "workerinput"):
+        raise pytest.UsageError("Tests that start Ray cannot run under xdist. Use `make test-cluster`.")
+    if not isolation.is_isolated():
+        if any(item.get_closest_marker("slow") for item in session.items):
+            from huggingface_hub import snapshot_download
+
+            files = ["*.json", "*.txt", "model.safetensors"]
+            snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=files)
+        with config.pluginmanager.getplugin("capturemanager").global_and_fixture_disabled():
+            isolation.restart_isolated()
+    home = tempfile.TemporaryDirectory()
+    config.add_cleanup(home.cleanup)
+    isolation.prepare(home.name)
 
 
 @pytest.fixture(autouse=True)

@@ -158,3 +158,22 @@ def test_a_signal_ends_a_run_without_a_traceback(folder_of, tmp_path):
         process.terminate()
         assert "Traceback" not in process.stderr.read()
     assert process.returncode == 128 + signal.SIGTERM
+
+
+def test_keys_that_can_have_no_effect_are_pointed_out(folder_of, tmp_path, capsys):
+    train(folder_of(), tmp_path / "a", steps=1)
+    assert "no effect" not in capsys.readouterr().err
+    train(folder_of(), tmp_path / "b", steps=1, eval={"every": 3}, algorithm={"clip_high": 0.28})
+    assert capsys.readouterr().err.count("no effect") == 2
+
+
+@pytest.mark.parametrize("staleness", [1, 2])
+def test_each_batch_comes_from_exactly_the_weights_that_staleness_names(staleness, folder_of, tmp_path):
+    sections = {"rollout": {"max_staleness": staleness, "max_logprob_gap": None}, "trainer": {"lr": 1e-2}}
+    metrics = train(folder_of(), tmp_path, steps=5, eval=EVAL, rewards=tiny.VARIED_REWARD, **sections)[1:]
+    assert [step["rollout/staleness"] for step in metrics] == [min(k, staleness) for k in range(5)]
+    (file,) = (tmp_path / "rollouts").iterdir()
+    assert {(r["step"], r["version"]) for r in lines(file)} == {
+        (k, max(0, k - 1 - staleness)) for k in range(1, 6)
+    }
+    assert [step["rollout/logprob_gap"] > 0.01 for step in metrics] == [False] + [True] * 4

@@ -7,10 +7,11 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from forge_rl.assembly import Blueprint, build_here
 from forge_rl.compilation import Compiler
 from forge_rl.config import Config
-from forge_rl.job import build_models
-from forge_rl.models import loading
+from forge_rl.models.hardware import Hardware
+from forge_rl.models.saving import ModelWriter
 from forge_rl.records import Completion, Group, Prompt
 
 CPU = torch.device("cpu")
@@ -49,6 +50,7 @@ KINDS = {
     "bloom": {"hidden_size": 64, "n_layer": 2, "n_head": 2},
     "gpt_oss": _LLAMA | {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 6},
 }
+VARIED_REWARD = [{"builtin": "regex", "args": {"pattern": "^[ -~]"}}]  # met by about a third
 
 
 def tokenizer():
@@ -95,18 +97,15 @@ def config(folder, compile=False, **sections):
 def build(folder, compile=False, *, longest_prompt=40, cleanup=None, **sections):
     """A generator, a trainer and their compiler, assembled as a run assembles them."""
     recipe, compiler = config(folder, compile, **sections), Compiler(compile)
-    generator, trainer = build_models(
-        recipe,
-        loading.load_model_config(recipe.model),
-        loading.load_tokenizer(recipe.model),
-        longest_prompt,
-        "vllm" if recipe.rollout.engine == "vllm" else "torch",
-        torch.device(recipe.device),
-        compiler,
-        cleanup or ExitStack(),
-    )
+    engine = "vllm" if recipe.rollout.engine == "vllm" else "torch"
+    blueprint = Blueprint.of(recipe, longest_prompt, engine, Hardware.of(CPU))
+    generator, trainer, _, _ = build_here(blueprint, compiler, cleanup or ExitStack())
     generator.load_weights(trainer.weights(), version=0)
     return generator, trainer, compiler
+
+
+def save_trained(trainer, source, folder):
+    ModelWriter(str(source)).save(folder, trainer.master_weights())
 
 
 def completion(token_ids, logprobs=None, loss_mask=None):
@@ -187,12 +186,12 @@ def worst_relative_error(found, expected):
 @torch.no_grad()
 def perturb(trainer, scale=0.1):
     """A large change to every weight that the trainer exports."""
-    for i, (_, tensor) in enumerate(trainer.weights()):
+    for i, (_, tensor) in enumerate(trainer.weights().items()):
         noise = torch.randn(tensor.shape, generator=torch.Generator().manual_seed(i))
         tensor.add_(scale * noise.to(tensor))
 
 
 def plain_with_weights(folder, trainer):
     model = plain(folder).float()
-    assert not model.load_state_dict(dict(trainer.weights()), strict=False).unexpected_keys
+    assert not model.load_state_dict(trainer.weights(), strict=False).unexpected_keys
     return model

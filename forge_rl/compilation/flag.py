@@ -14,17 +14,17 @@ BACKEND = "inductor"
 
 class Compiler:
     def __init__(self, enabled: bool) -> None:
-        self._enabled = enabled
+        self._enabled, self._backend = enabled, BACKEND
         self._roles: dict[str, Role] = {}
         self._graphs_seen = 0
 
     def role(self, name: str) -> Role:
-        self._roles[name] = Role(name, self._enabled, BACKEND)
+        self._roles[name] = Role(name, self._enabled, self._backend)
         return self._roles[name]
 
     def preflight(self, device: torch.device) -> None:
         """Compile one small kernel, so that a missing compiler fails before any model loads."""
-        role = Role("preflight", self._enabled, BACKEND)
+        role = Role("preflight", self._enabled, self._backend)
         # On a GPU the attention kernel is compiled under either value of the flag.
         compile_ = role.kernel if device.type == "cuda" else role.function
         with role.warm_up():

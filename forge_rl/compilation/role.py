@@ -1,7 +1,7 @@
 """Compiling the parts of one consumer of the flag, and counting what really ran compiled."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from types import FunctionType, MethodType
@@ -57,7 +57,7 @@ class Role:
         self._warmup_seconds = 0.0
         self._engine: dict[str, Any] = {}
 
-    def modules(self, modules: Sequence[nn.Module], name: str) -> None:
+    def modules(self, modules: list[nn.Module], name: str) -> None:
         """Compile in place, so that no parameter is renamed. Modules that are alike share a graph."""
         if not (self._enabled and modules):
             return
@@ -145,7 +145,7 @@ class Role:
         return self._graphs - self._warm_graphs
 
     def report(self) -> dict[str, Any]:
-        ran = [part for part in self._parts if part.runs]
+        ran = sorted((part for part in self._parts if part.runs), key=lambda part: -part.pieces)
         return {
             "compiled": any(part.follows_flag for part in ran),
             "warmup_seconds": round(self._warmup_seconds, 2),

@@ -5,6 +5,7 @@ from forge_rl.config.origin import Origin
 from forge_rl.config.schema import (
     AlgorithmConfig,
     CheckpointConfig,
+    ClusterConfig,
     Config,
     DataConfig,
     EvalConfig,
@@ -12,12 +13,14 @@ from forge_rl.config.schema import (
     RewardConfig,
     RolloutConfig,
     TrainerConfig,
+    TrainerLayout,
     WandbConfig,
 )
 
 __all__ = [
     "AlgorithmConfig",
     "CheckpointConfig",
+    "ClusterConfig",
     "Config",
     "DataConfig",
     "EvalConfig",
@@ -26,6 +29,7 @@ __all__ = [
     "RewardConfig",
     "RolloutConfig",
     "TrainerConfig",
+    "TrainerLayout",
     "WandbConfig",
     "dump_config",
     "load_config",

@@ -17,18 +17,20 @@ RESERVED_LABELS = ("mean", "errors", "unscored")
 # A rule that blames the first key also reads the second, and says nothing true while that is invalid.
 ALSO_READS = {
     "trainer.minibatches": "rollout.prompts_per_step",
+    "algorithm.max_importance_weight": "rollout.max_staleness",
+    "cluster.generator.replicas": "rollout.prompts_per_step",
     "eval.samples": "eval.temperature",
     "eval.sets": "data",
     "rewards": "rewards",
 }
 _RAW_WEIGHTS = "the generator must hold the trainer's weights and tokenizer; set `model`"
 _SAMPLING = "sampling must follow `rollout` alone, or the trainer would correct for another distribution"
-_ONE_PROCESS = "the engine runs on one device, in the trainer's process"
+_PLACEMENT = "set `cluster.generator`"
 OUR_VLLM_ARGUMENTS = {
     **dict.fromkeys(("model", "tokenizer", "revision", "load_format"), _RAW_WEIGHTS),
     **dict.fromkeys(("logprobs_mode", "generation_config", "override_generation_config"), _SAMPLING),
-    **dict.fromkeys(("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size"), _ONE_PROCESS),
-    "distributed_executor_backend": _ONE_PROCESS,
+    **dict.fromkeys(("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size"), _PLACEMENT),
+    "distributed_executor_backend": _PLACEMENT,
     "dtype": "set `trainer.precision`",
     "seed": "set the top-level `seed`",
     "max_model_len": "set `data.max_prompt_tokens` and `rollout.max_new_tokens`",
@@ -85,10 +87,8 @@ def unseen_rows(training: Mapping[str, Any], evaluation: Mapping[str, Any]) -> F
     overlap = splits[0] == splits[1] or any(a.startswith(f"{b}[") for a, b in (splits, splits[::-1]))
     one_file = os.path.isfile(training["path"] or "")  # noqa: PTH113 (never raises)
     if (overlap or one_file) and source(training) == source(evaluation):
-        yield (
-            (),
-            "would evaluate on the training rows. Give it another `split` or `path`, or use `eval.holdout`.",
-        )
+        other = "`path` (a file has one split)" if one_file else "`split` or `path`"
+        yield (), f"would evaluate on the training rows. Give it another {other}, or use `eval.holdout`."
 
 
 def reward(builtin: str | None, function: str | None, args: Mapping[str, Any]) -> Faults:
@@ -184,3 +184,32 @@ def evaluation(sets: Iterable[str], holdout: int | None, samples: int, temperatu
             yield ("sets", name), "becomes part of `eval/<set>/<reward>`. Use a name without a slash."
         elif name == "holdout" and holdout is not None:
             yield ("sets", name), "is the name of the set that `eval.holdout` makes. Rename it."
+
+
+def precision(name: str, flag: bool) -> Faults:
+    if name == "fp8" and not flag:
+        yield (
+            ("precision",),
+            "`fp8` needs `compile: true`: unfused, its casts cost more than it saves. Use `bf16`.",
+        )
+
+
+def lag(max_importance_weight: float | None, max_staleness: int) -> Faults:
+    if max_importance_weight is None and max_staleness:
+        yield (
+            ("max_importance_weight",),
+            "null would leave the generator's lag uncorrected. Set a cap, or `rollout.max_staleness: 0`.",
+        )
+
+
+def cluster(address: str | None, replicas: int, prompts_per_step: int | None) -> Faults:
+    if address is not None and not re.fullmatch(r"auto|[^/\s]+:\d+", address):
+        yield (
+            ("address",),
+            "must be `auto` or the head's `host:port`. Run the command on a node of the cluster.",
+        )
+    if prompts_per_step is not None and replicas > prompts_per_step:
+        yield (
+            ("generator", "replicas"),
+            f"some would get no prompt. Use at most `rollout.prompts_per_step` ({prompts_per_step}).",
+        )

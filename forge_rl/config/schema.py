@@ -91,6 +91,8 @@ class RolloutConfig(Section):
     top_p: float = Field(default=1.0, gt=0, le=1)
     stop: list[Text] = Field(default_factory=list)
     """Texts that end a completion. They stay in it."""
+    max_staleness: int = Field(default=0, ge=0)
+    """Steps by which the generator lags the trainer. On a cluster, a lag lets both work at once."""
     max_logprob_gap: float | None = Field(default=0.5, gt=0)
     """The run stops when `rollout/logprob_gap` exceeds this. Null never stops it."""
     vllm: dict[str, Any] = Field(default_factory=dict)
@@ -125,7 +127,7 @@ class TrainerConfig(Section):
     """Optimiser updates per pass over a step's groups."""
     epochs: int = Field(default=1, ge=1)
     """Passes over a step's groups."""
-    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    precision: Literal["auto", "fp32", "bf16", "fp8"] = "auto"
     """Of the computation. Master weights and optimiser state are always fp32."""
     row_tokens: int | Literal["auto"] = "auto"
     """The length of a packed row: a multiple of 128, at least the longest sequence."""
@@ -179,6 +181,34 @@ class LoggingConfig(Section):
     wandb: WandbConfig | None = None
 
 
+class TrainerLayout(Section):
+    replicas: int = Field(default=1, ge=1)
+    """Copies of the sharded model."""
+    shards: int = Field(default=1, ge=1)
+    """Workers over which FSDP spreads weights, gradients and optimiser state."""
+    tensor_parallel: int = Field(default=1, ge=1)
+    """Workers, on one node, that split each matrix product."""
+
+    @property
+    def workers(self) -> int:
+        return self.replicas * self.shards * self.tensor_parallel
+
+
+class GeneratorLayout(Section):
+    replicas: int = Field(default=1, ge=1)
+    tensor_parallel: int = Field(default=1, ge=1)
+    """Devices, on one node, for each replica. Above 1 it needs vLLM."""
+
+
+class ClusterConfig(Section):
+    address: Text | None = None
+    """A running Ray cluster, as `auto` or `host:port`. Null starts a private one on this machine."""
+    trainer: TrainerLayout = TrainerLayout()
+    generator: GeneratorLayout = GeneratorLayout()
+    timeout: float = Field(default=3600.0, gt=0)
+    """Seconds for any one wait on a worker."""
+
+
 class Config(Section):
     compile: bool
     """Compiles the trainer and the reference model, and turns on the generator's CUDA graphs."""
@@ -197,6 +227,8 @@ class Config(Section):
     eval: EvalConfig = EvalConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     logging: LoggingConfig = LoggingConfig()
+    cluster: ClusterConfig | None = None
+    """Null runs everything in this process, without Ray."""
 
     _origin: Origin = PrivateAttr(default_factory=Origin)
 
@@ -230,6 +262,27 @@ class Config(Section):
         if "rollout" in info.data:
             rules.enforce(rules.minibatches(trainer.minibatches, info.data["rollout"].prompts_per_step))
         return trainer
+
+    @field_validator("trainer")
+    @classmethod
+    def _check_precision(cls, trainer: TrainerConfig, info: ValidationInfo) -> TrainerConfig:
+        rules.enforce(rules.precision(trainer.precision, info.data.get("compile", True)))
+        return trainer
+
+    @field_validator("algorithm")
+    @classmethod
+    def _check_lag(cls, algorithm: AlgorithmConfig, info: ValidationInfo) -> AlgorithmConfig:
+        if "rollout" in info.data:
+            rules.enforce(rules.lag(algorithm.max_importance_weight, info.data["rollout"].max_staleness))
+        return algorithm
+
+    @field_validator("cluster")
+    @classmethod
+    def _check_cluster(cls, cluster: ClusterConfig | None, info: ValidationInfo) -> ClusterConfig | None:
+        if cluster is not None:
+            prompts = info.data["rollout"].prompts_per_step if "rollout" in info.data else None
+            rules.enforce(rules.cluster(cluster.address, cluster.generator.replicas, prompts))
+        return cluster
 
     @field_validator("eval")
     @classmethod

@@ -19,37 +19,23 @@ _TOLERANCE = 1e-2
 
 
 @dataclass(frozen=True)
-class AttentionLayer:
-    name: str
-    window: int | None
-    key_heads: int
-    key_width: int
-    value_width: int
-
-
-@dataclass(frozen=True)
 class Architecture:
-    """`layers` is empty for a model that keeps its own attention, and so needs a row for each sequence."""
-
-    layers: tuple[AttentionLayer, ...] = ()
+    attention: str  # the implementation that the model is set to
+    windows: tuple[int | None, ...] = ()  # of its attention layers, if they take ours
 
     @property
     def shares_rows(self) -> bool:
-        return bool(self.layers)
-
-    @property
-    def windows(self) -> set[int | None]:
-        return {layer.window for layer in self.layers}
+        return self.attention == IMPLEMENTATION
 
 
 class _CannotShare(Exception):
     """The message is the reason."""
 
 
-def blocks_of(model: PreTrainedModel) -> list[nn.Module]:
+def blocks_of(model: PreTrainedModel) -> nn.ModuleList:
     """The repeated layers: of the lists of modules, the one with the most parameters."""
     lists = [module for module in model.base_model.modules() if isinstance(module, nn.ModuleList)]
-    return list(max(lists, key=lambda blocks: sum(p.numel() for p in blocks.parameters())))
+    return max(lists, key=lambda blocks: sum(p.numel() for p in blocks.parameters()))
 
 
 def choose_attention(model: PreTrainedModel) -> Architecture:
@@ -68,15 +54,16 @@ def choose_attention(model: PreTrainedModel) -> Architecture:
         if not model._can_set_attn_implementation():
             raise _CannotShare("its attention cannot be replaced")
         model.set_attn_implementation(IMPLEMENTATION)
-        architecture = _probe(model, tokens, alone[-_SPAN:])
-        _check_layers(model, architecture)
+        windows = _probe(model, tokens, alone[-_SPAN:])
+        _check_windows(model, windows)
     except _CannotShare as reason:
         log.warning(
-            f"This {model.config.model_type} model gets one sequence a row, which is slower: {reason}."
+            f"This {model.config.model_type} model gets one sequence a row, whatever trainer.row_tokens is, "
+            f"which is slower: {reason}."
         )
         model.set_attn_implementation(own)
-        return Architecture()
-    return architecture
+        return Architecture(own)
+    return Architecture(IMPLEMENTATION, tuple(sorted(windows, key=lambda window: window or 0)))
 
 
 @torch.no_grad()
@@ -94,20 +81,19 @@ def _check_head(model: PreTrainedModel, tokens: Tensor) -> Tensor:
     return expected
 
 
-def _probe(model: PreTrainedModel, tokens: Tensor, alone: Tensor) -> Architecture:
+def _probe(model: PreTrainedModel, tokens: Tensor, alone: Tensor) -> set[int | None]:
     """Run a packed row. Its second completion must match `alone` and owe nothing to the first."""
     offsets = torch.arange(3 * _SPAN, device=tokens.device)
     span = offsets // _SPAN
     positions = offsets - _SPAN * (span == 2)
     visible = (offsets[:, None] >= offsets) & ((span == 0) | (span[:, None] == span))
-    names = {module: name for name, module in model.named_modules()}
-    layers: list[AttentionLayer] = []
+    windows: dict[nn.Module, int | None] = {}
     embeddings: list[Tensor] = []
 
     def attend(layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
-        layers.append(
-            AttentionLayer(names[layer], scoring.window, key.shape[1], key.shape[3], value.shape[3])
-        )
+        if layer in windows:
+            raise _CannotShare("one of its attention layers runs twice")
+        windows[layer] = scoring.window
         near = positions[:, None] - positions < (scoring.window or len(tokens))
         return masked_attention(query, key, value, visible & near, scoring)
 
@@ -124,18 +110,16 @@ def _probe(model: PreTrainedModel, tokens: Tensor, alone: Tensor) -> Architectur
         raise _CannotShare("some of its layers mix tokens outside attention")
     if not _agree(Projection.of(model).logits(hidden.detach()), alone):
         raise _CannotShare("its results change when positions restart within a row")
-    return Architecture(tuple(layers))
+    return set(windows.values())
 
 
-def _check_layers(model: PreTrainedModel, architecture: Architecture) -> None:
+def _check_windows(model: PreTrainedModel, windows: set[int | None]) -> None:
     """What a short probe cannot see: limits on distance that the model states only in its masks."""
     config = model.config.get_text_config()
     kinds = set(getattr(config, "layer_types", None) or ())
     slides = "sliding_attention" in kinds if kinds else bool(getattr(config, "sliding_window", None))
-    if kinds - {"full_attention", "sliding_attention"} or (slides and architecture.windows == {None}):
+    if kinds - {"full_attention", "sliding_attention"} or (slides and windows == {None}):
         raise _CannotShare("it limits attention in a way that packed rows do not follow")
-    if len({layer.name for layer in architecture.layers}) != len(architecture.layers):
-        raise _CannotShare("one of its attention layers runs twice")
 
 
 def _agree(logits: Tensor, logprobs: Tensor) -> bool:

@@ -1,5 +1,7 @@
 """Which device and number format a recipe gets on this machine."""
 
+from typing import NamedTuple
+
 import psutil
 import torch
 
@@ -16,21 +18,23 @@ def select_device(requested: str) -> torch.device:
     return torch.device("cuda" if requested != "cpu" and torch.cuda.is_available() else "cpu")
 
 
-def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
-    """`auto` is bf16 only where the hardware has it: emulated, it is slower than fp32."""
-    if precision == "auto":
+class Hardware(NamedTuple):
+    device: torch.device
+    capacity_bytes: int
+    bf16: bool  # natively: emulated, it is slower than fp32
+
+    @classmethod
+    def of(cls, device: torch.device) -> "Hardware":
         if device.type == "cuda":
-            native = torch.cuda.is_bf16_supported(including_emulation=False)
-        else:
-            native = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
-        precision = "bf16" if native else "fp32"
-    return torch.bfloat16 if precision == "bf16" else torch.float32
+            memory = torch.cuda.get_device_properties(device).total_memory
+            return cls(device, memory, torch.cuda.is_bf16_supported(including_emulation=False))
+        bf16 = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+        return cls(device, psutil.virtual_memory().total, bf16)
 
-
-def capacity_bytes(device: torch.device) -> int:
-    if device.type == "cuda":
-        return int(torch.cuda.get_device_properties(device).total_memory)
-    return int(psutil.virtual_memory().total)
+    def compute_dtype(self, precision: str) -> torch.dtype:
+        """Around the FP8 matrix products, all else is as with `auto`."""
+        bf16 = precision == "bf16" or (precision != "fp32" and self.bf16)
+        return torch.bfloat16 if bf16 else torch.float32
 
 
 def peak_bytes(device: torch.device) -> int:

@@ -2,20 +2,20 @@
 
 import copy
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from types import MethodType
 from typing import Any
 
 import torch
 import transformers
 from safetensors import SafetensorError
-from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from forge_rl.errors import SetupError
 
 
 def load_model_config(name: str) -> PreTrainedConfig:
-    with _reading(name):
+    with reading(name):
         config: PreTrainedConfig = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder:
         raise SetupError(f"{name} is a {config.model_type} model. Name a causal language model.", key="model")
@@ -25,7 +25,7 @@ def load_model_config(name: str) -> PreTrainedConfig:
 
 
 def load_tokenizer(name: str) -> PreTrainedTokenizerBase:
-    with _reading(name):
+    with reading(name):
         tokenizer: PreTrainedTokenizerBase = transformers.AutoTokenizer.from_pretrained(
             name, trust_remote_code=False
         )
@@ -38,7 +38,7 @@ def load_tokenizer(name: str) -> PreTrainedTokenizerBase:
 def load_model(name: str, device: torch.device) -> PreTrainedModel:
     """The model in fp32. It stays in eval mode for good, which keeps dropout off."""
     loader: Any = transformers.AutoModelForCausalLM
-    with _reading(name):
+    with reading(name):
         model, info = loader.from_pretrained(
             name,
             dtype=torch.float32,
@@ -52,7 +52,6 @@ def load_model(name: str, device: torch.device) -> PreTrainedModel:
             "random. Name a complete checkpoint of a causal language model.",
             key="model",
         )
-    _make_savable(model)
     _bypass_kernel_routing(model)
     loaded: PreTrainedModel = model.to(device).eval()
     return loaded
@@ -69,31 +68,27 @@ def _bypass_kernel_routing(model: PreTrainedModel) -> None:
             module.forward = MethodType(forward.__wrapped__, module)
 
 
-def _make_savable(model: Any) -> None:
-    # Saving would otherwise put the prefix back.
-    model._weight_conversions = [
-        step for step in model._weight_conversions or () if "_orig_mod" not in str(step.source_patterns)
-    ]
-    try:
-        model.generation_config.validate(strict=True)
-    except ValueError:
-        # transformers loads settings that contradict each other, but refuses to save them.
-        ids = {key: getattr(model.generation_config, key) for key in ("bos_token_id", "eos_token_id")}
-        model.generation_config = transformers.GenerationConfig(**ids)
-
-
 def skeleton(config: PreTrainedConfig) -> PreTrainedModel:
-    """The model's names and shapes, without memory behind them."""
+    """The fp32 model's names and shapes, without memory behind them."""
     with torch.device("meta"):
-        model: PreTrainedModel = transformers.AutoModelForCausalLM.from_config(copy.deepcopy(config))
-    return model
+        model: PreTrainedModel = transformers.AutoModelForCausalLM.from_config(
+            copy.deepcopy(config), dtype=torch.float32
+        )
+    _bypass_kernel_routing(model)
+    return model.eval()
+
+
+def load_generation_config(name: str, config: PreTrainedConfig) -> GenerationConfig:
+    try:
+        return GenerationConfig.from_pretrained(name)
+    except OSError:  # the file is optional
+        return GenerationConfig.from_model_config(config)
 
 
 def end_token_ids(name: str, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase) -> frozenset[int]:
     """Every id that ends a completion. Nothing else is taken from the model's generation config."""
     found: list[Any] = [tokenizer.eos_token_id, getattr(config.get_text_config(), "eos_token_id", None)]
-    with suppress(OSError):  # the file is optional
-        found.append(transformers.GenerationConfig.from_pretrained(name).eos_token_id)
+    found.append(load_generation_config(name, config).eos_token_id)
     return frozenset(i for ids in found if ids is not None for i in (ids if isinstance(ids, list) else [ids]))
 
 
@@ -110,7 +105,7 @@ def without_progress_bars() -> Iterator[None]:
 
 
 @contextmanager
-def _reading(name: str) -> Iterator[None]:
+def reading(name: str) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError, SafetensorError) as error:

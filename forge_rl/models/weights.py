@@ -1,13 +1,23 @@
 """The one way out for weights, and second module trees on the same model."""
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Iterator
+from typing import Protocol
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
+from transformers.core_model_loading import revert_weight_conversion
 
-Weights = Iterable[tuple[str, Tensor]]
+Tensors = Iterable[tuple[str, Tensor]]
+
+
+class Weights(Protocol):
+    """A dict of tensors, or a stream of them whose names are known ahead."""
+
+    def keys(self) -> Collection[str]: ...
+
+    def items(self) -> Tensors: ...
 
 
 def export_weights(model: nn.Module) -> dict[str, Tensor]:
@@ -16,6 +26,26 @@ def export_weights(model: nn.Module) -> dict[str, Tensor]:
     for name, tensor in model.state_dict(keep_vars=True).items():
         first_names.setdefault(id(tensor), (name, tensor.detach()))
     return dict(first_names.values())
+
+
+def as_on_disk(skeleton: PreTrainedModel, tensors: Tensors) -> Iterator[tuple[str, Tensor]]:
+    """What files hold and vLLM reads. In memory, transformers fuses some tensors, such as experts."""
+    for name, tensor in tensors:
+        yield from revert_weight_conversion(skeleton, {name: tensor}).items()
+
+
+def in_buckets(tensors: Tensors, limit: int) -> Iterator[dict[str, Tensor]]:
+    """Runs of tensors of at most `limit` bytes. A larger tensor goes alone."""
+    bucket: dict[str, Tensor] = {}
+    size = 0
+    for name, tensor in tensors:
+        if bucket and size + tensor.nbytes > limit:
+            yield bucket
+            bucket, size = {}, 0
+        bucket[name] = tensor
+        size += tensor.nbytes
+    if bucket:
+        yield bucket
 
 
 def sharing_weights(model: PreTrainedModel) -> PreTrainedModel:

@@ -1,6 +1,5 @@
 """Choosing the engine, and the sampling that it is given."""
 
-import importlib.util
 import logging
 from collections.abc import Sequence
 
@@ -10,6 +9,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from forge_rl.compilation import Role
 from forge_rl.config import RolloutConfig
 from forge_rl.errors import SetupError
+from forge_rl.extras import install_command, is_installed, require_extra
 from forge_rl.models.architecture import Architecture
 from forge_rl.models.memory import MemoryPlan
 from forge_rl.rollout.engine import Engine, Sampling
@@ -18,18 +18,19 @@ from forge_rl.rollout.torch_engine import TorchEngine
 
 log = logging.getLogger(__name__)
 
-_INSTALL = 'pip install ".[vllm]" in the forge_rl checkout'
-
 
 def choose_engine(config: RolloutConfig, device: torch.device) -> str:
-    installed = importlib.util.find_spec("vllm") is not None
-    if config.engine == "vllm" and not installed:
-        raise SetupError(f"vLLM is not installed. Run {_INSTALL}, or set it to torch.", key="rollout.engine")
+    if config.engine == "vllm":
+        require_extra("vllm", "vllm", key="rollout.engine")
     if config.engine != "auto":
         return config.engine
-    if device.type == "cuda" and installed:
+    if device.type == "cuda" and is_installed("vllm"):
         return "vllm"
-    reason = f"vLLM is not installed ({_INSTALL})" if device.type == "cuda" else "there is no GPU in use"
+    reason = (
+        f"vLLM is not installed ({install_command('vllm')})"
+        if device.type == "cuda"
+        else "there is no GPU in use"
+    )
     if config.vllm:
         raise SetupError(
             f"These arguments would go unused: rollout.engine is auto, and {reason}. Remove them, or set "
@@ -58,5 +59,7 @@ def embedded_engine(
     model: PreTrainedModel, architecture: Architecture, sampling: Sampling, plan: MemoryPlan, role: Role
 ) -> Engine:
     if architecture.shares_rows:
-        return TorchEngine(model, architecture, sampling, plan, role)
+        return TorchEngine(model, sampling, plan, role)
+    if model.device.type == "cuda":
+        log.warning("The torch engine has no CUDA graph for this model. rollout.engine=vllm may have.")
     return GenerateEngine(model, sampling, plan, role)

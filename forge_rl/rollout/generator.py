@@ -2,9 +2,7 @@
 
 import hashlib
 import itertools
-from collections.abc import Collection, Iterator, Sequence
-
-from torch import Tensor
+from collections.abc import Collection, Mapping, Sequence
 
 from forge_rl.errors import RunError
 from forge_rl.models.weights import Weights
@@ -20,33 +18,34 @@ class Generator:
 
     def submit(self, batch: str, prompts: Sequence[Prompt], samples: int, temperature: float) -> None:
         """Sample with the current weights. The name `batch` seeds the samples, and collects them."""
-        version = self._version
-        if version is None:
-            raise RunError("The generator was asked for samples while it held no known weights.")
-        requests = [
-            Request(prompt.token_ids, tuple(_hash(self._seed, batch, i, n) for n in range(samples)))
-            for i, prompt in enumerate(prompts)
-        ]
-        completions = (self._completion(o, version) for o in self._engine.generate(requests, temperature))
-        self._batches[batch] = [Group(p, tuple(itertools.islice(completions, samples))) for p in prompts]
+        found = self.complete(batch, dict(enumerate(p.token_ids for p in prompts)), samples, temperature)
+        self._batches[batch] = [Group(prompt, found[i]) for i, prompt in enumerate(prompts)]
 
     def collect(self, batch: str) -> list[Group]:
         return self._batches.pop(batch)
 
+    def wait(self) -> None:
+        """In this process, a batch is finished as soon as it is submitted."""
+
+    def complete(
+        self, batch: str, prompts: Mapping[int, tuple[int, ...]], samples: int, temperature: float
+    ) -> dict[int, tuple[Completion, ...]]:
+        """Any part of a batch, by place in it. How a batch is divided does not change its seeds."""
+        version = self._version
+        if version is None:
+            raise RunError("The generator was asked for samples while it held no known weights.")
+        requests = [
+            Request(prompt, tuple(_hash(self._seed, batch, i, n) for n in range(samples)))
+            for i, prompt in prompts.items()
+        ]
+        completions = (self._completion(o, version) for o in self._engine.generate(requests, temperature))
+        return {i: tuple(itertools.islice(completions, samples)) for i in prompts}
+
     def load_weights(self, weights: Weights, version: int) -> None:
         self._version = None
-        missing = set(self._weight_names)
-
-        def counted() -> Iterator[tuple[str, Tensor]]:
-            for name, tensor in weights:
-                if name not in missing:
-                    raise RunError(f"The generator was sent {name} twice, or has no such weight.")
-                missing.remove(name)
-                yield name, tensor
-
-        self._engine.load_weights(counted())
-        if missing:
-            raise RunError(f"A weight update lacked {len(missing)} of the tensors, such as {min(missing)}.")
+        if odd := set(self._weight_names) ^ set(weights.keys()):
+            raise RunError(f"A weight update lacks or adds {len(odd)} tensors, such as {min(odd)}.")
+        self._engine.load_weights(weights)
         self._version = version
 
     def sleep(self) -> None:

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from forge_rl.models.architecture import Architecture
 from forge_rl.models.attention import Attend, Scoring, masked_attention
 
 # Keys and values [key heads, T, D] of one prompt: k, v of the first layer, then of the second, and so on.
@@ -22,16 +21,15 @@ class KVCache:
     transformers' caches do, would cost a graph for every layer.
     """
 
-    def __init__(self, model: PreTrainedModel, architecture: Architecture, slots: int, length: int) -> None:
-        self._windows = sorted(architecture.windows, key=lambda window: window or 0)
+    def __init__(self, model: PreTrainedModel, slots: int, length: int) -> None:
         self._offsets = torch.arange(length, device=model.device)
         self._slots = torch.arange(slots, device=model.device)
-        self._tensors: list[Tensor] = []
-        for layer in architecture.layers:
-            for name, width in (("slot_keys", layer.key_width), ("slot_values", layer.value_width)):
-                shape = (slots, layer.key_heads, length, width)
-                self._tensors.append(torch.zeros(shape, dtype=model.dtype, device=model.device))
-                model.get_submodule(layer.name).register_buffer(name, self._tensors[-1], persistent=False)
+        seen = _run_prompts(model, [[0]])
+        self._windows = list(dict.fromkeys(seen.windows.values()))
+        self._tensors = [t.new_zeros(slots, t.shape[1], length, t.shape[3]) for t in seen.tensors]
+        for layer, keys, values in zip(seen.windows, self._tensors[::2], self._tensors[1::2], strict=True):
+            layer.register_buffer("slot_keys", keys, persistent=False)
+            layer.register_buffer("slot_values", values, persistent=False)
 
     def write(self, slots: Sequence[int], prompt: PromptKV) -> None:
         index = torch.tensor(slots, device=self._slots.device)
@@ -64,11 +62,13 @@ class _Decode:
 @dataclass
 class _Prefill:
     tensors: list[Tensor] = field(default_factory=list)
+    windows: dict[nn.Module, int | None] = field(default_factory=dict)
 
     def __call__(
         self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring
     ) -> Tensor:
         self.tensors += [key, value]
+        self.windows[layer] = scoring.window
         mask = None
         if scoring.window is not None and scoring.window < key.shape[2]:
             offsets = torch.arange(key.shape[2], device=key.device)
@@ -77,12 +77,18 @@ class _Prefill:
 
 
 def prefill(model: PreTrainedModel, prompts: Sequence[Sequence[int]]) -> list[PromptKV]:
-    """Run the prompts as one batch. Padding comes after each, where causal attention never looks."""
+    tensors = _run_prompts(model, prompts).tensors
+    return [[tensor[i, :, : len(prompt)] for tensor in tensors] for i, prompt in enumerate(prompts)]
+
+
+@torch.no_grad()
+def _run_prompts(model: PreTrainedModel, prompts: Sequence[Sequence[int]]) -> _Prefill:
+    """As one batch. Padding comes after each prompt, where causal attention never looks."""
     longest = max(map(len, prompts))
     tokens = torch.tensor([[*p, *[0] * (longest - len(p))] for p in prompts], device=model.device)
     attend = _Prefill()
     model.base_model(input_ids=tokens, use_cache=False, attend=attend)
-    return [[tensor[i, :, : len(prompt)] for tensor in attend.tensors] for i, prompt in enumerate(prompts)]
+    return attend
 
 
 def _causal(positions: Tensor, offsets: Tensor, window: int | None) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from forge_rl.compilation import Role
-from forge_rl.models.architecture import Architecture, blocks_of
+from forge_rl.models.architecture import blocks_of
 from forge_rl.models.logits import Projection
 from forge_rl.models.memory import MemoryPlan
 from forge_rl.models.weights import Weights, export_weights, sharing_weights
@@ -26,7 +26,7 @@ class Embedded:
 
     def load_weights(self, weights: Weights) -> None:
         own = export_weights(self._model)
-        for name, tensor in weights:
+        for name, tensor in weights.items():
             if own[name].data_ptr() != tensor.data_ptr():
                 own[name].copy_(tensor)
 
@@ -49,7 +49,6 @@ class TorchEngine(Embedded):
     def __init__(
         self,
         model: PreTrainedModel,
-        architecture: Architecture,
         sampling: Sampling,
         plan: MemoryPlan,
         role: Role,
@@ -58,12 +57,12 @@ class TorchEngine(Embedded):
         self._sampling, self._slots, self._prefill_tokens = sampling, plan.sequences, plan.row_tokens
         # Prompts come in every shape, so they run eager, on `model`. Decoding has one shape.
         self._decoder = sharing_weights(model)
-        self._cache = KVCache(self._decoder, architecture, plan.sequences, plan.sequence_tokens)
+        self._cache = KVCache(self._decoder, plan.sequences, plan.sequence_tokens)
         self._inputs = torch.zeros(2, plan.sequences, dtype=torch.long, device=model.device)
         self._uniforms = torch.zeros(plan.sequences, device=model.device)
         self._temperature = torch.ones((), device=model.device)
         role.name_engine("torch")
-        role.modules(blocks_of(self._decoder), "decode blocks")
+        role.modules(list(blocks_of(self._decoder)), "decode blocks")
         self._next_tokens = role.function(_next_tokens, "sampler")
         with role.warm_up(), torch.no_grad():
             self._decode()

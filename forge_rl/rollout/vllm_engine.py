@@ -6,16 +6,15 @@ import inspect
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import asdict
 from typing import Any
 
 import torch
-from torch import Tensor
-from transformers import PreTrainedModel
-from transformers.core_model_loading import revert_weight_conversion
 
 from forge_rl.compilation import Role
 from forge_rl.errors import RunError, SetupError
-from forge_rl.models.memory import MemoryPlan, whole_blocks
+from forge_rl.models.memory import MemoryPlan
+from forge_rl.models.transfer import Incoming
 from forge_rl.models.weights import Weights
 from forge_rl.rollout.engine import Output, Request, Sampling
 
@@ -26,9 +25,9 @@ _ENVIRONMENT = {
     "VLLM_HOST_IP": "127.0.0.1",
     "VLLM_LOGGING_LEVEL": "ERROR",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-    "GLOO_SOCKET_IFNAME": "lo",
-    "NCCL_SOCKET_IFNAME": "lo",
 }
+# A replica on a cluster receives its weights over the network, so it cannot be confined like this.
+_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 
 
 class VllmEngine:
@@ -37,7 +36,6 @@ class VllmEngine:
     def __init__(
         self,
         model: str,
-        skeleton: PreTrainedModel,
         sampling: Sampling,
         extra_arguments: Mapping[str, Any],
         *,
@@ -45,16 +43,26 @@ class VllmEngine:
         device: torch.device,
         dtype: torch.dtype,
         role: Role,
+        own_devices: int = 0,
     ) -> None:
-        self._skeleton, self._sampling, self._device = skeleton, sampling, device
-        self._asleep = False
+        """With `own_devices` it splits the model over that many. With none, it shares the trainer's."""
+        self._sampling = sampling
+        self._sleeps, self._asleep = device.type == "cuda" and not own_devices, False
         role.name_engine("vllm")
         with role.warm_up(), _keeping_torch_settings():
-            os.environ.update(_ENVIRONMENT | dict(os.environ) | _IN_PROCESS)
+            os.environ.update(
+                _ENVIRONMENT | ({} if own_devices else _LOOPBACK) | dict(os.environ) | _IN_PROCESS
+            )
             import vllm
 
             _check_names(extra_arguments)
-            arguments = _arguments(model, plan, device, dtype, extra_arguments) | role.vllm_arguments()
+            arguments = _arguments(model, plan, dtype, extra_arguments) | role.vllm_arguments()
+            arguments |= {
+                "enable_sleep_mode": self._sleeps,
+                "tensor_parallel_size": max(own_devices, 1),
+                # Inside a Ray actor, vLLM would otherwise ask Ray for the devices a second time.
+                "distributed_executor_backend": "mp" if own_devices > 1 else "uni",
+            }
             try:
                 self._llm = vllm.LLM(**arguments)
             except (ValueError, NotImplementedError) as error:
@@ -63,8 +71,8 @@ class VllmEngine:
                     key="rollout.vllm" if extra_arguments else "rollout.engine",
                 ) from error
             try:
-                (observed,) = self._llm.collective_rpc("observe_compilation")
-                role.observe_vllm(observed["kernels"], observed["cuda_graphs"], device)
+                for observed in self._llm.collective_rpc("observe_compilation"):
+                    role.observe_vllm(observed["kernels"], observed["cuda_graphs"], device)
             except SetupError:
                 self.close()
                 raise
@@ -97,7 +105,11 @@ class VllmEngine:
         if self._asleep:
             torch.cuda.empty_cache()
             self._llm.wake_up(tags=["weights"])
-        self._llm.collective_rpc("load_policy", args=(self._in_checkpoint_format(weights),))
+        if isinstance(weights, Incoming):
+            # Its workers may be other processes, so each receives the stream itself.
+            self._llm.collective_rpc("receive_policy", args=(asdict(weights),))
+        else:
+            self._llm.collective_rpc("load_policy", args=(weights,))
         if self._asleep and not self._llm.wake_up(tags=["kv_cache"]):
             raise RunError("vLLM did not wake up fully. Set rollout.engine=torch.")
         self._asleep = False
@@ -105,7 +117,7 @@ class VllmEngine:
             raise RunError("vLLM kept prompts that were computed with old weights. Set rollout.engine=torch.")
 
     def sleep(self) -> None:
-        if self._device.type == "cuda" and not self._asleep:
+        if self._sleeps and not self._asleep:
             self._llm.sleep(level=2)  # drops the weights too: new ones are coming anyway
             self._asleep = True
 
@@ -113,15 +125,8 @@ class VllmEngine:
         self._llm.llm_engine.engine_core.shutdown()
         gc.unfreeze()
 
-    def _in_checkpoint_format(self, weights: Weights) -> Iterator[tuple[str, Tensor]]:
-        """vLLM reads tensors as they are on disk. transformers fuses some in memory, such as experts."""
-        for name, tensor in weights:
-            yield from revert_weight_conversion(self._skeleton, {name: tensor}).items()
 
-
-def _arguments(
-    model: str, plan: MemoryPlan, device: torch.device, dtype: torch.dtype, extra: Mapping[str, Any]
-) -> dict[str, Any]:
+def _arguments(model: str, plan: MemoryPlan, dtype: torch.dtype, extra: Mapping[str, Any]) -> dict[str, Any]:
     from vllm import EngineArgs
 
     arguments: dict[str, Any] = {
@@ -129,20 +134,16 @@ def _arguments(
         "dtype": str(dtype).removeprefix("torch."),
         "load_format": "dummy",
         "max_model_len": plan.sequence_tokens,
+        # Most sequences end early. vLLM's own default can exceed what a small cache allows a hybrid model.
+        "max_num_seqs": min(4 * plan.sequences, 1024),
         "logprobs_mode": "processed_logprobs",  # after temperature and top-p
         "generation_config": "vllm",  # not the model's own sampling defaults
         "enable_prefix_caching": True,
-        "enable_sleep_mode": device.type == "cuda",
         "worker_extension_cls": "forge_rl.rollout.vllm_worker.WorkerExtension",
     }
     # A size in bytes would silently overrule the user's fraction.
     if "gpu_memory_utilization" not in extra:
-        # The cache is made of whole blocks, and vLLM keeps one for itself.
-        per_token = plan.kv_cache_bytes // (plan.sequences * plan.sequence_tokens)
-        spare = per_token * (whole_blocks(plan.sequence_tokens) - plan.sequence_tokens)
-        arguments["kv_cache_memory_bytes"] = (
-            plan.kv_cache_bytes + plan.sequences * spare + per_token * whole_blocks(1)
-        )
+        arguments["kv_cache_memory_bytes"] = plan.kv_cache_bytes
         arguments["gpu_memory_utilization"] = plan.engine_bytes / plan.capacity_bytes
     if "enable_extensible_kv_cache" in inspect.signature(EngineArgs).parameters:
         arguments["enable_extensible_kv_cache"] = False  # it would cap the trainer's memory too

@@ -1,8 +1,11 @@
 """Methods that vLLM mixes into its worker. They run where the model is."""
 
+import logging
 from typing import Any
 
-from forge_rl.models.weights import Weights
+from forge_rl.models.loading import load_model_config, skeleton
+from forge_rl.models.transfer import Incoming
+from forge_rl.models.weights import Weights, as_on_disk
 
 
 class WorkerExtension:
@@ -10,10 +13,16 @@ class WorkerExtension:
         """Reload in place, so that captured graphs stay valid."""
         from vllm.config import set_current_vllm_config
 
+        if not hasattr(self, "policy_skeleton"):
+            self.policy_skeleton = skeleton(load_model_config(self.model_config.model))
+            _show_unloaded_weights()
         with set_current_vllm_config(self.vllm_config):
-            self.reload_weights(weights_iterator=weights)
+            self.reload_weights(weights_iterator=as_on_disk(self.policy_skeleton, weights.items()))
             if self.device.type == "cpu":
                 _repack(self.get_model())
+
+    def receive_policy(self: Any, incoming: dict[str, Any]) -> None:
+        self.load_policy(Incoming(**incoming | {"receiver": self.rank}))
 
     def observe_compilation(self: Any) -> dict[str, Any]:
         """The front end's copy of the settings misses what the worker turned off."""
@@ -44,3 +53,10 @@ def _repack(model: Any) -> None:
             module.quant_method.process_weights_after_loading(module)
         elif kernel := getattr(method, "moe_kernel", None):
             kernel.fused_experts.process_weights_after_loading(module)
+
+
+def _show_unloaded_weights() -> None:
+    """vLLM only warns of a weight that a reload left as it was, and we keep its warnings quiet."""
+    logger = logging.getLogger("vllm.model_executor.model_loader.reload.inplace")
+    logger.setLevel(logging.WARNING)
+    logger.parent = logging.getLogger(__name__)

@@ -47,7 +47,7 @@ class Checkpoints:
     def _checkpoint(self, step: int) -> None:
         def write(folder: Path) -> None:
             self._save_model(folder)
-            self._save_optimizer(folder / "optimizer.safetensors")
+            self._save_optimizer(folder)
             # Data order, seeds and the learning rate are functions of the recipe and the step.
             (folder / "state.json").write_text(json.dumps({"format": FORMAT_VERSION, "step": step}) + "\n")
 

@@ -10,20 +10,8 @@ from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex
 
 from forge_rl.compilation import Role
 from forge_rl.models.attention import Attend, Scoring, masked_attention
-from forge_rl.training.packing import PROMPT, Row
-
-
-def visibility(
-    positions: Tensor, tree: Tensor, branch: Tensor, window: int | None
-) -> Callable[[Any, Any, Tensor, Tensor], Tensor]:
-    """The rule, as a function of row offsets. Both back ends build their masks from it."""
-
-    def visible(_batch: Any, _head: Any, query: Tensor, key: Tensor) -> Tensor:
-        ancestor = (tree[query] == tree[key]) & ((branch[key] == PROMPT) | (branch[key] == branch[query]))
-        seen = ancestor & (key <= query)
-        return seen if window is None else seen & (positions[query] < positions[key] + window)
-
-    return visible
+from forge_rl.training.packing import Row, visibility
+from forge_rl.training.sparse_attention import sparse_attention
 
 
 @dataclass
@@ -38,12 +26,12 @@ class _Masked:
 
 
 class RowAttention:
-    """FlexAttention on a GPU, which skips unseen blocks. On a CPU, with no backward, a dense mask."""
+    """FlexAttention on a GPU. On a CPU it has no backward, so there it is `sparse_attention`."""
 
     def __init__(self, windows: Collection[int | None], role: Role, flex: bool) -> None:
-        self._windows = sorted(windows, key=lambda window: window or 0)
-        self._mask: Callable[[Tensor, Tensor, Tensor, int | None], Any] = _dense_mask
-        self._kernel: Callable[[Tensor, Tensor, Tensor, Any, Scoring], Tensor] = masked_attention
+        self._windows = windows
+        self._mask: Callable[[Tensor, Tensor, Tensor, int | None], Any] = _places
+        self._kernel: Callable[[Tensor, Tensor, Tensor, Any, Scoring], Tensor] = _sparse
         if flex:
             # Uncompiled, both of these build a tokens x tokens tensor.
             self._mask = role.kernel(_block_mask, "attention mask")
@@ -54,9 +42,18 @@ class RowAttention:
         return _Masked(self._kernel, masks)
 
 
-def _dense_mask(positions: Tensor, tree: Tensor, branch: Tensor, window: int | None) -> Tensor:
-    offsets = torch.arange(len(tree), device=tree.device)
-    return visibility(positions, tree, branch, window)(None, None, offsets[:, None], offsets)
+def _places(positions: Tensor, tree: Tensor, branch: Tensor, _window: int | None) -> Tensor:
+    return torch.stack([positions, tree, branch])
+
+
+def _sparse(query: Tensor, key: Tensor, value: Tensor, places: Tensor, scoring: Scoring) -> Tensor:
+    if scoring.softcap is None and value.shape == key.shape:
+        output: Tensor = sparse_attention(query, key, value, places, scoring.window, scoring.scale)[0]
+        return output
+    # The flash kernel has no soft cap, and one size of head.
+    offsets = torch.arange(query.shape[2])
+    mask = visibility(places[0], places[1], places[2], scoring.window)(None, None, offsets[:, None], offsets)
+    return masked_attention(query, key, value, mask, scoring)
 
 
 def _block_mask(positions: Tensor, tree: Tensor, branch: Tensor, window: int | None) -> BlockMask:

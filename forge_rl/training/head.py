@@ -49,7 +49,7 @@ class _Chunked(torch.autograd.Function):
         ctx.head, ctx.shape = head, shape
         ctx.save_for_backward(hidden, targets, normaliser, weight, bias)
         ctx.mark_non_differentiable(entropy)
-        return logprobs, entropy
+        return logprobs.clone(), entropy  # FSDP warns of a view
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:

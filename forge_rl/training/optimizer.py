@@ -1,15 +1,15 @@
 """AdamW on fp32 master weights, behind a model that may compute in bf16."""
 
 import math
+from collections import defaultdict
 from functools import partial
-from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from forge_rl.config import TrainerConfig
 from forge_rl.errors import RunError
+from forge_rl.training.layout import whole
 
 
 def learning_rate(config: TrainerConfig, step: int, steps: int) -> float:
@@ -36,18 +36,29 @@ class Optimizer:
                 self.master[name] = nn.Parameter(parameter.data)
                 parameter.data = parameter.data.to(dtype)
                 parameter.register_post_accumulate_grad_hook(partial(_move_gradient, self.master[name]))
-        self._adamw = torch.optim.AdamW(self.master.values(), weight_decay=config.weight_decay, fused=True)
+        # One operation cannot span device meshes, and tensor parallelism leaves parameters on two.
+        meshes = defaultdict(list)
+        for parameter in self.master.values():
+            meshes[getattr(parameter, "device_mesh", None)].append(parameter)
+        groups = [{"params": parameters} for parameters in meshes.values()]
+        self._adamw = torch.optim.AdamW(groups, weight_decay=config.weight_decay, fused=True)
 
     @torch.no_grad()
     def step(self, lr: float) -> float:
         """Clip, update and drop the gradients. Returns their norm before clipping."""
-        norm = nn.utils.clip_grad_norm_(self.master.values(), self._max_grad_norm).item()
+        groups = self._adamw.param_groups
+        gradients = [[p.grad for p in group["params"] if p.grad is not None] for group in groups]
+        total = torch.stack([whole(nn.utils.get_total_norm(each)) for each in gradients]).norm()
+        norm: float = total.item()
         if not math.isfinite(norm):
             raise RunError(
                 "The gradient is not finite, so no update was made. Lower trainer.lr, or set "
                 "trainer.precision=fp32."
             )
-        self._adamw.param_groups[0]["lr"] = lr
+        for group in groups:
+            group["lr"] = lr
+            if norm > self._max_grad_norm:
+                nn.utils.clip_grads_with_norm_(group["params"], self._max_grad_norm, total)
         self._adamw.step()
         self.zero_grad()
         for name, parameter in self._compute.items():
@@ -59,14 +70,13 @@ class Optimizer:
     def zero_grad(self) -> None:
         self._adamw.zero_grad()
 
-    def save(self, file: Path) -> None:
+    def state(self) -> dict[str, Tensor]:
         """Adam's moments and counts, as `<parameter>.<kind>`."""
-        state = {
+        return {
             f"{name}.{kind}": tensor
             for name, parameter in self.master.items()
             for kind, tensor in self._adamw.state.get(parameter, {}).items()
         }
-        save_file(state, file)
 
 
 def _move_gradient(master: nn.Parameter, parameter: Tensor) -> None:

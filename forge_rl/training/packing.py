@@ -7,9 +7,9 @@ first token is predicted from its last position. A completion's last token predi
 no room.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -40,17 +40,41 @@ class Row(NamedTuple):
         return Row(*(tensor.to(device, non_blocking=True) for tensor in self))
 
 
+def visibility(
+    positions: Tensor, tree: Tensor, branch: Tensor, window: int | None
+) -> Callable[[Any, Any, Tensor, Tensor], Tensor]:
+    """Who sees whom, as a function of row offsets. Every kernel builds its mask from it."""
+
+    def visible(_batch: Any, _head: Any, query: Tensor, key: Tensor) -> Tensor:
+        ancestor = (tree[query] == tree[key]) & ((branch[key] == PROMPT) | (branch[key] == branch[query]))
+        seen = ancestor & (key <= query)
+        return seen if window is None else seen & (positions[query] < positions[key] + window)
+
+    return visible
+
+
 @dataclass
 class _Bin:
     free: int
     trees: list[Tree] = field(default_factory=list)
 
 
-def pack(trees: Sequence[Tree], row_tokens: int, share_rows: bool = True) -> list[Row]:
-    """First fit, largest first. A group that no row has room for is split, with its prompt repeated."""
-    if not share_rows:
-        alone = [Tree(tree.prompt, {i: c}) for tree in trees for i, c in tree.branches.items()]
-        return [_lay_out([tree], row_tokens) for tree in alone]
+def pack(
+    trees: Sequence[Tree], row_tokens: int, share_rows: bool = True, rank: int = 0, ranks: int = 1
+) -> list[Row | None]:
+    """One rank's rows. Every rank gets equally many, as they run in lock-step; None makes up the number."""
+    if share_rows:
+        rows = _first_fit(trees, row_tokens)
+    else:
+        rows = [[Tree(tree.prompt, {i: c})] for tree in trees for i, c in tree.branches.items()]
+    # Ranks wait for each other at every row, so rows of like cost go side by side.
+    rows.sort(key=lambda row: sum(map(_size, row)), reverse=True)
+    turns = [rows[start : start + ranks] for start in range(0, len(rows), ranks)]
+    return [_lay_out(turn[rank], row_tokens) if rank < len(turn) else None for turn in turns]
+
+
+def _first_fit(trees: Sequence[Tree], row_tokens: int) -> list[list[Tree]]:
+    """Largest first. A group that no row has room for is split, with its prompt repeated."""
     bins: list[_Bin] = []
     for tree in sorted(trees, key=_size, reverse=True):
         left = dict(sorted(tree.branches.items(), key=lambda item: -_room(item[1])))
@@ -61,7 +85,7 @@ def pack(trees: Sequence[Tree], row_tokens: int, share_rows: bool = True) -> lis
             _fill(bins[-1], tree.prompt, left)
             if not bins[-1].trees:
                 raise ValueError(f"A sequence is longer than a row of {row_tokens} tokens")
-    return [_lay_out(bin_.trees, row_tokens) for bin_ in bins]
+    return [bin_.trees for bin_ in bins]
 
 
 def _room(completion: Completion) -> int:

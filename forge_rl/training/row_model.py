@@ -12,7 +12,9 @@ from forge_rl.models.architecture import Architecture, blocks_of
 from forge_rl.models.logits import Projection
 from forge_rl.models.memory import MemoryPlan
 from forge_rl.training.attention import RowAttention
+from forge_rl.training.fp8 import convert_to_fp8
 from forge_rl.training.head import LogprobHead
+from forge_rl.training.layout import Layout
 from forge_rl.training.packing import Row
 
 
@@ -34,19 +36,33 @@ class RowModel(nn.Module):
 
 
 def wrap(
-    model: PreTrainedModel, architecture: Architecture, plan: MemoryPlan, temperature: float, role: Role
+    model: PreTrainedModel,
+    architecture: Architecture,
+    plan: MemoryPlan,
+    temperature: float,
+    role: Role,
+    layout: Layout,
+    fp8: bool = False,
 ) -> RowModel:
-    """Activation checkpointing first and compilation last, so that the compiler sees the recomputation."""
+    """The one order: FP8, tensor parallelism, activation checkpointing, FSDP, and compilation last.
+
+    Each step must see the layers that the one before has made. FSDP works through hooks around a block's
+    `forward`, and only `forward` is compiled, so its collectives stay outside the graphs.
+    """
     trainable = any(parameter.requires_grad for parameter in model.parameters())
-    blocks = blocks_of(model)
+    blocks, attention = list(blocks_of(model)), None
+    if architecture.shares_rows:
+        attention = RowAttention(architecture.windows, role, flex=layout.device.type == "cuda")
+    root = RowModel(model, attention, LogprobHead(plan.head_chunk, temperature, role, trainable))
+    if fp8:
+        convert_to_fp8(blocks, layout.device)
+    layout.split(model)
     if trainable and plan.activation_checkpointing:
         for block in blocks:
             block.forward = MethodType(_checkpointed_forward, block)
-    role.modules(blocks, "blocks")
-    attention = None
-    if architecture.shares_rows:
-        attention = RowAttention(architecture.windows, role, flex=model.device.type == "cuda")
-    return RowModel(model, attention, LogprobHead(plan.head_chunk, temperature, role, trainable))
+    layout.shard(root, blocks)
+    role.modules(blocks, "FP8 blocks" if fp8 else "blocks")
+    return root
 
 
 def _checkpointed_forward(block: nn.Module, *args: Any, **kwargs: Any) -> Any:

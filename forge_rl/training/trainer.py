@@ -1,9 +1,7 @@
 """One training step: pack the groups into rows, and make the updates."""
 
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from statistics import fmean
 
 import torch
@@ -15,8 +13,9 @@ from forge_rl.compilation import Compiler
 from forge_rl.config import AlgorithmConfig, TrainerConfig
 from forge_rl.models.architecture import Architecture
 from forge_rl.models.memory import MemoryPlan
-from forge_rl.models.weights import Weights, export_weights, frozen_copy
+from forge_rl.models.weights import Tensors, export_weights, frozen_copy
 from forge_rl.records import Completion, Group, Metrics
+from forge_rl.training.layout import Layout, whole
 from forge_rl.training.optimizer import Optimizer, learning_rate
 from forge_rl.training.packing import Row, Tree, pack
 from forge_rl.training.row_model import RowModel, wrap
@@ -42,21 +41,27 @@ class Trainer:
         algorithm: AlgorithmConfig,
         *,
         plan: MemoryPlan,
-        dtype: torch.dtype,
+        layout: Layout,
         temperature: float,
         steps: int,
         compiler: Compiler,
     ) -> None:
         self._config, self._algorithm, self._steps = config, algorithm, steps
-        self._model, self._row_tokens, self._share_rows = model, plan.row_tokens, architecture.shares_rows
+        self._model, self._layout = model, layout
+        self._share_rows = architecture.shares_rows
+        self._row_tokens = plan.row_tokens if self._share_rows else plan.sequence_tokens
         self._several_updates = config.minibatches * config.epochs > 1
-        frozen = frozen_copy(model, dtype) if algorithm.kl_coef > 0 else None
-        self.optimizer = Optimizer(model, config, dtype)
-        blank = Tree((0,), {0: Completion((0,), (0.0,), (True,), "", False, 0)})
-        (row,) = self._pack([blank])
+        frozen = frozen_copy(model, layout.dtype) if algorithm.kl_coef > 0 else None
+        (row,) = pack([Tree((0,), {0: Completion((0,), (0.0,), (True,), "", False, 0)})], self._row_tokens)
+        assert row is not None
+        self._blank = row = row.to(layout.device)
+        # The reference is in FP8 too, or the KL term would measure the rounding.
+        fp8 = config.precision == "fp8"
 
         role = compiler.role("trainer")
-        self.policy = wrap(model, architecture, plan, temperature, role)
+        self.policy = wrap(model, architecture, plan, temperature, role, layout, fp8)
+        layout.load(model)
+        self.optimizer = Optimizer(model, config, layout.parameter_dtype)
         with role.warm_up():
             self.policy(row)[0].sum().backward()
             self.optimizer.zero_grad()
@@ -66,26 +71,27 @@ class Trainer:
         self.reference = None
         if frozen is not None:
             role = compiler.role("reference")
-            self.reference = wrap(frozen, architecture, plan, temperature, role)
+            self.reference = wrap(frozen, architecture, plan, temperature, role, layout, fp8)
+            layout.load(frozen)
             with role.warm_up():
                 _logprobs(self.reference, row)
 
     def step(self, groups: Sequence[Group], step: int) -> Metrics:
         lr, count = learning_rate(self._config, step, self._steps), self._config.minibatches
         minibatches = [self.prepare(groups[i::count]) for i in range(count)]
-        per_token: dict[str, list[Tensor]] = defaultdict(list)
-        losses, norms = [], []
+        totals, norms = torch.zeros(5, device=self._layout.device), []
         for minibatch in filter(None, minibatches * self._config.epochs):
-            loss, observed = self.backward(minibatch)
-            losses.append(loss)
-            for name, values in observed.items():
-                per_token[name] += values
+            totals += self.backward(minibatch)
             norms.append(self.optimizer.step(lr))
-        means = {name: torch.cat(values).mean().item() for name, values in per_token.items()}
-        return {"loss": fmean(losses or [0]), "grad_norm": fmean(norms or [0]), "lr": lr} | means
+        if not norms:
+            return {"loss": 0.0, "grad_norm": 0.0, "lr": lr}
+        loss, tokens, entropy, gap, kl = self._layout.sum(totals).tolist()
+        metrics = {"loss": loss / len(norms), "grad_norm": fmean(norms), "lr": lr}
+        metrics |= {"entropy": entropy / tokens, "rollout/logprob_gap": gap / tokens}
+        return metrics if self.reference is None else metrics | {"kl": kl / tokens}
 
     def prepare(self, groups: Sequence[Group]) -> list[RowBatch]:
-        """The rows of one update. No row comes back when no token has anything to learn from."""
+        """This rank's rows of one update. No row comes back when no token has anything to learn from."""
         trees, advantages, lengths = [], list[float](), []
         for group in groups:
             branches = {}
@@ -100,27 +106,32 @@ class Trainer:
             # Without a KL term these have no gradient. They stay in the divisor, and if all are alike one
             # is still computed, so that the sampler is checked on every step.
             trees = [tree for tree in trees if any(advantages[i] for i in tree.branches)] or trees[:1]
-        advantage_of = torch.tensor(advantages, device=self._model.device)
-        share_of = 1 / (len(lengths) * torch.tensor(lengths, device=self._model.device))
-        return [
-            RowBatch(
-                row,
-                advantage_of[row.samples],
-                share_of[row.samples],
-                reference_logprobs=None if self.reference is None else _logprobs(self.reference, row),
-                old_logprobs=_logprobs(self.policy, row) if self._several_updates else None,
+        device = self._layout.device
+        advantage_of = torch.tensor(advantages, device=device)
+        share_of = 1 / (len(lengths) * torch.tensor(lengths, device=device))
+        batches = []
+        for packed in pack(trees, self._row_tokens, self._share_rows, self._layout.rank, self._layout.ranks):
+            row = self._blank if packed is None else packed.to(device)
+            batches.append(
+                RowBatch(
+                    row,
+                    advantage_of[row.samples],
+                    share_of[row.samples] * (packed is not None),
+                    reference_logprobs=None if self.reference is None else _logprobs(self.reference, row),
+                    old_logprobs=_logprobs(self.policy, row) if self._several_updates else None,
+                )
             )
-            for row in self._pack(trees)
-        ]
+        return batches
 
-    def backward(self, minibatch: Sequence[RowBatch]) -> tuple[float, dict[str, list[Tensor]]]:
-        """Add up the gradient of one update. Returns its loss, and metrics by token."""
-        losses = []
-        per_token: dict[str, list[Tensor]] = defaultdict(list)
+    def backward(self, minibatch: Sequence[RowBatch]) -> Tensor:
+        """Add up the gradient of one update. Returns this rank's sums: loss, tokens, entropy, gap, KL."""
+        sums = []
         for batch in minibatch:
+            self._layout.before_row(self.policy, last=batch is minibatch[-1])
             logprobs, entropy = self.policy(batch.row)
+            now = logprobs.detach()
             # Until the first update, the policy is the old policy: no forward of its own is needed.
-            old_logprobs = logprobs.detach() if batch.old_logprobs is None else batch.old_logprobs
+            old_logprobs = now if batch.old_logprobs is None else batch.old_logprobs
             token_losses = grpo_loss(
                 self._algorithm,
                 logprobs=logprobs,
@@ -129,29 +140,29 @@ class Trainer:
                 reference_logprobs=batch.reference_logprobs,
                 advantages=batch.advantages,
             )
-            loss = (token_losses * batch.shares).sum()
-            loss.backward()
-            losses.append(loss.detach())
-            per_token["entropy"].append(entropy)
-            per_token["rollout/logprob_gap"].append((old_logprobs - batch.row.sampler_logprobs).abs())
-            if batch.reference_logprobs is not None:
-                per_token["kl"].append(kl_estimate(logprobs.detach(), batch.reference_logprobs))
-        return torch.stack(losses).sum().item(), per_token
+            losses = token_losses * batch.shares
+            losses.sum().backward()
+            gap = (old_logprobs - batch.row.sampler_logprobs).abs()
+            kl = kl_estimate(now, now if batch.reference_logprobs is None else batch.reference_logprobs)
+            by_token = torch.stack([losses.detach(), torch.ones_like(now), entropy, gap, kl])
+            sums.append((by_token * (batch.shares > 0)).sum(1))
+        self._layout.after_rows(self._model)
+        return torch.stack(sums).sum(0)
 
-    def weights(self) -> Weights:
-        """The weights that the policy computes with, for a generator."""
-        return export_weights(self._model).items()
+    def weights(self) -> dict[str, Tensor]:
+        """The policy's own tensors, for a generator. On a cluster they are shards."""
+        return export_weights(self._model)
 
-    def save_model(self, folder: Path) -> None:
-        """The master weights: rounding to bf16 would undo much of what small updates have learned."""
-        master = {name: parameter.detach() for name, parameter in self.optimizer.master.items()}
-        self._model.save_pretrained(folder, state_dict=export_weights(self._model) | master)
-        # save_pretrained has recorded the dtype of the computation, which loading would round to.
-        self._model.config.dtype = torch.float32
-        self._model.config.save_pretrained(folder)
+    def master_weights(self) -> Tensors:
+        """For saving: rounding to bf16 would undo much of what small updates have learned."""
+        return _one_by_one(self.weights() | self.optimizer.master)
 
-    def _pack(self, trees: Sequence[Tree]) -> list[Row]:
-        return [row.to(self._model.device) for row in pack(trees, self._row_tokens, self._share_rows)]
+    def optimizer_state(self) -> Tensors:
+        return _one_by_one(self.optimizer.state())
+
+
+def _one_by_one(tensors: Mapping[str, Tensor]) -> Tensors:
+    return ((name, whole(tensor.detach())) for name, tensor in tensors.items())
 
 
 @torch.no_grad()

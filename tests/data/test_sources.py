@@ -91,8 +91,8 @@ def test_a_folder_is_split_by_its_file_names(read, write, tmp_path):
 def test_a_file_has_no_other_splits_or_subsets(load, write):
     path = write(rows("a"))
     with pytest.raises(SetupError, match="no split 'test'") as caught:
-        load(path, eval={"sets": {"held": {"split": "test"}}})
-    assert caught.value.key == "eval.sets.held.split"
+        load(path, split="test")
+    assert caught.value.key == "data.split"
     with pytest.raises(SetupError, match="no subsets"):
         load(path, subset="main")
     with pytest.raises(SetupError, match="does not exist"):

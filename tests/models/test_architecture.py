@@ -2,15 +2,12 @@ import pytest
 import torch
 
 from forge_rl.errors import SetupError
-from forge_rl.models.architecture import AttentionLayer, choose_attention
+from forge_rl.models.architecture import choose_attention
 from tests import tiny
 
 
 def test_layers_are_found_with_their_windows():
-    assert choose_attention(tiny.model("gemma2")).layers == (
-        AttentionLayer("model.layers.0.self_attn", 6, 1, 32, 32),
-        AttentionLayer("model.layers.1.self_attn", None, 1, 32, 32),
-    )
+    assert choose_attention(tiny.model("gemma2")).windows == (None, 6)
 
 
 @pytest.mark.parametrize(

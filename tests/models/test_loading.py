@@ -8,7 +8,9 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from forge_rl.errors import SetupError
-from forge_rl.models.loading import end_token_ids, load_model, load_model_config, load_tokenizer
+from forge_rl.models.architecture import choose_attention
+from forge_rl.models.loading import end_token_ids, load_model, load_model_config, load_tokenizer, skeleton
+from forge_rl.models.piecewise import WeightFiles, probe_first_blocks
 from tests import tiny
 
 
@@ -25,7 +27,7 @@ def rewrite_weights(folder, change):
 def test_keys_left_by_torch_compile_load_and_are_not_saved_again(old, folder, tmp_path):
     expected = load_file(folder / "model.safetensors")
     rewrite_weights(folder, lambda w: {k.replace(old, f"{old}_orig_mod.", 1): v for k, v in w.items()})
-    tiny.build(folder)[1].save_model(tmp_path / "saved")
+    tiny.save_trained(tiny.build(folder)[1], folder, tmp_path / "saved")
     torch.testing.assert_close(load_file(tmp_path / "saved" / "model.safetensors"), expected, rtol=0, atol=0)
 
 
@@ -34,8 +36,8 @@ def test_keys_left_by_torch_compile_load_and_are_not_saved_again(old, folder, tm
 def test_wrapping_renames_nothing(kind, compile, checkpointing, folder_of, tmp_path, aot_eager):
     settings = {"activation_checkpointing": checkpointing, "precision": "bf16"}
     _, trainer, _ = tiny.build(folder_of(kind), compile, trainer=settings)
-    assert dict(trainer.weights()).keys() == dict(tiny.plain(folder_of(kind)).named_parameters()).keys()
-    trainer.save_model(tmp_path)
+    assert trainer.weights().keys() == dict(tiny.plain(folder_of(kind)).named_parameters()).keys()
+    tiny.save_trained(trainer, folder_of(kind), tmp_path)
     saved, original = (load_file(Path(f, "model.safetensors")) for f in (tmp_path, folder_of(kind)))
     torch.testing.assert_close(saved, original, rtol=0, atol=0)
 
@@ -79,5 +81,25 @@ def test_end_tokens_come_from_every_source_and_survive_a_contradictory_generatio
     config = load_model_config(str(folder))
     config.eos_token_id = 5
     assert end_token_ids(str(folder), config, tiny.tokenizer()) == {3, 4, 5, tiny.EOS}
-    tiny.build(folder)[1].save_model(tmp_path / "saved")
+    tiny.save_trained(tiny.build(folder)[1], folder, tmp_path / "saved")
     assert transformers.GenerationConfig.from_pretrained(tmp_path / "saved").eos_token_id == [3, 4]
+
+
+def test_a_large_model_is_saved_in_several_files(folder, tmp_path, monkeypatch):
+    monkeypatch.setattr("forge_rl.models.saving.FILE_BYTES", 100_000)
+    tiny.save_trained(tiny.build(folder)[1], folder, tmp_path / "saved")
+    assert len(list((tmp_path / "saved").glob("model-*.safetensors"))) > 3
+    torch.testing.assert_close(tiny.plain(tmp_path / "saved").state_dict(), tiny.plain(folder).state_dict())
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"), [*((k, {}) for k in tiny.KINDS), ("qwen3", {"tie_word_embeddings": True})]
+)
+def test_loading_piece_by_piece_equals_from_pretrained(kind, settings, tmp_path):
+    tiny.model(kind, **settings).save_pretrained(tmp_path, max_shard_size="200KB")
+    config, whole = load_model_config(str(tmp_path)), load_model(str(tmp_path), tiny.CPU)
+    files, model = WeightFiles(str(tmp_path), config), skeleton(config)
+    files.fill(model, tiny.CPU)
+    for tensors in (torch.nn.Module.named_parameters, torch.nn.Module.named_buffers):
+        torch.testing.assert_close(dict(tensors(model)), dict(tensors(whole)), rtol=0, atol=0)
+    assert probe_first_blocks(files, config, tiny.CPU) == choose_attention(whole)

@@ -7,6 +7,7 @@ from transformers import Qwen3Config
 
 from forge_rl import load_config
 from forge_rl.errors import SetupError
+from forge_rl.models.hardware import Hardware
 from forge_rl.models.loading import load_model_config
 from forge_rl.models.memory import GIB, ModelSize, plan_memory
 from tests import tiny
@@ -36,14 +37,9 @@ MODELS = {
 
 def plan(path, gigabytes, engine="vllm", overrides=()):
     config = load_config(path, overrides)
+    card = Hardware(torch.device("cuda"), int(gigabytes * GIB), bf16=True)
     return plan_memory(
-        config,
-        ModelSize.of(MODELS[config.model]),
-        config.data.max_prompt_tokens,
-        engine=engine,
-        device=torch.device("cuda"),
-        dtype=torch.bfloat16,
-        capacity=int(gigabytes * GIB),
+        config, ModelSize.of(MODELS[config.model]), config.data.max_prompt_tokens, engine, card
     )
 
 
@@ -71,7 +67,7 @@ def test_vllms_cache_is_what_is_left_after_adam():
     found = plan(CONFIGS / "qwen3_0_6b.yaml", 24)
     # The trainer's 16 bytes a parameter without gradients, vLLM's 2, and its workspace.
     left = 0.9 * 24 * GIB - 18 * 596_049_920 - 2 * GIB
-    per_sequence = 2560 * 28 * 2 * 8 * 128 * 2
+    per_sequence = (2560 + 128) * 28 * 2 * 8 * 128 * 2
     assert left - per_sequence < found.kv_cache_bytes <= left
 
 

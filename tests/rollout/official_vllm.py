@@ -13,6 +13,7 @@ from unittest import mock
 import torch
 import vllm
 from vllm.compilation.counter import compilation_counter
+from vllm.compilation.decorators import support_torch_compile
 from vllm.config import (
     CacheConfig,
     CompilationConfig,
@@ -28,6 +29,7 @@ from vllm.v1.worker.gpu_worker import Worker
 
 from forge_rl.compilation import Compiler
 from forge_rl.models import loading
+from forge_rl.models.hardware import Hardware
 from forge_rl.models.memory import GIB, ModelSize, plan_memory
 from forge_rl.rollout.build import sampling_for
 from forge_rl.rollout.engine import Request
@@ -40,7 +42,7 @@ class Built(Exception):
     """Carries the `EngineArgs` with which `LLM` would have started an engine."""
 
 
-def stand_in(compile, seen):
+def stand_in(folder, compile, seen):
     llm, worker = mock.create_autospec(vllm.LLM, instance=True), mock.create_autospec(Worker, instance=True)
     llm.llm_engine = SimpleNamespace(engine_core=mock.create_autospec(InprocClient, instance=True))
     modes = (
@@ -50,6 +52,7 @@ def stand_in(compile, seen):
     )
     config = CompilationConfig(mode=modes[0], cudagraph_mode=modes[1], backend="inductor")
     worker.vllm_config, worker.device = mock.Mock(compilation_config=config), torch.device("cuda")
+    worker.model_config = SimpleNamespace(model=folder)
     worker.reload_weights.side_effect = lambda weights_iterator: seen.update(
         loaded=len(list(weights_iterator))
     )
@@ -76,7 +79,7 @@ def stand_in(compile, seen):
 
 def drive(folder, compile):
     seen, real = {}, vllm.LLM
-    llm = stand_in(compile, seen)
+    llm = stand_in(folder, compile, seen)
 
     def stop(engine_args, **_):
         raise Built(engine_args)
@@ -99,16 +102,16 @@ def drive(folder, compile):
 
     config, model_config = tiny.config(folder), loading.load_model_config(folder)
     where = {"device": torch.device("cuda"), "dtype": torch.bfloat16}
-    plan = plan_memory(config, ModelSize.of(model_config), 40, engine="vllm", capacity=24 * GIB, **where)
+    plan = plan_memory(
+        config, ModelSize.of(model_config), 40, "vllm", Hardware(where["device"], 24 * GIB, True)
+    )
     sampling, role = (
         sampling_for(config.rollout, tiny.tokenizer(), frozenset([1])),
         Compiler(compile).role("generator"),
     )
     with mock.patch("vllm.LLM", construct):
-        engine = VllmEngine(
-            folder, loading.skeleton(model_config), sampling, {}, plan=plan, role=role, **where
-        )
-    engine.load_weights(tiny.plain(folder).named_parameters())
+        engine = VllmEngine(folder, sampling, {}, plan=plan, role=role, **where)
+    engine.load_weights(dict(tiny.plain(folder).named_parameters()))
     outputs = engine.generate([Request((1, 2), (7, 2**63 - 1))], 1.0)
     engine.sleep()
     engine.close()
@@ -121,7 +124,24 @@ def drive(folder, compile):
     }
 
 
+def gap_with_patched_classes(folder):
+    """vLLM serves most families by patching transformers' own class, which our trainer then shares."""
+    support_torch_compile(dynamic_arg_dims={"input_ids": 1})(type(tiny.plain(folder).base_model))
+    generator, trainer, _ = tiny.build(folder)
+    groups = [dataclasses.replace(g, advantages=(1.0,) * 4) for g in tiny.sample(generator, tiny.prompts())]
+    return trainer.step(groups, 1)["rollout/logprob_gap"]
+
+
 if __name__ == "__main__":
     clashes = [name for name in vars(WorkerExtension) if not name.startswith("__") and hasattr(Worker, name)]
     runs = [drive(sys.argv[1], compile) for compile in (False, True)]
-    print(json.dumps({"version": vllm.__version__, "clashes": clashes, "runs": runs}))
+    print(
+        json.dumps(
+            {
+                "version": vllm.__version__,
+                "clashes": clashes,
+                "runs": runs,
+                "gap": gap_with_patched_classes(sys.argv[1]),
+            }
+        )
+    )

@@ -51,10 +51,10 @@ def built(request, tmp_path_factory):
 def parts(built):
     """The same, with the first weights back in place afterwards."""
     _, generator, trainer = built
-    first = [(name, tensor.clone()) for name, tensor in trainer.weights()]
+    first = {name: tensor.clone() for name, tensor in trainer.weights().items()}
     yield built
-    for (_, tensor), (_, saved) in zip(trainer.weights(), first, strict=True):
-        tensor.copy_(saved)
+    for name, tensor in trainer.weights().items():
+        tensor.copy_(first[name])
     generator.load_weights(first, version=0)
 
 
@@ -99,7 +99,9 @@ def test_a_large_update_arrives_whole_and_leaves_no_old_kv(parts):
         assert tiny.sampler_gap(model, before) > 0.3
         assert tiny.sampler_gap(model, after) < 1e-4
         assert {c.version for c in after[0].completions} == {version}
-        assert all(torch.equal(tensor, model.state_dict()[name]) for name, tensor in trainer.weights())
+        assert all(
+            torch.equal(tensor, model.state_dict()[name]) for name, tensor in trainer.weights().items()
+        )
 
 
 def test_an_updated_engine_equals_a_fresh_one(parts, tmp_path):
@@ -119,7 +121,7 @@ def test_an_updated_engine_equals_a_fresh_one(parts, tmp_path):
 def test_a_withheld_tensor_raises_and_nothing_is_sampled(parts, withheld):
     _, generator, trainer = parts
     with pytest.raises(RunError, match=withheld):
-        generator.load_weights([(n, t) for n, t in trainer.weights() if n != withheld], version=1)
+        generator.load_weights({n: t for n, t in trainer.weights().items() if n != withheld}, version=1)
     with pytest.raises(RunError, match="no known weights"):
         tiny.sample(generator, tiny.prompts())
 

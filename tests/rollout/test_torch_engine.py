@@ -36,7 +36,7 @@ def test_each_prompt_is_prefilled_once(folder_of, monkeypatch):
 def test_the_engine_runs_on_the_trainers_own_weights(folder_of):
     generator, trainer, _ = tiny.build(folder_of(), trainer={"precision": "bf16"})
     decoder = generator._engine._decoder
-    assert [p.data_ptr() for p in decoder.parameters()] == [t.data_ptr() for _, t in trainer.weights()]
+    assert [p.data_ptr() for p in decoder.parameters()] == [t.data_ptr() for t in trainer.weights().values()]
     assert decoder.dtype == torch.bfloat16
 
 

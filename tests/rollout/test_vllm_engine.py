@@ -4,6 +4,7 @@ import subprocess
 import sys
 from contextlib import ExitStack
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -27,12 +28,13 @@ def test_the_gpu_path_fits_the_official_wheel(folder_of):
     assert result.returncode == 0, result.stderr
     found = json.loads(result.stdout.splitlines()[-1])
     assert (found["version"], found["clashes"]) == ("0.35.0", [])
+    assert found["gap"] < 1e-4
     for compile, run in zip((False, True), found["runs"], strict=True):
         arguments = run["arguments"]
         assert arguments["enforce_eager"] is not compile
         assert (arguments["enable_sleep_mode"], arguments["enable_extensible_kv_cache"]) == (True, False)
-        # Eight sequences of one 128-token block each and a spare, at 512 bytes a token.
-        assert arguments["kv_cache_memory_bytes"] == 9 * 128 * 512
+        # Eight sequences of one 128-token block and a spare each, at 512 bytes a token.
+        assert arguments["kv_cache_memory_bytes"] == 16 * 128 * 512
         assert 0 < arguments["gpu_memory_utilization"] < 0.1
         assert (run["report"]["compiled"], run["report"]["cuda_graphs"]) == (compile, 35 * compile)
         assert run["sampling"] == {"seed": 2**63 - 1, "top_k": 0, "repetition_penalty": 1, "max_tokens": 24}
@@ -73,3 +75,36 @@ def test_arguments_reach_the_engine_and_torch_is_left_as_it_was(folder_of):
             torch.get_num_threads(),
             torch.get_float32_matmul_precision(),
         ) == before
+
+
+@pytest.mark.parametrize("compile", [False, True])
+def test_updates_reach_vllms_transformers_back_end(compile, folder_of, aot_eager, monkeypatch):
+    """It is how the official wheel serves Llama and Qwen2."""
+    from vllm import config
+
+    # It patches transformers' class. The official wheel lets others go on using that, and the CPU build doesn't.
+    outside = SimpleNamespace(compilation_config=SimpleNamespace(mode=config.CompilationMode.NONE))
+    current = "vllm.compilation.decorators.get_current_vllm_config"
+    monkeypatch.setattr(current, lambda: config.get_current_vllm_config_or_none() or outside)
+    folder, rollout = (
+        folder_of("llama", tie_word_embeddings=True),
+        {"engine": "vllm", "vllm": {"model_impl": "transformers"}},
+    )
+    with ExitStack() as cleanup:
+        generator, trainer, _ = tiny.build(folder, compile, cleanup=cleanup, rollout=rollout)
+        tiny.perturb(trainer)
+        generator.load_weights(trainer.weights(), version=1)
+        groups = tiny.sample(generator, tiny.prompts())
+    assert tiny.sampler_gap(tiny.plain_with_weights(folder, trainer), groups) < 1e-4
+
+
+def test_only_a_weight_that_vllm_did_not_load_is_reported(folder_of, caplog):
+    with ExitStack() as cleanup:
+        generator, trainer, _ = tiny.build(
+            folder_of(tie_word_embeddings=True), cleanup=cleanup, rollout={"engine": "vllm"}
+        )
+        assert "not loaded" not in caplog.text
+        generator._engine.load_weights(
+            {n: t for n, t in trainer.weights().items() if n != "model.norm.weight"}
+        )
+    assert "model.norm.weight" in caplog.text

@@ -7,7 +7,7 @@ from forge_rl.errors import RunError
 from forge_rl.runs.checkpoints import Checkpoints
 
 
-def checkpoints(folder, save_optimizer=lambda file: file.touch(), **settings):
+def checkpoints(folder, save_optimizer=lambda folder: None, **settings):
     return Checkpoints(
         CheckpointConfig(**settings), folder, lambda f: (f / "weights").touch(), save_optimizer
     )
@@ -36,8 +36,8 @@ def test_by_the_clock(tmp_path, monkeypatch):
 
 
 def test_a_full_disk_keeps_the_last_checkpoint(tmp_path):
-    def save_optimizer(file):
-        if "step_2" in str(file):
+    def save_optimizer(folder):
+        if "step_2" in str(folder):
             raise OSError(errno.ENOSPC, "No space left on device")
 
     writer = checkpoints(tmp_path, save_optimizer, every=1, keep=1)

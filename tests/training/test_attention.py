@@ -10,9 +10,12 @@ from forge_rl.models.loading import load_model
 from forge_rl.models.memory import MemoryPlan
 from forge_rl.models.weights import frozen_copy
 from forge_rl.training.attention import RowAttention, _block_mask, _dense_mask
+from forge_rl.training.layout import Layout
 from forge_rl.training.packing import Tree, pack
 from forge_rl.training.row_model import wrap
 from tests import tiny
+
+LAYOUT = Layout(tiny.CPU, torch.float32)
 
 
 def rows_of(groups, row_tokens):
@@ -51,8 +54,10 @@ def test_flex_forward_equals_the_cpu_path(kind, compile, folder_of):
     architecture = choose_attention(model)
     plan = MemoryPlan(64, 256, 128, False, 1, 0, 0, 0, 0)
     role = Compiler(compile).role("reference")
-    dense = wrap(frozen_copy(model, torch.float32), architecture, plan, 1.0, Compiler(False).role("dense"))
-    flex = wrap(frozen_copy(model, torch.float32), architecture, plan, 1.0, role)
+    dense = wrap(
+        frozen_copy(model, torch.float32), architecture, plan, 1.0, Compiler(False).role("dense"), LAYOUT
+    )
+    flex = wrap(frozen_copy(model, torch.float32), architecture, plan, 1.0, role, LAYOUT)
     flex.attention = RowAttention(architecture.windows, role, flex=True)
     first, *others = rows_of(tiny.groups(count=8), 256)
     with torch.no_grad():
@@ -64,3 +69,18 @@ def test_flex_forward_equals_the_cpu_path(kind, compile, folder_of):
     assert role.late_graphs == 0
     assert role.report()["compiled"] is compile
     assert ("FlexAttention kernel" in role.report()["parts"]) is not compile
+
+
+@pytest.mark.parametrize("compile", [False, True])
+def test_flex_gradients_equal_the_cpu_path(compile, folder_of, aot_eager, monkeypatch):
+    """Without Inductor, torch runs FlexAttention's reference implementation, which has a backward."""
+    folder, groups = folder_of("gemma2"), tiny.groups()
+    expected = tiny.gradients(tiny.build(folder)[1], groups)
+    monkeypatch.setattr("torch.nn.attention.flex_attention._validate_device", lambda *tensors: None)
+    monkeypatch.setattr(
+        "forge_rl.training.row_model.RowAttention", lambda w, role, flex: RowAttention(w, role, True)
+    )
+    _, trainer, compiler = tiny.build(folder, compile, trainer={"activation_checkpointing": True})
+    assert tiny.worst_relative_error(tiny.gradients(trainer, groups), expected) < 1e-4
+    assert "attention mask" in compiler.report()["trainer"]["parts"]
+    assert compiler.new_graphs() == 0

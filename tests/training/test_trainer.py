@@ -146,6 +146,27 @@ def test_small_updates_to_a_bf16_checkpoint_add_up_and_are_saved(tmp_path):
     groups = tiny.groups(count=1)
     for step in range(1, 101):
         trainer.step(groups, step)
-    trainer.save_model(tmp_path / "out")
+    tiny.save_trained(trainer, tmp_path / "in", tmp_path / "out")
     moved = (tiny.plain(tmp_path / "out").model.norm.weight - 1).abs()
     assert moved.median().item() == pytest.approx(1e-4, rel=0.1)
+
+
+def test_a_row_for_one_sequence_is_no_longer_than_the_longest(folder_of):
+    _, trainer, _ = tiny.build(folder_of("lfm2"), trainer={"row_tokens": "auto"})
+    assert {len(batch.row.tokens) for batch in trainer.prepare(tiny.groups())} == {40 + 24}
+
+
+def test_fp8_is_near_bf16_and_keeps_sequences_apart(folder_of, aot_eager):
+    sections = {"algorithm": {"kl_coef": 0.1}, "trainer": {"precision": "fp8", "row_tokens": 512}}
+    (_, fp8, compiler), (_, exact, _) = tiny.build(folder_of(), True, **sections), tiny.build(folder_of())
+    groups = tiny.groups()
+    found, expected = (torch.cat(tiny.packed_logprobs(trainer, groups)) for trainer in (fp8, exact))
+    assert 0.05 < (found - expected).abs().mean() < 0.5
+    torch.testing.assert_close(
+        tiny.packed_logprobs(fp8, groups[:1]), tiny.packed_logprobs(fp8, groups)[:4], atol=0.02, rtol=0
+    )
+    a, b = (torch.cat([g.flatten() for g in tiny.gradients(t, groups).values()]) for t in (fp8, exact))
+    assert torch.cosine_similarity(a, b, 0) > 0.8
+    assert fp8.step(groups, 1)["kl"] == 0
+    assert fp8.weights().keys() == exact.weights().keys()
+    assert (compiler.report()["trainer"]["parts"][0], compiler.new_graphs()) == ("2 FP8 blocks", 0)

@@ -1,0 +1,124 @@
+"""Building generators and trainers from a recipe: both in this process, or one in each worker."""
+
+import logging
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from forge_rl.compilation import Compiler, Role
+from forge_rl.components import Models
+from forge_rl.config import Config
+from forge_rl.errors import SetupError
+from forge_rl.models import loading
+from forge_rl.models.architecture import Architecture, choose_attention
+from forge_rl.models.hardware import Hardware, peak_bytes
+from forge_rl.models.memory import GIB, MemoryPlan, ModelSize, plan_memory
+from forge_rl.models.weights import export_weights, sharing_weights
+from forge_rl.records import Metrics
+from forge_rl.rollout.build import embedded_engine, sampling_for
+from forge_rl.rollout.engine import Engine, Sampling
+from forge_rl.rollout.generator import Generator
+from forge_rl.rollout.vllm_engine import VllmEngine
+from forge_rl.training.layout import Layout
+from forge_rl.training.trainer import Trainer
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """A recipe with every `auto` decided. It is all that a worker needs in order to build its part."""
+
+    config: Config
+    model_config: PreTrainedConfig
+    engine: str
+    device: torch.device
+    dtype: torch.dtype
+    plan: MemoryPlan
+
+    @classmethod
+    def of(cls, config: Config, longest_prompt: int, engine: str, hardware: Hardware) -> "Blueprint":
+        model_config = loading.load_model_config(config.model)
+        _check_context(model_config, longest_prompt, config.rollout.max_new_tokens)
+        size, dtype = ModelSize.of(model_config), hardware.compute_dtype(config.trainer.precision)
+        plan = plan_memory(config, size, longest_prompt, engine, hardware)
+        checkpointing = ", activation checkpointing" if plan.activation_checkpointing else ""
+        log.info(
+            f"{config.model}: {size.parameters / 1e6:,.0f}M parameters on {hardware.device}, "
+            f"{str(dtype).removeprefix('torch.')}, rows of {plan.row_tokens} tokens{checkpointing}"
+        )
+        return cls(config, model_config, engine, hardware.device, dtype, plan)
+
+    def sampling(self) -> Sampling:
+        tokenizer = loading.load_tokenizer(self.config.model)
+        ends = loading.end_token_ids(self.config.model, self.model_config, tokenizer)
+        return sampling_for(self.config.rollout, tokenizer, ends)
+
+    def vllm(self, sampling: Sampling, role: Role) -> VllmEngine:
+        cluster = self.config.cluster
+        return VllmEngine(
+            self.config.model,
+            sampling,
+            self.config.rollout.vllm,
+            plan=self.plan,
+            device=self.device,
+            dtype=self.dtype,
+            role=role,
+            own_devices=cluster.generator.tensor_parallel if cluster else 0,
+        )
+
+    def generator(self, engine: Engine, sampling: Sampling) -> Generator:
+        names = set(export_weights(loading.skeleton(self.model_config)))
+        return Generator(engine, sampling, names, self.config.seed)
+
+    def trainer(
+        self, model: PreTrainedModel, architecture: Architecture, layout: Layout, compiler: Compiler
+    ) -> Trainer:
+        config = self.config
+        return Trainer(
+            model,
+            architecture,
+            config.trainer,
+            config.algorithm,
+            plan=self.plan,
+            layout=layout,
+            temperature=config.rollout.temperature,
+            steps=config.steps,
+            compiler=compiler,
+        )
+
+
+def build_here(blueprint: Blueprint, compiler: Compiler, cleanup: ExitStack) -> Models:
+    device = blueprint.device
+    compiler.preflight(device)
+    log.info("loading and warming up")
+    engine: Engine | None = None
+    sampling, role = blueprint.sampling(), compiler.role("generator")
+    if blueprint.engine == "vllm":
+        # First, while the GPU is empty. It is asleep before the trainer takes any memory.
+        engine = cleanup.enter_context(closing(blueprint.vllm(sampling, role)))
+    model = loading.load_model(blueprint.config.model, device)
+    architecture = choose_attention(model)
+    unwrapped = sharing_weights(model)
+    trainer = blueprint.trainer(model, architecture, Layout(device, blueprint.dtype), compiler)
+    engine = engine or embedded_engine(unwrapped, architecture, sampling, blueprint.plan, role)
+    return Models(
+        blueprint.generator(engine, sampling), trainer, compiler.report(), partial(vitals, compiler, device)
+    )
+
+
+def vitals(compiler: Compiler, device: torch.device) -> Metrics:
+    return {"compile/new_graphs": compiler.new_graphs(), "memory/peak_gb": peak_bytes(device) / GIB}
+
+
+def _check_context(model_config: PreTrainedConfig, longest_prompt: int, max_new_tokens: int) -> None:
+    context = getattr(model_config.get_text_config(), "max_position_embeddings", None)
+    if context is not None and 0 < context < longest_prompt + max_new_tokens:
+        raise SetupError(
+            f"The longest prompt ({longest_prompt} tokens) and {max_new_tokens} new tokens exceed the "
+            f"model's context of {context}. Lower this or data.max_prompt_tokens.",
+            key="rollout.max_new_tokens",
+        )

@@ -1,0 +1,80 @@
+"""From a recipe's `cluster` block to a trainer and a generator made of actors."""
+
+import logging
+from contextlib import ExitStack
+from typing import Any
+
+import ray
+import torch
+
+from forge_rl.assembly import Blueprint
+from forge_rl.cluster.generator import RemoteGenerator
+from forge_rl.cluster.placement import bundle_sizes, by_node, check_size, reserve
+from forge_rl.cluster.session import ray_session
+from forge_rl.cluster.trainer import RemoteTrainer
+from forge_rl.cluster.workers import GeneratorWorker, TrainerWorker
+from forge_rl.compilation import Compiler
+from forge_rl.components import Models
+from forge_rl.config import Config
+from forge_rl.errors import SetupError
+from forge_rl.models.hardware import Hardware
+from forge_rl.records import Metrics
+from forge_rl.rollout.build import choose_engine
+from forge_rl.training.mesh import tensor_parallel_plan
+
+log = logging.getLogger(__name__)
+
+
+class Cluster:
+    """Construction reserves the devices and starts the actors, which import torch while the data loads."""
+
+    def __init__(self, config: Config, cleanup: ExitStack) -> None:
+        assert config.cluster is not None
+        self._config, self._sizes = config, config.cluster
+        if config.device == "cuda" and self._sizes.address is None:
+            check_size(self._sizes, "GPU", [torch.cuda.device_count()])
+        cleanup.enter_context(ray_session(self._sizes.address, sum(bundle_sizes(self._sizes))))
+        gpus = config.device == "cuda" or (config.device == "auto" and any(by_node("GPU")))
+        self._device = torch.device("cuda" if gpus else "cpu")
+        self._placement = cleanup.enter_context(reserve(self._sizes, gpus))
+        self._engine = choose_engine(config.rollout, self._device)
+        if self._engine == "torch" and self._sizes.generator.tensor_parallel > 1:
+            raise SetupError(
+                "The torch engine cannot split a model. Set this to 1, or rollout.engine=vllm.",
+                key="cluster.generator.tensor_parallel",
+            )
+        trainers = [self._spawn(TrainerWorker, options) for options in self._placement.trainers]
+        self.trainer = RemoteTrainer(trainers, self._sizes.timeout)
+        self._generators = [self._spawn_generator(index) for index in range(self._sizes.generator.replicas)]
+
+    def build(self, compiler: Compiler, longest_prompt: int) -> Models:
+        trainer, sizes = self.trainer, self._sizes
+        devices = trainer.results(trainer.start("hardware"))
+        weakest = Hardware(self._device, min(d.capacity_bytes for d in devices), all(d.bf16 for d in devices))
+        blueprint = Blueprint.of(self._config, longest_prompt, self._engine, weakest)
+        tensor_parallel_plan(blueprint.model_config, sizes.trainer.tensor_parallel)
+        log.info(
+            f"loading and warming up: trainer {sizes.trainer.replicas} x {sizes.trainer.shards} x "
+            f"{sizes.trainer.tensor_parallel} (replicas x shards x tensor parallel), generator "
+            f"{sizes.generator.replicas} x {sizes.generator.tensor_parallel}"
+        )
+        trainer.connect()
+        building = trainer.start("build", blueprint, compiler)
+        generator = RemoteGenerator(self._generators, self._spawn_generator, trainer, blueprint, compiler)
+        generator_report = generator.build()
+        trainer_report, generator.manifest = trainer.results(building)[0]
+
+        def vitals() -> Metrics:
+            workers = trainer.results(trainer.start("vitals")) + generator.vitals()
+            return {
+                "compile/new_graphs": sum(worker["compile/new_graphs"] for worker in workers),
+                "memory/peak_gb": max(worker["memory/peak_gb"] for worker in workers),
+            }
+
+        return Models(generator, trainer, generator_report | trainer_report, vitals)
+
+    def _spawn_generator(self, index: int) -> Any:
+        return self._spawn(GeneratorWorker, self._placement.generators[index])
+
+    def _spawn(self, worker: type, options: dict[str, Any]) -> Any:
+        return ray.remote(worker).options(**options).remote(self._device)

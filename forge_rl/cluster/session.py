@@ -1,0 +1,99 @@
+"""Joining a Ray cluster, or starting a private one that listens on loopback and contacts nothing."""
+
+import logging
+import os
+import secrets
+import signal
+import tempfile
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import psutil
+import ray
+from ray._private import ray_constants
+
+from forge_rl.errors import SetupError
+from forge_rl.models import rendezvous
+
+log = logging.getLogger(__name__)
+
+_PRIVATE = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this keeps Ray on loopback
+    "GLOO_SOCKET_IFNAME": "lo0" if psutil.MACOS else "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+}
+
+
+@contextmanager
+def ray_session(address: str | None, processes: int) -> Iterator[None]:
+    if ray.is_initialized():
+        log.info("using the Ray cluster that this process has already joined")
+        yield
+        return
+    with ExitStack() as cleanup:
+        cleanup.callback(ray.shutdown)
+        with _keeping_sigterm():
+            if address is None:
+                _start_private(processes, cleanup)
+            else:
+                _join(address)
+        yield
+
+
+def _start_private(processes: int, cleanup: ExitStack) -> None:
+    # Ray's head asks cloud metadata addresses where it is, even with usage statistics off, unless it finds
+    # this file in the home folder. So it gets a home of its own, and the workers get the real one back.
+    home = cleanup.enter_context(tempfile.TemporaryDirectory())
+    Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+    cores = len(os.sched_getaffinity(0)) if psutil.LINUX else os.cpu_count() or 1
+    threads = os.environ.get("OMP_NUM_THREADS", str(max(1, cores // processes)))
+    workers = {"HOME": str(Path.home()), "OMP_NUM_THREADS": threads, rendezvous.FOLDER_VARIABLE: home}
+    if not {"RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"} & set(os.environ):
+        os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex(32)  # for good: Ray reads it once a process
+    cleanup.callback(setattr, ray_constants, "ENABLE_RAY_CLUSTER", ray_constants.ENABLE_RAY_CLUSTER)
+    ray_constants.ENABLE_RAY_CLUSTER = False  # importing Ray has already read the variable
+    with _environment(_PRIVATE | {"HOME": home}):
+        ray.init(
+            address="local",
+            num_cpus=max(cores, processes),  # a laptop may try a layout with more workers than cores
+            include_dashboard=False,
+            logging_level=logging.ERROR,
+            runtime_env={"env_vars": workers},
+        )
+
+
+def _join(address: str) -> None:
+    try:
+        ray.init(address=address, logging_level=logging.ERROR)
+    except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
+        raise SetupError(
+            f"Cannot join Ray at {address}: {error}\nRun this on a node of a running cluster, with its token. "
+            "Or set it to null, to start a private Ray on this machine.",
+            key="cluster.address",
+        ) from error
+
+
+@contextmanager
+def _environment(variables: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables:
+            os.environ.pop(name, None)
+        os.environ.update(before)
+
+
+@contextmanager
+def _keeping_sigterm() -> Iterator[None]:
+    """`ray.init` replaces the handler."""
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        yield
+    finally:
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, handler)

@@ -1,0 +1,84 @@
+"""The trainer as a group of actors. If one fails, the run ends."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any, Self
+
+import ray
+import safetensors.torch
+from ray.exceptions import RayTaskError
+from torch import Tensor
+
+from forge_rl.cluster.waiting import Call, error_of, explained, first_finished
+from forge_rl.records import Group, Metrics, Prompt
+
+_GRACE = 2.0  # seconds for Ray to notice a death that the other ranks felt first
+
+
+class RemoteTrainer:
+    def __init__(self, actors: Sequence[Any], timeout: float) -> None:
+        self.actors, self._timeout = actors, timeout
+        self.version = 0  # of its weights
+        self._running: list[Call] = []
+
+    def connect(self) -> None:
+        address, size = self.ask_first("serve_rendezvous", self._timeout), len(self.actors)
+        self.results(
+            [a.join.remote(address, rank, size, self._timeout) for rank, a in enumerate(self.actors)]
+        )
+
+    def step(self, groups: Sequence[Group], step: int) -> Metrics:
+        # The data rows stay here: they may be large, and only rewards read them.
+        bare = [replace(group, prompt=Prompt(group.prompt.token_ids, "")) for group in groups]
+        metrics: Metrics = self.results(self.start("step", ray.put(bare), step))[0]
+        self.version = step
+        return metrics
+
+    def weights(self) -> Self:
+        """The weights never pass through the driver. A `RemoteGenerator` asks the workers to send them."""
+        return self
+
+    def master_weights(self) -> Iterator[tuple[str, Tensor]]:
+        return self._export("master_weights")
+
+    def optimizer_state(self) -> Iterator[tuple[str, Tensor]]:
+        return self._export("optimizer_state")
+
+    def start(self, method: str, *args: Any) -> list[Call]:
+        """Call every rank."""
+        self._running = [getattr(actor, method).remote(*args) for actor in self.actors]
+        return self._running
+
+    def ask_first(self, method: str, *args: Any) -> Any:
+        return self.results([getattr(self.actors[0], method).remote(*args)])[0]
+
+    def results(self, calls: Sequence[Call]) -> list[Any]:
+        """Raises at the first failure, as the other ranks would wait for that one for ever."""
+        pending = list(calls)
+        while pending:
+            pending.remove(call := first_finished(pending, "the trainer", self._timeout, lambda: None))
+            if error_of(call):
+                raise self._root_cause(calls, call)
+        return [ray.get(call) for call in calls]
+
+    def watch(self) -> None:
+        """Raise if a worker has failed. It does not block, so it can run during a wait on something else."""
+        finished, unfinished = ray.wait(self._running, num_returns=len(self._running), timeout=0)
+        for call in finished:
+            if error_of(call):
+                raise self._root_cause(self._running, call)
+        if not unfinished:
+            self.start("__ray_ready__")
+
+    def _root_cause(self, calls: Sequence[Call], first: Call) -> Exception:
+        """When a rank dies, the others fail on a closed connection, often sooner. The death is the cause."""
+        finished, _ = ray.wait(list(calls), num_returns=len(calls), timeout=_GRACE)
+        failures = [(call, error) for call in [first, *finished] if (error := error_of(call))]
+        call, error = min(failures, key=lambda failure: isinstance(failure[1], RayTaskError))
+        return explained(error, f"trainer worker {calls.index(call)}")
+
+    def _export(self, what: str) -> Iterator[tuple[str, Tensor]]:
+        """A bucket at a time through Ray, so that only the driver needs the run folder."""
+        self.results(self.start("start_export", what))
+        while (bucket := self.results(self.start("next_export"))[0]) is not None:
+            yield from safetensors.torch.load(bucket).items()

@@ -1,0 +1,44 @@
+"""Waiting on actors: always with a deadline, and with a worker's own error as the outcome of its failure."""
+
+import re
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import ray
+from ray.exceptions import RayError, RayTaskError
+
+from forge_rl.errors import RunError, SetupError
+
+Call = Any  # a ray.ObjectRef
+_COLOURS = re.compile(r"\x1b\[\d+m")
+
+
+def first_finished(calls: Sequence[Call], whom: str, timeout: float, watch: Callable[[], None]) -> Call:
+    """`watch` runs every second meanwhile, and may raise."""
+    deadline = time.monotonic() + timeout
+    while not (ready := ray.wait(list(calls), timeout=min(1.0, timeout))[0]):
+        watch()
+        if time.monotonic() > deadline:
+            raise RunError(
+                f"No answer from {whom} in {timeout:g} s. If it is only slow, raise cluster.timeout."
+            )
+    return ready[0]
+
+
+def error_of(call: Call) -> RayError | None:
+    """For a finished call."""
+    try:
+        ray.get(call)
+    except RayError as error:
+        return error
+    return None
+
+
+def explained(error: RayError, whom: str) -> Exception:
+    """Our own errors pass as they are. Any other brings the worker's traceback, or the cause of its death."""
+    if not isinstance(error, RayTaskError):
+        return RunError(f"{whom.capitalize()} died: {error}")
+    if isinstance(error.cause, SetupError | RunError):
+        return error.cause
+    return RunError(f"{whom.capitalize()} failed:\n{_COLOURS.sub('', str(error))}")

@@ -1,0 +1,145 @@
+"""What runs inside the Ray actors."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import ray
+import safetensors.torch
+import torch
+import torch.distributed as dist
+import transformers
+from torch import Tensor
+
+from forge_rl.assembly import Blueprint, vitals
+from forge_rl.compilation import Compiler
+from forge_rl.errors import SetupError
+from forge_rl.models import loading, rendezvous, transfer
+from forge_rl.models.architecture import Architecture
+from forge_rl.models.hardware import Hardware
+from forge_rl.models.piecewise import WeightFiles, allocate, probe_first_blocks
+from forge_rl.models.weights import frozen_copy, in_buckets
+from forge_rl.records import Completion, Group, Metrics
+from forge_rl.rollout.build import embedded_engine
+from forge_rl.rollout.engine import Engine
+from forge_rl.training.layout import whole
+from forge_rl.training.mesh import MeshLayout
+
+Report = dict[str, dict[str, Any]]
+
+
+class _Worker:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        transformers.logging.disable_progress_bar()
+
+    def hardware(self) -> Hardware:
+        return Hardware.of(self._device)
+
+    def vitals(self) -> Metrics:
+        return vitals(self._compiler, self._device)
+
+    def _prepare(self, blueprint: Blueprint, compiler: Compiler) -> None:
+        model = Path(blueprint.config.model)
+        if model.is_absolute() and not model.is_dir():
+            raise SetupError(
+                f"The node {ray.util.get_node_ip_address()} has no folder {model}. Put the model at that "
+                "path on every node, or name one on the hub.",
+                key="model",
+            )
+        self._compiler = compiler
+        compiler.preflight(self._device)
+
+    def _skeleton(
+        self, blueprint: Blueprint
+    ) -> tuple[transformers.PreTrainedModel, Architecture, WeightFiles]:
+        files = WeightFiles(blueprint.config.model, blueprint.model_config)
+        architecture = probe_first_blocks(files, blueprint.model_config, self._device)
+        model = loading.skeleton(blueprint.model_config)
+        model.set_attn_implementation(architecture.attention)
+        return model, architecture, files
+
+
+class TrainerWorker(_Worker):
+    """One rank. Except where a method says otherwise, all ranks are called together."""
+
+    def serve_rendezvous(self, timeout: float) -> str:
+        """Rank 0 alone."""
+        self._store, address = rendezvous.serve(ray.util.get_node_ip_address(), timeout)
+        return address
+
+    def join(self, address: str, rank: int, size: int, timeout: float) -> None:
+        # By default, a failed NCCL call ends the process. A generator's death must not end the trainer.
+        os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "2")
+        limit = timedelta(seconds=timeout)
+        backend = "nccl" if self._device.type == "cuda" else "gloo"
+        store = rendezvous.connect(address, timeout)
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=limit)
+        self._links: dict[int, transfer.Link] = {}
+
+    def build(self, blueprint: Blueprint, compiler: Compiler) -> tuple[Report, transfer.Manifest]:
+        assert blueprint.config.cluster is not None
+        self._prepare(blueprint, compiler)
+        model, architecture, files = self._skeleton(blueprint)
+        layout = MeshLayout(blueprint.config.cluster.trainer, files, self._device, blueprint.dtype)
+        self.trainer = blueprint.trainer(model, architecture, layout, compiler)
+        weights, parameters = self.trainer.weights(), self.trainer.optimizer.master
+        self._dtypes = {
+            name: blueprint.dtype if name in parameters else t.dtype for name, t in weights.items()
+        }
+        return compiler.report(), transfer.manifest_of(weights, self._dtypes)
+
+    def step(self, groups: Sequence[Group], step: int) -> Metrics:
+        with self._compiler.explain_failures():
+            return self.trainer.step(groups, step)
+
+    def open_link(self, replica: int, receivers: int) -> str:
+        """Rank 0 alone. It replaces any earlier link to that replica."""
+        link = self._links[replica] = transfer.Link(ray.util.get_node_ip_address(), receivers, self._device)
+        return link.address
+
+    def send_weights(self, replicas: Sequence[int]) -> None:
+        """Each tensor is cast, then gathered, then sent on by rank 0."""
+        tensors = ((name, whole(t.to(self._dtypes[name]))) for name, t in self.trainer.weights().items())
+        transfer.send(tensors, [link for replica, link in self._links.items() if replica in replicas])
+
+    def start_export(self, what: str) -> None:
+        self._export: Iterator[dict[str, Tensor]] = in_buckets(
+            getattr(self.trainer, what)(), transfer.BUCKET_BYTES
+        )
+
+    def next_export(self) -> bytes | None:
+        """Rank 0 returns the next bucket, or None after the last."""
+        bucket = next(self._export, None)
+        if bucket is None or dist.get_rank():
+            return None
+        return safetensors.torch.save({name: tensor.cpu().contiguous() for name, tensor in bucket.items()})
+
+
+class GeneratorWorker(_Worker):
+    """One replica. It starts without weights."""
+
+    def build(self, blueprint: Blueprint, compiler: Compiler) -> Report:
+        self._prepare(blueprint, compiler)
+        engine: Engine
+        sampling, role = blueprint.sampling(), compiler.role("generator")
+        if blueprint.engine == "vllm":
+            engine = blueprint.vllm(sampling, role)
+        else:
+            model, architecture, _ = self._skeleton(blueprint)
+            model = frozen_copy(model, blueprint.dtype)
+            allocate(model, self._device)
+            engine = embedded_engine(model, architecture, sampling, blueprint.plan, role)
+        self.generator = blueprint.generator(engine, sampling)
+        return compiler.report()
+
+    def load_weights(self, weights: transfer.Incoming, version: int) -> None:
+        self.generator.load_weights(weights, version)
+
+    def complete(
+        self, batch: str, prompts: Mapping[int, tuple[int, ...]], samples: int, temperature: float
+    ) -> dict[int, tuple[Completion, ...]]:
+        with self._compiler.explain_failures():
+            return self.generator.complete(batch, prompts, samples, temperature)

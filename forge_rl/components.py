@@ -1,0 +1,40 @@
+"""What the loop asks of a generator and a trainer, be they objects in this process or Ray actors."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+from forge_rl.models.weights import Tensors
+from forge_rl.records import Group, Metrics, Prompt
+
+
+class Generator(Protocol):
+    def submit(self, batch: str, prompts: Sequence[Prompt], samples: int, temperature: float) -> None:
+        """Start sampling with the weights last loaded. The name `batch` seeds the samples."""
+
+    def collect(self, batch: str) -> list[Group]: ...
+
+    def wait(self) -> None:
+        """Until every submitted batch is finished."""
+
+    def sleep(self) -> None:
+        """Leave a shared device to the trainer until the next `load_weights`."""
+
+    def load_weights(self, weights: Any, version: int) -> None: ...
+
+
+class Trainer(Protocol):
+    def step(self, groups: Sequence[Group], step: int) -> Metrics: ...
+
+    def weights(self) -> Any:
+        """What the generator that was built with this trainer takes in `load_weights`."""
+
+    def master_weights(self) -> Tensors: ...
+
+    def optimizer_state(self) -> Tensors: ...
+
+
+class Models(NamedTuple):
+    generator: Generator
+    trainer: Trainer
+    compile_report: dict[str, dict[str, Any]]
+    vitals: Callable[[], Metrics]  # the graphs compiled since the last call, and peak memory

@@ -1,0 +1,91 @@
+"""Filling a model built on the meta device, one tensor at a time, so that no worker holds all of it."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+from torch.distributed.tensor import DTensor, distribute_tensor
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.utils.hub import cached_file
+
+from forge_rl.errors import SetupError
+from forge_rl.models.architecture import Architecture, blocks_of, choose_attention
+from forge_rl.models.loading import reading, skeleton
+from forge_rl.models.weights import as_on_disk, export_weights
+
+
+class WeightFiles:
+    """The safetensors files of the model `name`. Tensors are read when asked for."""
+
+    def __init__(self, name: str, config: PreTrainedConfig) -> None:
+        self._name, self._skeleton = name, skeleton(config)
+        with reading(name):
+            index = cached_file(
+                name, "model.safetensors.index.json", _raise_exceptions_for_missing_entries=False
+            )
+            names = (
+                set(json.loads(Path(index).read_text())["weight_map"].values())
+                if index
+                else {"model.safetensors"}
+            )
+            paths = [cached_file(name, file) for file in sorted(names)]
+            if None in paths:
+                raise OSError("a cluster reads weights from safetensors files, and it has none.")
+            files: list[Any] = [safe_open(str(path), "pt") for path in paths]
+        self._places = {key.replace("_orig_mod.", ""): (f, key) for f in files for key in f.keys()}  # noqa: SIM118
+
+    @torch.no_grad()
+    def fill(self, model: PreTrainedModel, device: torch.device) -> None:
+        """Give the model memory and its weights. Of a sharded tensor, this worker keeps its own part."""
+        allocate(model, device)
+        for name, own in export_weights(model).items():
+            tensor = self._read(name, own.shape).to(device)
+            if isinstance(own, DTensor):
+                tensor = distribute_tensor(
+                    tensor.to(own.dtype), own.device_mesh, own.placements, src_data_rank=None
+                )
+            own.copy_(tensor)
+
+    def _read(self, name: str, shape: torch.Size) -> Tensor:
+        if (tensor := self._find(name)) is not None:
+            return tensor
+        # It is stored under other names, or in pieces. Converting its own indices shows where each belongs.
+        flat = torch.empty(shape.numel())
+        for key, indices in as_on_disk(self._skeleton, [(name, torch.arange(len(flat)).view(shape))]):
+            if (piece := self._find(key)) is None:
+                raise SetupError(f"{self._name} lacks the weight {key}. Name a complete checkpoint.", "model")
+            flat[indices] = piece.float()
+        return flat.view(shape)
+
+    def _find(self, name: str) -> Tensor | None:
+        bare = name.removeprefix(f"{self._skeleton.base_model_prefix}.")
+        file, key = self._places.get(name) or self._places.get(bare) or (None, None)
+        return None if file is None else file.get_tensor(key)
+
+
+@torch.no_grad()
+def allocate(model: PreTrainedModel, device: torch.device) -> None:
+    """Move from the meta device, with zeros for weights, and rebuild the buffers that no file holds."""
+    sharded = any(isinstance(parameter, DTensor) for parameter in model.parameters())
+    model.to_empty(device=device)
+    if not sharded:  # moving unties plain parameters
+        model.tie_weights()
+    for tensor in export_weights(model).values():
+        tensor.zero_()
+    for module in model.modules():
+        if module._non_persistent_buffers_set:
+            model._init_weights(module)
+
+
+def probe_first_blocks(files: WeightFiles, config: PreTrainedConfig, device: torch.device) -> Architecture:
+    """`choose_attention` on as few blocks as still include one of every kind."""
+    model = skeleton(config)
+    blocks = blocks_of(model)
+    types = getattr(config.get_text_config(), "layer_types", None) or [None] * len(blocks)
+    kinds = [(kind, *dict(block.named_parameters())) for kind, block in zip(types, blocks, strict=False)]
+    del blocks[max(map(kinds.index, kinds)) + 1 :]
+    files.fill(model, device)
+    return choose_attention(model)

@@ -1,0 +1,50 @@
+"""Writing a model folder from a stream of tensors, so that the whole model is never in one place."""
+
+import json
+from pathlib import Path
+
+from safetensors.torch import save_file
+from transformers import GenerationConfig
+
+from forge_rl.models import loading
+from forge_rl.models.weights import Tensors, as_on_disk, in_buckets
+
+FILE_BYTES = 4 * 10**9
+
+
+class ModelWriter:
+    """Writes weights with the config and tokenizer of the model `name`, for `from_pretrained` and vLLM."""
+
+    def __init__(self, name: str) -> None:
+        self._skeleton = loading.skeleton(loading.load_model_config(name))
+        self._skeleton.config.architectures = [type(self._skeleton).__name__]
+        self.tokenizer = loading.load_tokenizer(name)
+        self._generation = loading.load_generation_config(name, self._skeleton.config)
+        try:
+            self._generation.validate(strict=True)
+        except ValueError:
+            # transformers loads settings that contradict each other, but refuses to save them.
+            ids = {key: getattr(self._generation, key) for key in ("bos_token_id", "eos_token_id")}
+            self._generation = GenerationConfig(**ids)
+
+    def save(self, folder: Path, weights: Tensors) -> None:
+        for part in (self._skeleton.config, self._generation, self.tokenizer):
+            part.save_pretrained(folder)
+        save_tensors(folder, "model", as_on_disk(self._skeleton, weights))
+
+
+def save_tensors(folder: Path, stem: str, tensors: Tensors) -> None:
+    """`<stem>.safetensors`, or numbered files and an index where one would be too large."""
+    files: dict[str, str] = {}
+    size = 0
+    on_host = ((name, tensor.to("cpu", copy=True).contiguous()) for name, tensor in tensors)
+    for number, bucket in enumerate(in_buckets(on_host, FILE_BYTES), 1):
+        file = f"{stem}-{number:05}.safetensors"
+        save_file(bucket, folder / file, {"format": "pt"})
+        files |= dict.fromkeys(bucket, file)
+        size += sum(tensor.nbytes for tensor in bucket.values())
+    if len(set(files.values())) == 1:
+        (folder / file).rename(folder / f"{stem}.safetensors")
+    else:
+        index = {"metadata": {"total_size": size}, "weight_map": files}
+        (folder / f"{stem}.safetensors.index.json").write_text(json.dumps(index, indent=2))

@@ -1,0 +1,42 @@
+"""How the trainer is spread over devices."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from transformers import PreTrainedModel
+
+
+class Layout:
+    """One device, which holds a whole model that is already loaded. `MeshLayout` fills in the methods."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.device = device
+        self.dtype = dtype  # of the computation
+        self.parameter_dtype = dtype  # of the policy's own parameters
+        self.rank, self.ranks = 0, 1  # among those that train on different rows
+
+    def split(self, model: PreTrainedModel) -> None:
+        """Apply tensor parallelism."""
+
+    def shard(self, root: nn.Module, blocks: Sequence[nn.Module]) -> None:
+        """Apply FSDP."""
+
+    def load(self, model: PreTrainedModel) -> None:
+        """Give a wrapped model its weights."""
+
+    def before_row(self, root: nn.Module, last: bool) -> None:
+        """Called before each row of an update."""
+
+    def after_rows(self, model: PreTrainedModel) -> None:
+        """Complete the gradients of an update."""
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        """Over the ranks."""
+        return tensor
+
+
+def whole(tensor: Tensor) -> Tensor:
+    """Gathers a sharded tensor, for which every worker must call it."""
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor

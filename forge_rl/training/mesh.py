@@ -1,0 +1,106 @@
+"""A trainer on a mesh of workers: replicas x shards x tensor parallelism."""
+
+import logging
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from forge_rl.config import TrainerLayout
+from forge_rl.errors import SetupError
+from forge_rl.models.piecewise import WeightFiles
+from forge_rl.training.layout import Layout
+
+_STYLES = {"colwise": ColwiseParallel, "rowwise": RowwiseParallel}
+# Whole on every worker, but applied to that worker's heads alone, such as Qwen3's q_norm and k_norm.
+_PER_HEAD = "replicated_with_grad_allreduce"
+
+
+def tensor_parallel_plan(model_config: PreTrainedConfig, ways: int) -> dict[str, str]:
+    """Patterns of module names, with their styles. Only the names come from transformers' plan."""
+    if ways == 1:
+        return {}
+    config, key = model_config.get_text_config(), "cluster.trainer.tensor_parallel"
+    plan = {name: style for name, style in (config.base_model_tp_plan or {}).items() if "*" in name}
+    if not plan or set(plan.values()) - {*_STYLES, _PER_HEAD}:
+        raise SetupError(
+            f"A {config.model_type} model cannot be split this way. Set it to 1, and use shards.", key
+        )
+    for name in ("num_attention_heads", "num_key_value_heads", "intermediate_size"):
+        if (size := getattr(config, name, None) or ways) % ways:
+            raise SetupError(f"The model's {name} is {size}. Use a number that divides it.", key)
+    return plan
+
+
+class MeshLayout(Layout):
+    def __init__(
+        self, sizes: TrainerLayout, files: WeightFiles, device: torch.device, dtype: torch.dtype
+    ) -> None:
+        super().__init__(device, dtype)
+        self.parameter_dtype = torch.float32  # FSDP casts each block as it gathers it
+        self._sizes, self._files = sizes, files
+        shape = (sizes.replicas, sizes.shards, sizes.tensor_parallel)
+        mesh = init_device_mesh(device.type, shape, mesh_dim_names=("replica", "shard", "tensor"))
+        self._data = mesh["replica", "shard"] if sizes.replicas > 1 else mesh["shard"]
+        self._tensor = mesh["tensor"]
+        # It advises against gathering over two dimensions in turn, which only syncing and saving do.
+        logging.getLogger("torch.distributed.tensor._redistribute").setLevel(logging.ERROR)
+        self.rank, self.ranks = dist.get_rank() // sizes.tensor_parallel, sizes.replicas * sizes.shards
+
+    def split(self, model: PreTrainedModel) -> None:
+        for module, style in self._styles(model).items():
+            if style in _STYLES:
+                parallelize_module(module, self._tensor, _STYLES[style](), src_data_rank=None)
+
+    def shard(self, root: nn.Module, blocks: Sequence[nn.Module]) -> None:
+        """Embedding, final norm and head are the root's, so they are gathered once a row, not a chunk."""
+        # Casting the inputs would round the RoPE tables that some models keep in fp32.
+        precision = MixedPrecisionPolicy(self.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+        trainable = any(parameter.requires_grad for parameter in root.parameters())
+        for module in (*blocks, root):
+            # Backward begins with the root, so that stays gathered where a backward will follow.
+            reshard = module is not root or not trainable
+            sharded = fully_shard(module, mesh=self._data, mp_policy=precision, reshard_after_forward=reshard)
+            # The loss already has its one divisor, so ranks add their gradients and do not average them.
+            sharded.set_gradient_divide_factor(1.0)
+            sharded.set_force_sum_reduction_for_comms(True)
+
+    def load(self, model: PreTrainedModel) -> None:
+        self._files.fill(model, self.device)
+
+    def before_row(self, root: Any, last: bool) -> None:
+        """Shards reduce after every row, or whole gradients would pile up. Replicas need to only once."""
+        root.set_requires_all_reduce(last)
+
+    def after_rows(self, model: PreTrainedModel) -> None:
+        """Of the unsplit parameters, add up the per-head ones. Average the rest, lest they drift apart."""
+        if self._sizes.tensor_parallel == 1:
+            return
+        styles = self._styles(model)
+        style_of = {parameter: styles[module] for module in styles for parameter in module.parameters()}
+        for parameter in model.parameters():
+            if isinstance(parameter.grad, DTensor) and style_of.get(parameter) not in _STYLES:
+                gradient = parameter.grad.to_local()
+                dist.all_reduce(gradient, group=self._tensor.get_group())
+                if style_of.get(parameter) != _PER_HEAD:
+                    gradient /= self._sizes.tensor_parallel
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        for group in self._data.get_all_groups():
+            dist.all_reduce(tensor, group=group)
+        return tensor
+
+    def _styles(self, model: PreTrainedModel) -> dict[nn.Module, str]:
+        plan = tensor_parallel_plan(model.config, self._sizes.tensor_parallel)
+        modules = model.get_decoder().named_modules()
+        return {
+            m: style for name, m in modules for pattern, style in plan.items() if fnmatchcase(name, pattern)
+        }

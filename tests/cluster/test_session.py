@@ -1,0 +1,177 @@
+"""Runs through the command line, which start a Ray of their own or join one of two nodes."""
+
+import json
+import os
+import secrets
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import psutil
+import pytest
+
+import forge_rl
+from forge_rl.config import dump_config
+from tests import isolation, tiny
+
+pytestmark = pytest.mark.cluster
+
+
+def own_processes(mark):
+    """All that inherited our mark, even those that have lost their parent."""
+    found = []
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            if process.environ().get("TEST_MARK") == mark and process.status() != psutil.STATUS_ZOMBIE:
+                found.append(process)
+    return found
+
+
+def until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()) and time.monotonic() < deadline:
+        time.sleep(0.1)
+    return result
+
+
+@contextmanager
+def started(command, folder, **environment):
+    """A process in `folder`, with `log` and `family`. Whatever is left of that family is killed."""
+    folder.mkdir(exist_ok=True)
+    mark, log = secrets.token_hex(8), folder / "log"
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("RAY_AUTH")}
+    # Ray's workers overwrite their environment with their title, unless told not to.
+    environment = inherited | {"TEST_MARK": mark, "SPT_NOENV": "1"} | environment
+    with log.open("w") as file:
+        process = subprocess.Popen(command, cwd=folder, env=environment, stdout=file, stderr=file)
+    process.log, process.family = log.read_text, lambda: own_processes(mark)
+    try:
+        yield process
+    finally:
+        for member in process.family():
+            with suppress(psutil.Error):
+                member.kill()
+        process.wait()
+
+
+def training(config, folder, **environment):
+    folder.mkdir(exist_ok=True)
+    (folder / "recipe.yaml").write_text(dump_config(config))
+    return started([sys.executable, "-m", "forge_rl.main", "--config", "recipe.yaml"], folder, **environment)
+
+
+def titled(processes, title):
+    found = []
+    for process in processes:
+        with suppress(psutil.Error):
+            found += [process] * (title in " ".join(process.cmdline()))
+    return found
+
+
+@pytest.mark.parametrize(
+    ("number", "moment"),
+    [
+        (signal.SIGINT, "start-up"),
+        (signal.SIGTERM, "mid-step"),
+        (signal.SIGKILL, "mid-step"),
+        pytest.param(signal.SIGINT, "mid-step", marks=pytest.mark.slow),
+        pytest.param(signal.SIGTERM, "start-up", marks=pytest.mark.slow),
+        pytest.param(signal.SIGKILL, "start-up", marks=pytest.mark.slow),
+        pytest.param(signal.SIGINT, "ray-start", marks=pytest.mark.slow),
+        (signal.SIGTERM, "ray-start"),
+        pytest.param(signal.SIGKILL, "ray-start", marks=pytest.mark.slow),
+        pytest.param(signal.SIGKILL, "vllm", marks=[pytest.mark.vllm, pytest.mark.slow]),
+    ],
+    ids=lambda value: getattr(value, "name", value),
+)
+def test_no_process_outlives_the_driver(number, moment, folder_of, tmp_path):
+    sections = {"cluster": {}}
+    if moment == "vllm":
+        sections = {"cluster": {"generator": {"tensor_parallel": 2}}, "rollout": {"engine": "vllm"}}
+    with training(tiny.config(folder_of(), steps=10_000, **sections), tmp_path) as run:
+        title = {"ray-start": "gcs_server", "start-up": "ray::TrainerWorker"}.get(moment)
+        assert until(lambda: titled(run.family(), title) if title else "step 1/" in run.log()), run.log()
+        run.send_signal(number)
+        assert run.wait(60) == (-number if number == signal.SIGKILL else 128 + number), run.log()
+        assert until(lambda: not run.family(), 60), [process.cmdline() for process in run.family()]
+        assert "Traceback" not in run.log()
+
+
+def test_a_private_ray_is_on_loopback_with_a_token_and_sends_nothing(folder_of, tmp_path):
+    if not isolation.is_isolated():
+        pytest.skip("this system allows no network namespace")
+    # The product must not need the settings with which the tests protect themselves.
+    unset = ["RAY_USAGE_STATS_ENABLED", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "GLOO_SOCKET_IFNAME"]
+    config = tiny.config(folder_of(), steps=10_000, cluster={"trainer": {"shards": 2}})
+    before = isolation.refused_packets()
+    with ExitStack() as cleanup:
+        with pytest.MonkeyPatch.context() as patch:
+            for name in unset:
+                patch.delenv(name)
+            run = cleanup.enter_context(training(config, tmp_path, HOME=str(tmp_path)))
+        assert until(lambda: "step 3/" in run.log()), run.log()
+        listeners = {
+            (process.cmdline()[0], connection.laddr.ip.removeprefix("::ffff:"))
+            for process in run.family()
+            for connection in process.net_connections()
+            if connection.status == psutil.CONN_LISTEN
+        }
+        assert len(listeners) > 3
+        assert [(name, address) for name, address in listeners if address not in ("127.0.0.1", "::1")] == []
+        assert isolation.refused_packets() == before
+        (head,) = titled(run.family(), "/gcs_server")
+        port = next(word for word in head.cmdline() if word.startswith("--gcs_server_port=")).split("=")[1]
+        port = int(port) or next(c.laddr.port for c in head.net_connections() if c.status == "LISTEN")
+        stranger = tiny.config(folder_of(), cluster={"address": f"127.0.0.1:{port}"})
+        with training(stranger, tmp_path / "stranger", RAY_AUTH_TOKEN="wrong") as other:
+            assert other.wait(120) == 2, other.log()
+            assert "cluster.address: Cannot join Ray" in other.log()
+
+
+def test_a_run_spans_two_nodes_and_survives_a_killed_generator(folder_of, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    address, token = f"127.0.0.1:{port}", {"RAY_AUTH_TOKEN": secrets.token_hex(16), "OMP_NUM_THREADS": "1"}
+    start = [
+        str(Path(sys.executable).with_name("ray")),
+        "start",
+        "--block",
+        "--object-store-memory=200000000",
+    ]
+    head = [*start, "--head", f"--port={port}", "--include-dashboard=false", "--num-cpus=2"]
+    (tmp_path / "driver").mkdir()
+    (tmp_path / "driver" / "mine.py").write_text("def length(sample):\n    return len(sample.completion)\n")
+    sections = {
+        "steps": 12,
+        "rewards": [{"function": f"{tmp_path}/driver/mine.py:length"}],
+        "rollout": {"prompts_per_step": 4, "max_staleness": 1},
+        "trainer": {"lr": 0.0},  # so that a batch is the same whichever version redoes it
+    }
+    layout = {"address": address, "trainer": {"shards": 2}, "generator": {"replicas": 2}}
+    with ExitStack() as cleanup:
+        nodes = []
+        for name, command in ("head", head), ("second", [*start, f"--address={address}", "--num-cpus=2"]):
+            nodes.append(node := cleanup.enter_context(started(command, tmp_path / name, **token)))
+            assert until(lambda: "Ray runtime started" in node.log()), node.log()  # noqa: B023
+        config = tiny.config(folder_of(), output_dir=str(tmp_path / "run"), cluster=layout, **sections)
+        run = cleanup.enter_context(training(config, tmp_path / "driver", **token))
+        assert until(lambda: "step 2/" in run.log()), run.log()
+        workers = [titled(node.family(), "Worker") for node in nodes]
+        assert [len(titled(each, "ray::")) for each in workers] == [2, 2]
+        titled(workers[0] + workers[1], "ray::GeneratorWorker")[0].kill()
+        assert run.wait(180) == 0, run.log()
+        assert run.log().count("Restarting it") == 1
+        left = ("ray::TrainerWorker", "ray::GeneratorWorker")
+        assert until(lambda: not any(titled(node.family(), title) for node in nodes for title in left), 30)
+    forge_rl.train(tiny.config(folder_of(), output_dir=str(tmp_path / "alone"), **sections))
+    found, expected = (
+        [json.loads(line) for line in next((tmp_path / name / "rollouts").iterdir()).read_text().splitlines()]
+        for name in ("run", "alone")
+    )
+    assert len(found) == 12 * 4 * 4
+    assert [row | {"version": 0} for row in found] == [row | {"version": 0} for row in expected]
+    assert all(row["version"] >= row["step"] - 2 for row in found)

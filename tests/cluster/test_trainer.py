@@ -1,0 +1,210 @@
+"""Trainer workers against one eager process, on one recorded batch."""
+
+import os
+from dataclasses import replace
+
+import pytest
+import ray
+import torch
+
+from forge_rl.assembly import Blueprint
+from forge_rl.cluster.trainer import RemoteTrainer
+from forge_rl.cluster.workers import TrainerWorker
+from forge_rl.compilation import Compiler
+from forge_rl.models.hardware import Hardware
+from forge_rl.training.layout import whole
+from tests import tiny
+
+pytestmark = pytest.mark.cluster
+
+LAYOUTS = {
+    "shards": {"shards": 2},
+    "replicas": {"replicas": 2},
+    "tensor": {"tensor_parallel": 2},
+    "shards_x_tensor": {"shards": 2, "tensor_parallel": 2},
+    "replicas_x_shards": {"replicas": 2, "shards": 2},
+    "replicas_x_tensor": {"replicas": 2, "tensor_parallel": 2},
+}
+BATCH = tiny.groups(count=7, size=8, seed=1)
+
+
+class Inspected(TrainerWorker):
+    def __init__(self, device, cache):
+        from torch._dynamo.backends.common import aot_autograd
+        from torch._functorch.partitioners import min_cut_rematerialization_partition as as_in_inductor
+
+        super().__init__(device)
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
+        self.operations = set()
+
+        def record(graph, _):
+            self.operations |= {str(node.target) for node in graph.graph.nodes if node.op == "call_function"}
+            return torch._functorch.aot_autograd.make_boxed_func(graph)
+
+        backend = aot_autograd(fw_compiler=record, bw_compiler=record, partition_fn=as_in_inductor)
+        torch._dynamo.register_backend(lambda graph, inputs: backend(graph, inputs), name="recording")
+
+    def reset(self):
+        self.operations.clear()
+
+    def compiled_operations(self):
+        return self.operations
+
+    def rows(self, groups):
+        return sum(bool(batch.shares.any()) for batch in self.trainer.prepare(groups))
+
+    def gradients(self, groups, drop_row=False):
+        trainer = self.trainer
+        batches = trainer.prepare(groups)
+        if drop_row and trainer._layout.rank == 0:
+            batches[-1] = replace(batches[-1], shares=batches[-1].shares * 0)
+        trainer.backward(batches)
+        found = {name: whole(p.grad).clone() for name, p in trainer.optimizer.master.items()}
+        trainer.optimizer.zero_grad()
+        return {name: gradient.numpy() for name, gradient in found.items()}
+
+    def parameters_held(self):
+        models = self.trainer.policy, self.trainer.reference
+        return [sum(p.to_local().numel() for p in model.parameters()) for model in models]
+
+
+@pytest.fixture(scope="module")
+def workers(private_ray, tmp_path_factory):
+    """Connected workers, by their number. They share one compile cache, which starts empty."""
+    groups, cache = {}, str(tmp_path_factory.mktemp("inductor"))
+
+    def get(count):
+        if count not in groups:
+            actors = [ray.remote(Inspected).remote(tiny.CPU, cache) for _ in range(count)]
+            groups[count] = RemoteTrainer(actors, timeout=300)
+            groups[count].connect()
+        return groups[count]
+
+    return get
+
+
+@pytest.fixture
+def build(workers, monkeypatch):
+    def build(folder, layout, backend="recording", compile=True, **trainer):
+        """The workers, and one eager process with the same settings."""
+        monkeypatch.setattr("forge_rl.compilation.flag.BACKEND", backend)
+        sections = {"trainer": {"lr": 1e-3, "max_grad_norm": 0.1} | trainer, "algorithm": {"kl_coef": 0.1}}
+        config = tiny.config(folder, compile, cluster={"trainer": LAYOUTS[layout]}, **sections)
+        remote = workers(config.cluster.trainer.workers)
+        remote.results(remote.start("reset"))
+        blueprint = Blueprint.of(config, 40, "torch", Hardware.of(tiny.CPU))
+        for report, _ in remote.results(remote.start("build", blueprint, Compiler(compile))):
+            assert (report["trainer"]["compiled"], report["reference"]["compiled"]) == (compile, compile)
+        monkeypatch.setattr("forge_rl.compilation.flag.BACKEND", "aot_eager")
+        return remote, tiny.build(folder, trainer.get("precision") == "fp8", **sections)[1]
+
+    return build
+
+
+def ask(remote, method, *args):
+    return remote.results(remote.start(method, *args))
+
+
+def gradient_error(remote, alone, groups=BATCH, drop_row=False):
+    """The worst over parameters and workers."""
+    expected = tiny.gradients(alone, groups)
+    alone.optimizer.zero_grad()
+    found = ask(remote, "gradients", groups, drop_row)
+    return max(tiny.worst_relative_error({n: torch.tensor(g) for n, g in f.items()}, expected) for f in found)
+
+
+def assert_three_steps_agree(remote, alone):
+    before = {name: weight.clone() for name, weight in alone.master_weights()}
+    for step in (1, 2, 3):
+        expected = alone.step(BATCH, step)
+        assert remote.step(BATCH, step) == pytest.approx(expected, rel=1e-2, abs=1e-6)
+        assert expected["grad_norm"] > 0.1  # so it was clipped
+    found, expected = ({n: w - before[n] for n, w in t.master_weights()} for t in (remote, alone))
+    assert tiny.worst_relative_error(found, expected) < 1e-2
+    assert not any(vitals["compile/new_graphs"] for vitals in ask(remote, "vitals"))
+
+
+def cases():
+    for layout in list(LAYOUTS)[:4]:
+        for tied in (False, True):
+            for checkpointing in (False, True):
+                case, name = (
+                    (layout, tied, checkpointing),
+                    layout + "-tied" * tied + "-checkpointed" * checkpointing,
+                )
+                marks = [pytest.mark.slow] * (checkpointing and not tied)
+                yield pytest.param(*case, "recording", marks=marks, id=name)
+                yield pytest.param(*case, "inductor", marks=pytest.mark.slow, id=f"{name}-inductor")
+    for layout in list(LAYOUTS)[4:]:
+        yield pytest.param(layout, True, False, "recording", id=layout)
+
+
+@pytest.mark.parametrize(("layout", "tied", "checkpointing", "backend"), list(cases()))
+def test_workers_equal_one_process(layout, tied, checkpointing, backend, build, folder_of):
+    folder = folder_of(tie_word_embeddings=tied)
+    remote, alone = build(folder, layout, backend, activation_checkpointing=checkpointing)
+    rows = ask(remote, "rows", BATCH)
+    assert min(rows) >= 3 or layout == "replicas_x_shards"
+    assert len(set(rows)) > 1 or layout == "tensor"
+    assert gradient_error(remote, alone) < 1e-4
+    assert gradient_error(remote, alone, drop_row=True) > 1e-2
+    assert_three_steps_agree(remote, alone)
+    if backend == "recording":
+        operations = set().union(*ask(remote, "compiled_operations"))
+        collectives = {name.split(".")[1] for name in operations if "c10d" in name or "fsdp" in name}
+        assert "aten.mm.default" in operations
+        assert collectives - {"wait_tensor"} == ({"all_reduce"} if "tensor" in layout else set())
+
+
+def test_two_cold_workers_share_a_compile_cache(build, folder_of):
+    remote, alone = build(folder_of(), "shards", "inductor")
+    assert gradient_error(remote, alone) < 1e-4
+
+
+def test_a_rank_with_no_rows(build, folder_of):
+    remote, alone = build(folder_of(), "shards", compile=False)
+    one_row = tiny.groups(count=1, size=2)
+    assert ask(remote, "rows", one_row) == [1, 0]
+    assert gradient_error(remote, alone, one_row) < 1e-4
+    unscored = [replace(group, advantages=(None,) * 8) for group in BATCH]
+    assert remote.step(unscored, 1) == alone.step(unscored, 1) == {"loss": 0, "grad_norm": 0, "lr": 1e-3}
+
+
+def test_several_updates_a_step(build, folder_of):
+    assert_three_steps_agree(*build(folder_of(), "replicas_x_shards", minibatches=2, epochs=2, lr=1e-4))
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "gemma2", "qwen3_moe", "lfm2"])
+def test_other_architectures_shard(kind, build, folder_of):
+    assert gradient_error(*build(folder_of(kind), "shards", compile=False)) < 1e-4
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen2"])
+def test_other_architectures_split(kind, build, folder_of):
+    folder = folder_of(kind, num_key_value_heads=2)
+    assert gradient_error(*build(folder, "tensor", compile=False)) < 1e-4
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp8"])
+@pytest.mark.parametrize("layout", ["shards", "shards_x_tensor"])
+def test_low_precision_is_near_one_process(layout, precision, build, folder_of):
+    remote, alone = build(folder_of(), layout, precision=precision)
+    # Splitting a matrix changes its FP8 scales, and so the rounding.
+    assert gradient_error(remote, alone) < (0.5 if (precision, layout) == ("fp8", "shards_x_tensor") else 0.1)
+    assert {weight.dtype for _, weight in remote.master_weights()} == {torch.float32}
+
+
+def test_each_worker_holds_its_share_of_policy_and_reference(build, folder_of):
+    remote, alone = build(folder_of(), "shards", compile=False)
+    total = sum(parameter.numel() for parameter in alone.policy.parameters())
+    remote.step(BATCH, 1)
+    assert ask(remote, "parameters_held") == [[total // 2] * 2] * 2
+
+
+def test_a_sharded_model_saves_under_the_plain_names(build, folder_of, tmp_path):
+    folder = folder_of(tie_word_embeddings=True)
+    remote, alone = build(folder, "shards_x_tensor", activation_checkpointing=True)
+    tiny.save_trained(remote, folder, tmp_path)
+    torch.testing.assert_close(tiny.plain(tmp_path).state_dict(), tiny.plain(folder).state_dict())
+    remote.step(BATCH, 1), alone.step(BATCH, 1)
+    torch.testing.assert_close(dict(remote.optimizer_state()), dict(alone.optimizer_state()))
