@@ -1,0 +1,38 @@
+"""Who runs the workloads, and with which settings."""
+
+from benchmarks.records import Record
+
+FORGE: dict[str, Record] = {
+    "torch": {"engine": "torch", "compile": True},
+    "torch-eager": {"engine": "torch", "compile": False},
+    "vllm": {"engine": "vllm", "compile": True},
+    "vllm-eager": {"engine": "vllm", "compile": False},
+}
+
+_VLLM = {"use_vllm": True, "vllm_mode": "colocate"}
+
+# Arguments of TRL's GRPOConfig, over those in workers/trl_steps.py. A micro-batch of None is the whole step.
+TRL: dict[str, Record] = {
+    "trl": {},
+    "trl-fp32": {"model_init_kwargs": {"dtype": "float32"}},
+    "trl-no-autocast": {"bf16": False},
+    "trl-micro-2": {"per_device_train_batch_size": 2},
+    "trl-micro-4": {"per_device_train_batch_size": 4},
+    "trl-micro-all": {"per_device_train_batch_size": None},
+    "trl-checkpointing": {"activation_checkpointing": True},
+    "trl-compile": {"torch_compile": True},
+    "trl-static-cache": {"cache_implementation": "static"},
+    "trl-continuous": {"use_transformers_continuous_batching": True},
+    "trl-vllm": _VLLM,
+    "trl-vllm-micro-all": _VLLM | {"per_device_train_batch_size": None},
+}
+
+
+def default_engine(device: str) -> str:
+    """What `rollout.engine: auto` chooses. It is also the name of that engine's compiled contender."""
+    return "vllm" if device == "cuda" else "torch"
+
+
+def default_contenders(workload: str, device: str) -> list[str]:
+    trl = ["trl", "trl-vllm", "trl-vllm-micro-all"] if device == "cuda" else ["trl"]
+    return [*FORGE, *trl, *["trl-fp32"] * (workload == "gsm8k")]

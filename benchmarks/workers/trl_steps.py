@@ -1,0 +1,121 @@
+"""Whole steps of TRL's GRPOTrainer, recorded under the names of forge_rl's metrics."""
+
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+from datasets import Dataset
+from transformers import TrainerCallback
+from trl import GRPOConfig, GRPOTrainer
+
+from benchmarks.records import Record, read_lines
+from benchmarks.reward import text_hash
+from benchmarks.workers import serve
+from benchmarks.workers.memory import process_memory
+from benchmarks.workloads import GROUP_SIZE, KL_COEF, LEARNING_RATE
+
+SHORT_WARM_UP_TOKENS = 4
+
+
+def _now() -> float:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.time()
+
+
+def _conversation(text: str) -> list[Record]:
+    return [{"role": "user", "content": text}]
+
+
+def _config(task: Record, longest_prompt: int) -> GRPOConfig:
+    completions = task["prompts_per_step"] * GROUP_SIZE
+    settings = {
+        "model_init_kwargs": {"dtype": "bfloat16"},
+        "bf16": True,
+        "activation_checkpointing": False,
+        "per_device_train_batch_size": 8,
+    } | task["settings"]
+    micro_batch = settings.pop("per_device_train_batch_size") or completions
+    return GRPOConfig(
+        output_dir=f"{task['folder']}/run",
+        use_cpu=task["device"] == "cpu",
+        max_steps=task["steps"],
+        per_device_train_batch_size=micro_batch,
+        gradient_accumulation_steps=completions // micro_batch,
+        num_generations=GROUP_SIZE,
+        max_completion_length=task["max_new_tokens"],
+        vllm_max_model_length=longest_prompt + task["max_new_tokens"],
+        temperature=1.0,
+        beta=KL_COEF,
+        loss_type="grpo",
+        learning_rate=LEARNING_RATE,
+        lr_scheduler_type="constant",
+        optim="adamw_torch_fused",
+        disable_dropout=True,
+        shuffle_dataset=False,
+        save_strategy="no",
+        logging_steps=1,
+        report_to="none",
+        disable_tqdm=True,
+        **settings,
+    )
+
+
+class Recorder(TrainerCallback):
+    def __init__(self, device: str) -> None:
+        self.steps: list[Record] = []
+        self._device = device
+
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        self.steps.append({"step": len(self.steps) + 1, "began": _now()})
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        step = self.steps[-1]
+        step["time/step"] = _now() - step["began"]
+        step["time/train"] = step["time/step"] - step["time/generate"]
+        step |= process_memory(self._device)
+
+
+class TimedTrainer(GRPOTrainer):
+    def __init__(self, task: Record) -> None:
+        self.task, self.rows = task, read_lines(Path(task["prompts"]))
+        self.recorder = Recorder(task["device"])
+        texts = [row["prompt"] for row in self.rows]
+        if task["short_warm_up"]:
+            texts[: task["prompts_per_step"]] = ["Hello."] * task["prompts_per_step"]
+        super().__init__(
+            task["model"],
+            reward_funcs=hashed,
+            args=_config(task, max(len(row["token_ids"]) for row in self.rows)),
+            train_dataset=Dataset.from_list([{"prompt": _conversation(text)} for text in texts]),
+            callbacks=[self.recorder],
+        )
+
+    def _generate_single_turn(self, prompt_ids: list[list[int]], *args: Any, **kwargs: Any) -> Any:
+        step, task = self.recorder.steps[-1], self.task
+        short = task["short_warm_up"] and step["step"] == 1
+        if task["short_warm_up"]:
+            self.generation_config.max_new_tokens = SHORT_WARM_UP_TOKENS if short else task["max_new_tokens"]
+        rows = self.rows[(step["step"] - 1) * task["prompts_per_step"] :][: task["prompts_per_step"]]
+        if not short and prompt_ids != [row["token_ids"] for row in rows for _ in range(GROUP_SIZE)]:
+            raise RuntimeError(f"TRL's prompts in step {step['step']} are not the workload's.")
+        start = _now()
+        outputs = super()._generate_single_turn(prompt_ids, *args, **kwargs)
+        step |= {"time/generate": _now() - start, "tokens/completion": sum(map(len, outputs[0]))}
+        return outputs
+
+
+def hashed(completions: list[list[Record]], **_: Any) -> list[float]:
+    return [text_hash(messages[0]["content"]) for messages in completions]
+
+
+def measure(task: Record) -> Record:
+    trainer = TimedTrainer(task)
+    trainer.train()
+    steps = trainer.recorder.steps
+    return {"steps": steps, "start_up": steps[0]["began"] - task["launched"]}
+
+
+if __name__ == "__main__":
+    serve(measure)
