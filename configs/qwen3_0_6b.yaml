@@ -1,4 +1,4 @@
-# Qwen3-0.6B on GSM8K. Hardware: one 24 GB GPU.
+# Qwen3-0.6B on GSM8K. Hardware: 1 GPU of 24 GB.
 compile: true
 model: Qwen/Qwen3-0.6B
 steps: 300

@@ -1,4 +1,4 @@
-# Qwen3-8B on GSM8K. Hardware: one 288 GB GPU.
+# Qwen3-8B on GSM8K. Hardware: 8 GPUs of 80 GB, on one node.
 compile: true
 model: Qwen/Qwen3-8B
 steps: 300
@@ -15,9 +15,11 @@ rewards:
   - builtin: math
 
 rollout:
+  engine: vllm
   prompts_per_step: 32
   group_size: 8
   max_new_tokens: 2048
+  max_staleness: 1
 
 algorithm:
   kl_coef: 0.001
@@ -30,3 +32,7 @@ eval:
   every: 50
   limit: 500
   sets: {test: {split: test}}
+
+cluster:
+  trainer: {shards: 4}
+  generator: {replicas: 4}

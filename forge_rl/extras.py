@@ -13,6 +13,7 @@ def install_command(extra: str) -> str:
     return f'pip install ".[{extra}]" in the forge_rl checkout'
 
 
-def require_extra(extra: str, module: str, key: str) -> None:
+def require_extra(extra: str, module: str, key: str, otherwise: str) -> None:
     if not is_installed(module):
-        raise SetupError(f"This needs {module}, which is not installed. Run {install_command(extra)}.", key)
+        remedy = f"Run {install_command(extra)}, or set {key}={otherwise}."
+        raise SetupError(f"This needs {module}, which is not installed. {remedy}", key)

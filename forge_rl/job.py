@@ -75,13 +75,13 @@ def _train(config: Config, cleanup: ExitStack) -> RunResult:
 def claim_devices(config: Config, compiler: Compiler, cleanup: ExitStack) -> Callable[[int], Models]:
     """Refuse hardware that cannot run the recipe. The result builds the models, given the longest prompt."""
     if config.trainer.precision == "fp8":
-        require_extra("fp8", "torchao", key="trainer.precision")
+        require_extra("fp8", "torchao", key="trainer.precision", otherwise="bf16")
     if config.cluster is None or config.cluster.address is None:
         device = select_device(config.device)
     if config.cluster is None:
         engine, hardware = choose_engine(config.rollout, device), Hardware.of(device)
         return lambda longest: build_here(Blueprint.of(config, longest, engine, hardware), compiler, cleanup)
-    require_extra("ray", "ray", key="cluster")
+    require_extra("ray", "ray", key="cluster", otherwise="null")
     from forge_rl.cluster.launch import Cluster
 
     return partial(Cluster(config, cleanup).build, compiler)

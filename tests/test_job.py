@@ -126,7 +126,7 @@ def test_vllm_arguments_are_not_ignored_by_the_torch_engine(folder_of, tmp_path)
         train(folder_of(), tmp_path, rollout={"vllm": {"max_num_seqs": 4}})
 
 
-@pytest.mark.parametrize("name", ["qwen3_0_6b", "qwen3_8b"])
+@pytest.mark.parametrize("name", ["qwen3_0_6b", "qwen3_8b", "llama3_8b"])
 def test_a_gpu_recipe_without_a_gpu_stops_before_any_download(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
@@ -158,6 +158,12 @@ def test_a_signal_ends_a_run_without_a_traceback(folder_of, tmp_path):
         process.terminate()
         assert "Traceback" not in process.stderr.read()
     assert process.returncode == 128 + signal.SIGTERM
+
+
+def test_without_a_cluster_block_ray_is_never_imported(folder_of, tmp_path):
+    (tmp_path / "r.yaml").write_text(dump_config(tiny.config(folder_of(), steps=1)))
+    script = "import sys, forge_rl as f; f.train(f.load_config('r.yaml')); print('ray' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True) == "False\n"
 
 
 def test_keys_that_can_have_no_effect_are_pointed_out(folder_of, tmp_path, capsys):

@@ -24,11 +24,14 @@ def run(config, folder, *overrides):
     subprocess.run([*command, *overrides], check=True)
     metrics = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
     assert not any(step.get("compile/new_graphs") for step in metrics)
-    assert max(step.get("rollout/logprob_gap", 0) for step in metrics) < 0.05
     report = json.loads((folder / "compile.json").read_text())
     compiled = {consumer: observed["compiled"] for consumer, observed in report.items()}
     assert compiled == dict.fromkeys(["trainer", "reference", "generator"], "compile=false" not in overrides)
     return metrics
+
+
+def gaps(metrics):
+    return [step["rollout/logprob_gap"] for step in metrics if step["step"]]
 
 
 def accuracy_in_plain_transformers(name):
@@ -58,11 +61,14 @@ def untrained_accuracy():
         "seed=1",
         "seed=2",
         "compile=false",
+        "trainer.precision=fp8",
         pytest.param("rollout.engine=vllm", marks=pytest.mark.vllm),
+        pytest.param("cluster.trainer.shards=1 rollout.max_staleness=1", marks=pytest.mark.cluster),
     ],
 )
 def test_the_quick_start_learns(override, untrained_accuracy, tmp_path):
-    metrics = run("smollm2_135m.yaml", tmp_path, override)
+    metrics = run("smollm2_135m.yaml", tmp_path, *override.split())
+    assert max(gaps(metrics)) < (0.3 if "fp8" in override or "staleness" in override else 0.05)
     accuracy = accuracy_in_plain_transformers(tmp_path / "model")
     curve = [step["eval/reward"] for step in metrics if "eval/reward" in step]
     print(f"{override}: eval/reward {curve}; in plain transformers {untrained_accuracy} to {accuracy}")
@@ -70,16 +76,36 @@ def test_the_quick_start_learns(override, untrained_accuracy, tmp_path):
     assert accuracy - untrained_accuracy >= 0.25
 
 
-def test_the_8b_recipe_runs_scaled_down(tmp_path):
+def run_scaled_down(folder, *overrides):
     if not (data := os.environ.get("FORGE_RL_TEST_DATA")):
         pytest.skip("FORGE_RL_TEST_DATA does not name a folder with gsm8k/train.jsonl")
+    here = [f"model={SMOL}", "device=cpu", f"data.path='{data}/gsm8k/train.jsonl'"]
     sizes = ["steps=3", "rollout.prompts_per_step=2", "rollout.group_size=4", "rollout.max_new_tokens=32"]
-    metrics = run(
-        "qwen3_8b.yaml",
-        tmp_path,
-        f"model={SMOL}",
-        "device=cpu",
-        f"data.path='{data}/gsm8k/train.jsonl'",
-        *sizes,
-    )
+    metrics = run("qwen3_8b.yaml", folder, *here, *sizes, *overrides)
     assert [step["step"] for step in metrics] == [1, 2, 3]
+    print(f"{overrides}: rollout/logprob_gap {gaps(metrics)}, kl {[step['kl'] for step in metrics]}")
+    assert max(gaps(metrics)) < min(0.05, 1.5 * gaps(metrics)[0])
+    return metrics
+
+
+def test_the_8b_recipe_runs_scaled_down_in_one_process(tmp_path):
+    metrics = run_scaled_down(tmp_path, "cluster=null", "rollout.engine=torch")
+    assert [step["rollout/staleness"] for step in metrics] == [0, 1, 1]
+
+
+@pytest.mark.vllm
+@pytest.mark.cluster
+class TestThe8bRecipeOnTwoShardsAndVllm:
+    LAYOUT = ("cluster.trainer.shards=2", "cluster.generator.replicas=1")
+
+    def test_as_shipped(self, tmp_path):
+        metrics = run_scaled_down(tmp_path, *self.LAYOUT)
+        assert [step["rollout/staleness"] for step in metrics] == [0, 1, 1]
+        assert json.loads((tmp_path / "compile.json").read_text())["generator"]["engine"] == "vllm"
+
+    def test_the_gap_stays_level_through_large_updates(self, tmp_path):
+        """Without a lag, which would be a true gap. The reward is one that every group differs in."""
+        (tmp_path / "reward.py").write_text("def length(sample):\n    return len(sample.completion)\n")
+        reward = f"rewards=[{{function:'{tmp_path}/reward.py:length'}}]"
+        large = ["trainer.lr=1e-4", "trainer.warmup_steps=0", "rollout.max_staleness=0", reward]
+        assert run_scaled_down(tmp_path / "run", *self.LAYOUT, *large)[-1]["kl"] > 0.05

@@ -6,14 +6,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import ray
-from ray.exceptions import RayError
 
 from forge_rl.assembly import Blueprint
 from forge_rl.cluster.trainer import RemoteTrainer
 from forge_rl.cluster.waiting import Call, error_of, explained, first_finished
 from forge_rl.cluster.workers import Report
 from forge_rl.compilation import Compiler
-from forge_rl.errors import RunError
+from forge_rl.errors import RunError, SetupError
 from forge_rl.models.transfer import Incoming, Manifest
 from forge_rl.records import Completion, Group, Metrics, Prompt
 
@@ -99,7 +98,7 @@ class RemoteGenerator:
                 del replica.shares[batch]
                 replica.restarts = 0
 
-    def _send_weights(self, replicas: Sequence[_Replica]) -> dict[int, RayError]:
+    def _send_weights(self, replicas: Sequence[_Replica]) -> dict[int, Exception]:
         receivers, calls = self._cluster.generator.tensor_parallel, {}
         for replica in replicas:
             replica.link = replica.link or self._trainer.ask_first("open_link", replica.index, receivers)
@@ -107,18 +106,16 @@ class RemoteGenerator:
             incoming = Incoming(replica.link, receivers, device, timeout, self.manifest)
             calls[replica.actor.load_weights.remote(incoming, self._trainer.version)] = replica
         sending = self._trainer.start("send_weights", [replica.index for replica in replicas])
-        failures = self._failures(calls)
-        self._trainer.results(sending)
-        return failures
+        return self._failures(calls, sending)
 
-    def _restart(self, replica: _Replica, error: RayError | None) -> None:
+    def _restart(self, replica: _Replica, error: Exception | None) -> None:
         """It gets the trainer's current weights, so what it redoes is never staler than planned."""
+        if isinstance(own := getattr(error, "cause", None), SetupError | RunError):
+            raise own  # it would only come again. Those of a rebuild may pass, as the GPU's memory is freed
         while error is not None:
             ray.kill(replica.actor)
             self._trainer.results(self._trainer.start("__ray_ready__"))  # or that is the real cause
             cause = explained(error, replica.name)
-            if cause is getattr(error, "cause", None):
-                raise cause  # an error of our own would only come again
             if replica.restarts == MAX_RESTARTS:
                 raise RunError(f"Giving up after {MAX_RESTARTS} restarts in a row. {cause}")
             log.warning(f"{cause}\nRestarting it, and redoing its prompts.")
@@ -129,14 +126,20 @@ class RemoteGenerator:
         for arguments, _ in list(replica.shares.values()):
             _start(replica, arguments)
 
-    def _failures(self, calls: dict[Call, _Replica]) -> dict[int, RayError]:
-        """Wait for all the calls. A replica that fails is ended at once, so that no sender waits for it."""
-        failures = {}
-        while calls:
-            replica = calls.pop(call := self._first_finished(list(calls)))
-            if error := error_of(call):
-                failures[replica.index] = error
-                ray.kill(replica.actor)
+    def _failures(self, calls: dict[Call, _Replica], sending: Sequence[Call] = ()) -> dict[int, Exception]:
+        """Wait for all the calls. A replica is ended once either side fails, so that neither waits on."""
+        failures: dict[int, Exception] = {}
+        while calls or sending:
+            call = self._first_finished([*calls, *sending[:1]])
+            if call in calls:
+                replica, error = calls.pop(call), error_of(call)
+                failed: dict[int, Exception] = {replica.index: error} if error else {}
+            else:
+                errors, sending = self._trainer.results(sending)[0], ()
+                failed = {i: ConnectionError(f"sending it weights failed: {e}") for i, e in errors.items()}
+            for index in failed:
+                ray.kill(self.replicas[index].actor)
+            failures = failed | failures
         return failures
 
     def _first_finished(self, calls: Sequence[Call]) -> Call:

@@ -3,17 +3,20 @@
 import logging
 import os
 import secrets
-import signal
+import subprocess
+import sys
 import tempfile
-import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from unittest.mock import patch
 
 import psutil
 import ray
 from ray._private import ray_constants
 
+from forge_rl.cluster import reaper
+from forge_rl.environment import environment
 from forge_rl.errors import SetupError
 from forge_rl.models import rendezvous
 
@@ -34,28 +37,34 @@ def ray_session(address: str | None, processes: int) -> Iterator[None]:
         yield
         return
     with ExitStack() as cleanup:
-        cleanup.callback(ray.shutdown)
-        with _keeping_sigterm():
+        # Ray's own handler would end the process without our clean-up, and with the wrong status.
+        with patch("ray._private.utils.set_sigterm_handler", create=True):
             if address is None:
                 _start_private(processes, cleanup)
             else:
-                _join(address)
+                _join(address, cleanup)
         yield
 
 
 def _start_private(processes: int, cleanup: ExitStack) -> None:
     # Ray's head asks cloud metadata addresses where it is, even with usage statistics off, unless it finds
     # this file in the home folder. So it gets a home of its own, and the workers get the real one back.
-    home = cleanup.enter_context(tempfile.TemporaryDirectory())
+    home = tempfile.mkdtemp()
+    command = [sys.executable, "-P", reaper.__file__, str(os.getpid()), home]
+    to_reaper = cleanup.enter_context(
+        subprocess.Popen(command, bufsize=0, stdin=subprocess.PIPE, start_new_session=True)
+    ).stdin
+    assert to_reaper is not None
     Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
     cores = len(os.sched_getaffinity(0)) if psutil.LINUX else os.cpu_count() or 1
     threads = os.environ.get("OMP_NUM_THREADS", str(max(1, cores // processes)))
     workers = {"HOME": str(Path.home()), "OMP_NUM_THREADS": threads, rendezvous.FOLDER_VARIABLE: home}
     if not {"RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"} & set(os.environ):
         os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex(32)  # for good: Ray reads it once a process
-    cleanup.callback(setattr, ray_constants, "ENABLE_RAY_CLUSTER", ray_constants.ENABLE_RAY_CLUSTER)
-    ray_constants.ENABLE_RAY_CLUSTER = False  # importing Ray has already read the variable
-    with _environment(_PRIVATE | {"HOME": home}):
+    # Importing Ray has already read the variable that sets this.
+    cleanup.enter_context(patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
+    cleanup.callback(ray.shutdown)
+    with environment(_PRIVATE | {"HOME": home}):
         ray.init(
             address="local",
             num_cpus=max(cores, processes),  # a laptop may try a layout with more workers than cores
@@ -63,37 +72,16 @@ def _start_private(processes: int, cleanup: ExitStack) -> None:
             logging_level=logging.ERROR,
             runtime_env={"env_vars": workers},
         )
+    to_reaper.write(b"started\n")
 
 
-def _join(address: str) -> None:
+def _join(address: str, cleanup: ExitStack) -> None:
+    cleanup.callback(ray.shutdown)
     try:
         ray.init(address=address, logging_level=logging.ERROR)
     except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
         raise SetupError(
-            f"Cannot join Ray at {address}: {error}\nRun this on a node of a running cluster, with its token. "
-            "Or set it to null, to start a private Ray on this machine.",
+            f"Cannot join Ray at {address}: {error}\nRun this on a node of a running cluster, with its "
+            "token. Or set it to null, to start a private Ray on this machine.",
             key="cluster.address",
         ) from error
-
-
-@contextmanager
-def _environment(variables: Mapping[str, str]) -> Iterator[None]:
-    before = {name: os.environ[name] for name in variables if name in os.environ}
-    os.environ.update(variables)
-    try:
-        yield
-    finally:
-        for name in variables:
-            os.environ.pop(name, None)
-        os.environ.update(before)
-
-
-@contextmanager
-def _keeping_sigterm() -> Iterator[None]:
-    """`ray.init` replaces the handler."""
-    handler = signal.getsignal(signal.SIGTERM)
-    try:
-        yield
-    finally:
-        if threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, handler)

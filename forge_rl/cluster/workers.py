@@ -1,6 +1,5 @@
 """What runs inside the Ray actors."""
 
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import timedelta
 from pathlib import Path
@@ -71,8 +70,6 @@ class TrainerWorker(_Worker):
         return address
 
     def join(self, address: str, rank: int, size: int, timeout: float) -> None:
-        # By default, a failed NCCL call ends the process. A generator's death must not end the trainer.
-        os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "2")
         limit = timedelta(seconds=timeout)
         backend = "nccl" if self._device.type == "cuda" else "gloo"
         store = rendezvous.connect(address, timeout)
@@ -83,7 +80,7 @@ class TrainerWorker(_Worker):
         assert blueprint.config.cluster is not None
         self._prepare(blueprint, compiler)
         model, architecture, files = self._skeleton(blueprint)
-        layout = MeshLayout(blueprint.config.cluster.trainer, files, self._device, blueprint.dtype)
+        layout = MeshLayout(blueprint.config.cluster, files, self._device, blueprint.dtype)
         self.trainer = blueprint.trainer(model, architecture, layout, compiler)
         weights, parameters = self.trainer.weights(), self.trainer.optimizer.master
         self._dtypes = {
@@ -100,10 +97,12 @@ class TrainerWorker(_Worker):
         link = self._links[replica] = transfer.Link(ray.util.get_node_ip_address(), receivers, self._device)
         return link.address
 
-    def send_weights(self, replicas: Sequence[int]) -> None:
-        """Each tensor is cast, then gathered, then sent on by rank 0."""
+    def send_weights(self, replicas: Sequence[int]) -> dict[int, str]:
+        """Each tensor is cast, then gathered, then sent on by rank 0, which returns each link's error."""
         tensors = ((name, whole(t.to(self._dtypes[name]))) for name, t in self.trainer.weights().items())
-        transfer.send(tensors, [link for replica, link in self._links.items() if replica in replicas])
+        links = {replica: link for replica, link in self._links.items() if replica in replicas}
+        transfer.send(tensors, list(links.values()))
+        return {replica: link.error for replica, link in links.items() if link.error is not None}
 
     def start_export(self, what: str) -> None:
         self._export: Iterator[dict[str, Tensor]] = in_buckets(

@@ -75,7 +75,8 @@ def skeleton(config: PreTrainedConfig) -> PreTrainedModel:
             copy.deepcopy(config), dtype=torch.float32
         )
     _bypass_kernel_routing(model)
-    return model.eval()
+    model.eval()
+    return model
 
 
 def load_generation_config(name: str, config: PreTrainedConfig) -> GenerationConfig:

@@ -6,14 +6,14 @@ import uuid
 from datetime import timedelta
 from pathlib import Path
 
-import torch.distributed as dist
+from torch.distributed import FileStore, Store, TCPStore  # type: ignore[attr-defined]
 
 # Set where all processes share a machine. They then meet in a file in this folder: a TCP store would
 # admit the machine's other users, and ask DNS for the name of each client.
 FOLDER_VARIABLE = "FORGE_RL_RENDEZVOUS_FOLDER"
 
 
-def serve(host: str, timeout: float) -> tuple[dist.Store, str]:
+def serve(host: str, timeout: float) -> tuple[Store, str]:
     """A store, which must be kept alive, and the address with which others `connect` to it."""
     if folder := os.environ.get(FOLDER_VARIABLE):
         address = str(Path(folder, uuid.uuid4().hex))
@@ -21,7 +21,7 @@ def serve(host: str, timeout: float) -> tuple[dist.Store, str]:
     # Left to itself, torch would listen on every interface.
     listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     port = listener.getsockname()[1]
-    store = dist.TCPStore(
+    store = TCPStore(
         host,
         port,
         is_master=True,
@@ -32,10 +32,10 @@ def serve(host: str, timeout: float) -> tuple[dist.Store, str]:
     return store, f"{host}:{port}"
 
 
-def connect(address: str, timeout: float) -> dist.Store:
+def connect(address: str, timeout: float) -> Store:
     if Path(address).is_absolute():
-        store = dist.FileStore(address)
+        store = FileStore(address)
         store.set_timeout(timedelta(seconds=timeout))
         return store
     host, _, port = address.rpartition(":")
-    return dist.TCPStore(host, int(port), timeout=timedelta(seconds=timeout))
+    return TCPStore(host, int(port), timeout=timedelta(seconds=timeout))

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from forge_rl.environment import environment
 from forge_rl.models import rendezvous
 from forge_rl.models.weights import Tensors, in_buckets
 
@@ -31,18 +32,20 @@ class Link:
     def __init__(self, host: str, receivers: int, device: torch.device) -> None:
         self._store, self.address = rendezvous.serve(host, SENDER_PATIENCE)
         self._receivers, self._device = receivers, device
-        self.broken = False
+        self.error: str | None = None
 
     @functools.cached_property
     def _group(self) -> Any:
+        # NCCL connects within the first broadcast, with no deadline. The store has one.
+        self._store.wait([f"joined {rank}" for rank in range(1, 1 + self._receivers)])
         return _process_group(self._store, 0, 1 + self._receivers, self._device.type, SENDER_PATIENCE)
 
     def send(self, bucket: Tensor) -> None:
-        if not self.broken:
+        if self.error is None:
             try:
                 self._group.broadcast(bucket, 0).wait(timedelta(seconds=SENDER_PATIENCE))
-            except RuntimeError:
-                self.broken = True
+            except RuntimeError as error:
+                self.error = str(error)
 
 
 def send(tensors: Tensors, links: Sequence[Link]) -> None:
@@ -91,11 +94,15 @@ def _widest_first(bucket: dict[str, Tensor]) -> dict[str, Tensor]:
 
 @functools.cache
 def _join(address: str, rank: int, size: int, device: str, timeout: float) -> Any:
-    return _process_group(rendezvous.connect(address, timeout), rank, size, device, timeout)
+    store = rendezvous.connect(address, timeout)
+    store.set(f"joined {rank}", "")
+    return _process_group(store, rank, size, device, timeout)
 
 
-def _process_group(store: dist.Store, rank: int, size: int, device: str, timeout: float) -> Any:
+def _process_group(store: Any, rank: int, size: int, device: str, timeout: float) -> Any:
     """Apart from the default group, which is the trainer's on one side and vLLM's on the other."""
     if device == "cuda":
-        return dist.ProcessGroupNCCL(store, rank, size, timedelta(seconds=timeout))  # type: ignore[call-arg]
+        # This way a failure raises in `wait`. Otherwise NCCL's watchdog would end the whole process.
+        with environment({"TORCH_NCCL_BLOCKING_WAIT": "1"}):
+            return dist.ProcessGroupNCCL(store, rank, size, timedelta(seconds=timeout))  # type: ignore[arg-type]
     return dist.ProcessGroupGloo(store, rank, size, timedelta(seconds=timeout))

@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 def choose_engine(config: RolloutConfig, device: torch.device) -> str:
     if config.engine == "vllm":
-        require_extra("vllm", "vllm", key="rollout.engine")
+        require_extra("vllm", "vllm", key="rollout.engine", otherwise="torch")
     if config.engine != "auto":
         return config.engine
     if device.type == "cuda" and is_installed("vllm"):

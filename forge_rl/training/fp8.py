@@ -7,23 +7,26 @@ import torch
 from torch import nn
 
 from forge_rl.errors import SetupError
+from forge_rl.training.layout import Layout
+
+FP8_MULTIPLE = 16  # of every size in a matrix product, for the kernels
 
 
-def convert_to_fp8(blocks: Sequence[nn.Module], device: torch.device) -> None:
+def convert_to_fp8(blocks: Sequence[nn.Module], layout: Layout) -> None:
     from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+
+    device, multiple = layout.device, FP8_MULTIPLE * layout.ways
+
+    def suits(layer: nn.Module, _name: str = "") -> bool:
+        return type(layer) is nn.Linear and layer.in_features % multiple == layer.out_features % multiple == 0
 
     if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 9):
         raise SetupError(
             "This GPU has no FP8 (compute capability 8.9 or later). Use bf16.", "trainer.precision"
         )
-    if not any(_suits_fp8(layer) for block in blocks for layer in block.modules()):
+    if not any(suits(layer) for block in blocks for layer in block.modules()):
         raise SetupError("No layer of this model can take FP8. Use bf16.", "trainer.precision")
     # A scale for each token, not one for the tensor, so that a log-prob owes nothing to the rest of its row.
     config = replace(Float8LinearConfig.from_recipe_name("rowwise"), emulate=device.type == "cpu")
     for block in blocks:
-        convert_to_float8_training(block, config=config, module_filter_fn=lambda layer, _: _suits_fp8(layer))
-
-
-def _suits_fp8(layer: nn.Module) -> bool:
-    """The kernels need sizes that are multiples of 16."""
-    return type(layer) is nn.Linear and layer.in_features % 16 == 0 and layer.out_features % 16 == 0
+        convert_to_float8_training(block, config=config, module_filter_fn=suits)

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from datetime import timedelta
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -14,7 +15,7 @@ from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from forge_rl.config import TrainerLayout
+from forge_rl.config import ClusterConfig
 from forge_rl.errors import SetupError
 from forge_rl.models.piecewise import WeightFiles
 from forge_rl.training.layout import Layout
@@ -42,13 +43,16 @@ def tensor_parallel_plan(model_config: PreTrainedConfig, ways: int) -> dict[str,
 
 class MeshLayout(Layout):
     def __init__(
-        self, sizes: TrainerLayout, files: WeightFiles, device: torch.device, dtype: torch.dtype
+        self, config: ClusterConfig, files: WeightFiles, device: torch.device, dtype: torch.dtype
     ) -> None:
         super().__init__(device, dtype)
         self.parameter_dtype = torch.float32  # FSDP casts each block as it gathers it
-        self._sizes, self._files = sizes, files
+        sizes = config.trainer
+        self.ways, self._files = sizes.tensor_parallel, files
         shape = (sizes.replicas, sizes.shards, sizes.tensor_parallel)
         mesh = init_device_mesh(device.type, shape, mesh_dim_names=("replica", "shard", "tensor"))
+        for group in mesh.get_all_groups():  # they do not inherit the default group's
+            dist.distributed_c10d._set_pg_timeout(timedelta(seconds=config.timeout), group)
         self._data = mesh["replica", "shard"] if sizes.replicas > 1 else mesh["shard"]
         self._tensor = mesh["tensor"]
         # It advises against gathering over two dimensions in turn, which only syncing and saving do.
@@ -82,7 +86,7 @@ class MeshLayout(Layout):
 
     def after_rows(self, model: PreTrainedModel) -> None:
         """Of the unsplit parameters, add up the per-head ones. Average the rest, lest they drift apart."""
-        if self._sizes.tensor_parallel == 1:
+        if self.ways == 1:
             return
         styles = self._styles(model)
         style_of = {parameter: styles[module] for module in styles for parameter in module.parameters()}
@@ -91,7 +95,7 @@ class MeshLayout(Layout):
                 gradient = parameter.grad.to_local()
                 dist.all_reduce(gradient, group=self._tensor.get_group())
                 if style_of.get(parameter) != _PER_HEAD:
-                    gradient /= self._sizes.tensor_parallel
+                    gradient /= self.ways
 
     def sum(self, tensor: Tensor) -> Tensor:
         for group in self._data.get_all_groups():
@@ -99,7 +103,7 @@ class MeshLayout(Layout):
         return tensor
 
     def _styles(self, model: PreTrainedModel) -> dict[nn.Module, str]:
-        plan = tensor_parallel_plan(model.config, self._sizes.tensor_parallel)
+        plan = tensor_parallel_plan(model.config, self.ways)
         modules = model.get_decoder().named_modules()
         return {
             m: style for name, m in modules for pattern, style in plan.items() if fnmatchcase(name, pattern)

@@ -55,7 +55,7 @@ def wrap(
         attention = RowAttention(architecture.windows, role, flex=layout.device.type == "cuda")
     root = RowModel(model, attention, LogprobHead(plan.head_chunk, temperature, role, trainable))
     if fp8:
-        convert_to_fp8(blocks, layout.device)
+        convert_to_fp8(blocks, layout)
     layout.split(model)
     if trainable and plan.activation_checkpointing:
         for block in blocks:

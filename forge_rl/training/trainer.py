@@ -15,6 +15,7 @@ from forge_rl.models.architecture import Architecture
 from forge_rl.models.memory import MemoryPlan
 from forge_rl.models.weights import Tensors, export_weights, frozen_copy
 from forge_rl.records import Completion, Group, Metrics
+from forge_rl.training.fp8 import FP8_MULTIPLE
 from forge_rl.training.layout import Layout, whole
 from forge_rl.training.optimizer import Optimizer, learning_rate
 from forge_rl.training.packing import Row, Tree, pack
@@ -49,14 +50,15 @@ class Trainer:
         self._config, self._algorithm, self._steps = config, algorithm, steps
         self._model, self._layout = model, layout
         self._share_rows = architecture.shares_rows
-        self._row_tokens = plan.row_tokens if self._share_rows else plan.sequence_tokens
+        # The reference is in FP8 too, or the KL term would measure the rounding.
+        fp8 = config.precision == "fp8"
+        one_sequence = plan.sequence_tokens + fp8 * (-plan.sequence_tokens % FP8_MULTIPLE)
+        self._row_tokens = plan.row_tokens if self._share_rows else one_sequence
         self._several_updates = config.minibatches * config.epochs > 1
         frozen = frozen_copy(model, layout.dtype) if algorithm.kl_coef > 0 else None
         (row,) = pack([Tree((0,), {0: Completion((0,), (0.0,), (True,), "", False, 0)})], self._row_tokens)
         assert row is not None
         self._blank = row = row.to(layout.device)
-        # The reference is in FP8 too, or the KL term would measure the rounding.
-        fp8 = config.precision == "fp8"
 
         role = compiler.role("trainer")
         self.policy = wrap(model, architecture, plan, temperature, role, layout, fp8)

@@ -4,7 +4,10 @@ import json
 import os
 import signal
 import time
+from dataclasses import replace
+from importlib import import_module
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import ray
@@ -14,6 +17,7 @@ import forge_rl
 from forge_rl.cluster.trainer import RemoteTrainer
 from forge_rl.cluster.workers import GeneratorWorker, TrainerWorker
 from forge_rl.errors import RunError, SetupError
+from forge_rl.models import transfer
 from forge_rl.records import Completion, Group, Prompt
 from tests import tiny
 
@@ -125,7 +129,7 @@ def test_every_replica_gets_every_update(engine, generator, tied, staleness, fol
     class SlowSync(TrainerWorker):
         def send_weights(self, replicas):
             time.sleep(0.5)
-            super().send_weights(replicas)
+            return super().send_weights(replicas)
 
     use(Recording), use(SlowSync)
     (tmp_path / "same.jsonl").write_text('{"prompt": "One prompt for all."}\n')
@@ -159,15 +163,57 @@ def test_a_generator_killed_while_it_samples_or_receives_is_replaced(folder_of, 
             return super().complete(batch, *args)
 
         def load_weights(self, weights, version):
-            if version == 3 and first_time(tmp_path / "receiving"):
-                os.kill(os.getpid(), signal.SIGKILL)
-            super().load_weights(weights, version)
+            def items():
+                for name, tensor in weights.items():
+                    if version == 3 and "layers.1" in name and first_time(tmp_path / "receiving"):
+                        os.kill(os.getpid(), signal.SIGKILL)
+                    yield name, tensor
 
-    use(Dying)
+            transfer.BUCKET_BYTES = 2**14
+            super().load_weights(SimpleNamespace(keys=weights.keys, items=items), version)
+
+    class SmallBuckets(TrainerWorker):
+        def send_weights(self, replicas):
+            transfer.BUCKET_BYTES = 2**14
+            return super().send_weights(replicas)
+
+    use(Dying), use(SmallBuckets)
     sections = {"steps": 4, "trainer": LARGE_UPDATES}
     _, rollouts = train(folder_of(), tmp_path / "cluster", **sections)
     assert capsys.readouterr().err.count("Restarting it") == 2
     assert rollouts == train(folder_of(), tmp_path / "alone", cluster=None, **sections)[1]
+
+
+def test_a_senders_error_is_shown_and_a_withheld_tensor_ends_the_run(folder_of, tmp_path, use, capsys):
+    class Unplugged(TrainerWorker):
+        def send_weights(self, replicas):
+            if self._links and first_time(tmp_path / "unplugged"):
+                self._links[0].error = "the cable is out"
+            return super().send_weights(replicas)
+
+    class Withholding(GeneratorWorker):
+        def load_weights(self, weights, version):
+            manifest = weights.manifest[:-1] if version else weights.manifest
+            super().load_weights(replace(weights, manifest=manifest), version)
+
+    use(Unplugged), use(Withholding)
+    with pytest.raises(RunError, match=r"lacks or adds 1 tensors, such as lm_head\.weight"):
+        train(folder_of(), tmp_path / "run", steps=2, cluster={"trainer": {"shards": 2}})
+    assert "sending it weights failed: the cable is out" in capsys.readouterr().err
+
+
+def test_a_worker_without_a_compiler_is_refused_before_it_loads(folder_of, tmp_path, use, monkeypatch):
+    class NoCompiler(TrainerWorker):
+        def build(self, *args):
+            if torch.distributed.get_rank() == 1:
+                os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(tmp_path / "empty")
+                import_module("torch._inductor.config").cpp.cxx = ("/missing",)
+            return super().build(*args)
+
+    use(NoCompiler)
+    monkeypatch.setattr("forge_rl.compilation.flag.BACKEND", "inductor")
+    with pytest.raises(SetupError, match=r"(?s)preflight.*C\+\+ compiler.*compile=false"):
+        train(folder_of(), tmp_path / "run", True, cluster={"trainer": {"shards": 2}})
 
 
 @pytest.mark.parametrize(

@@ -97,7 +97,7 @@ def test_no_process_outlives_the_driver(number, moment, folder_of, tmp_path):
         assert until(lambda: titled(run.family(), title) if title else "step 1/" in run.log()), run.log()
         run.send_signal(number)
         assert run.wait(60) == (-number if number == signal.SIGKILL else 128 + number), run.log()
-        assert until(lambda: not run.family(), 60), [process.cmdline() for process in run.family()]
+        assert until(lambda: not run.family(), 20), [process.cmdline() for process in run.family()]
         assert "Traceback" not in run.log()
 
 
@@ -136,6 +136,7 @@ def test_a_run_spans_two_nodes_and_survives_a_killed_generator(folder_of, tmp_pa
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     address, token = f"127.0.0.1:{port}", {"RAY_AUTH_TOKEN": secrets.token_hex(16), "OMP_NUM_THREADS": "1"}
+    token["PYTHONUNBUFFERED"] = "1"
     start = [
         str(Path(sys.executable).with_name("ray")),
         "start",
@@ -154,9 +155,12 @@ def test_a_run_spans_two_nodes_and_survives_a_killed_generator(folder_of, tmp_pa
     layout = {"address": address, "trainer": {"shards": 2}, "generator": {"replicas": 2}}
     with ExitStack() as cleanup:
         nodes = []
-        for name, command in ("head", head), ("second", [*start, f"--address={address}", "--num-cpus=2"]):
-            nodes.append(node := cleanup.enter_context(started(command, tmp_path / name, **token)))
-            assert until(lambda: "Ray runtime started" in node.log()), node.log()  # noqa: B023
+        second = [*start, f"--address={address}", "--node-ip-address=127.0.0.2", "--num-cpus=2"]
+        for name, command, several in ("head", head, "0"), ("second", second, "1"):
+            environment = token | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": several}
+            nodes.append(node := cleanup.enter_context(started(command, tmp_path / name, **environment)))
+            until(lambda: "Ray runtime started" in node.log() or node.poll() is not None)
+            assert node.poll() is None, node.log()
         config = tiny.config(folder_of(), output_dir=str(tmp_path / "run"), cluster=layout, **sections)
         run = cleanup.enter_context(training(config, tmp_path / "driver", **token))
         assert until(lambda: "step 2/" in run.log()), run.log()

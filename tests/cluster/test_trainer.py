@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import replace
+from unittest.mock import patch
 
 import pytest
 import ray
@@ -12,6 +13,7 @@ from forge_rl.cluster.trainer import RemoteTrainer
 from forge_rl.cluster.workers import TrainerWorker
 from forge_rl.compilation import Compiler
 from forge_rl.models.hardware import Hardware
+from forge_rl.models.piecewise import allocate
 from forge_rl.training.layout import whole
 from tests import tiny
 
@@ -62,6 +64,20 @@ class Inspected(TrainerWorker):
         found = {name: whole(p.grad).clone() for name, p in trainer.optimizer.master.items()}
         trainer.optimizer.zero_grad()
         return {name: gradient.numpy() for name, gradient in found.items()}
+
+    def build(self, *args):
+        """Also notes the most parameters that were ever allocated at once."""
+        self.allocated = []
+
+        def noting(model, device):
+            allocate(model, device)
+            self.allocated.append(sum(getattr(p, "_local_tensor", p).numel() for p in model.parameters()))
+
+        with patch("forge_rl.models.piecewise.allocate", noting):
+            return super().build(*args)
+
+    def most_allocated(self):
+        return max(self.allocated)
 
     def parameters_held(self):
         models = self.trainer.policy, self.trainer.reference
@@ -195,10 +211,11 @@ def test_low_precision_is_near_one_process(layout, precision, build, folder_of):
 
 
 def test_each_worker_holds_its_share_of_policy_and_reference(build, folder_of):
-    remote, alone = build(folder_of(), "shards", compile=False)
+    remote, alone = build(folder_of(num_hidden_layers=6), "shards", compile=False)
     total = sum(parameter.numel() for parameter in alone.policy.parameters())
     remote.step(BATCH, 1)
     assert ask(remote, "parameters_held") == [[total // 2] * 2] * 2
+    assert ask(remote, "most_allocated") == [total // 2] * 2
 
 
 def test_a_sharded_model_saves_under_the_plain_names(build, folder_of, tmp_path):

@@ -3,13 +3,16 @@ from pathlib import Path
 
 import pytest
 import torch
-from transformers import Qwen3Config
+from transformers import LlamaConfig, Qwen3Config
 
 from forge_rl import load_config
+from forge_rl.cluster.placement import bundle_sizes
+from forge_rl.config import ClusterConfig
 from forge_rl.errors import SetupError
 from forge_rl.models.hardware import Hardware
 from forge_rl.models.loading import load_model_config
 from forge_rl.models.memory import GIB, ModelSize, plan_memory
+from forge_rl.training.mesh import tensor_parallel_plan
 from tests import tiny
 
 CONFIGS = Path(__file__).parents[2] / "configs"
@@ -32,6 +35,10 @@ def qwen3(hidden, inner, layers, heads, tied):
 MODELS = {
     "Qwen/Qwen3-0.6B": qwen3(1024, 3072, 28, 16, tied=True),
     "Qwen/Qwen3-8B": qwen3(4096, 12288, 36, 32, tied=False),
+    "Qwen/Qwen3-32B": qwen3(5120, 25600, 64, 64, tied=False),
+    "meta-llama/Llama-3.1-8B-Instruct": LlamaConfig(
+        vocab_size=128256, intermediate_size=14336, num_key_value_heads=8
+    ),
 }
 
 
@@ -44,20 +51,23 @@ def plan(path, gigabytes, engine="vllm", overrides=()):
 
 
 def test_published_sizes():
-    small, large = (ModelSize.of(config) for config in MODELS.values())
-    assert (small.parameters, large.parameters) == (596_049_920, 8_190_735_360)
-    assert large.kv_per_token == 36 * 2 * 8 * 128
+    sizes = [ModelSize.of(config) for config in MODELS.values()]
+    assert [size.parameters for size in sizes] == [596_049_920, 8_190_735_360, 32_762_123_264, 8_030_261_248]
+    assert sizes[1].kv_per_token == 36 * 2 * 8 * 128
 
 
 @pytest.mark.parametrize("engine", ["vllm", "torch"])
 @pytest.mark.parametrize("path", GPU_CONFIGS, ids=lambda path: path.stem)
-def test_each_gpu_config_fits_the_card_that_it_names(path, engine):
-    named = int(re.search(r"Hardware: one (\d+) GB GPU", path.read_text())[1])
+def test_each_gpu_config_fits_the_cards_that_it_names(path, engine):
+    cards, named = map(int, re.search(r"Hardware: (\d+) GPUs? of (\d+) GB", path.read_text()).groups())
     usable = 0.98 * named  # a card reports a little less than its name says
     found, config = plan(path, usable, engine), load_config(path)
-    parameters = ModelSize.of(MODELS[config.model]).parameters
-    # Master weights, gradients and two moments in fp32; policy and reference in bf16.
-    assert 20 * parameters < found.peak_bytes < 0.9 * usable * GIB
+    model, cluster = MODELS[config.model], config.cluster or ClusterConfig()
+    assert cards == (sum(bundle_sizes(cluster)) if config.cluster else 1)
+    assert bool(tensor_parallel_plan(model, cluster.trainer.tensor_parallel)) == ("32b" in path.stem)
+    # Master weights, gradients and two moments in fp32, and the reference in bf16.
+    least = 18 * ModelSize.of(model).parameters / cluster.trainer.workers
+    assert least < found.peak_bytes < 0.9 * usable * GIB
     assert found.sequences >= (config.rollout.group_size if engine == "vllm" else 1)
     with pytest.raises(SetupError, match=r"needs about \d+ GB"):
         plan(path, named / 2, engine)
@@ -73,8 +83,13 @@ def test_vllms_cache_is_what_is_left_after_adam():
 
 def test_checkpointing_is_on_only_where_it_is_needed():
     path = CONFIGS / "qwen3_8b.yaml"
-    assert [plan(path, gb).activation_checkpointing for gb in (200, 288)] == [True, False]
-    assert plan(path, 288, overrides=["trainer.activation_checkpointing=true"]).activation_checkpointing
+    assert [plan(path, gb).activation_checkpointing for gb in (72, 141)] == [True, False]
+    assert plan(path, 141, overrides=["trainer.activation_checkpointing=true"]).activation_checkpointing
+
+
+def test_the_8b_model_does_not_fit_one_card():
+    with pytest.raises(SetupError, match="Use a cluster"):
+        plan(CONFIGS / "qwen3_8b.yaml", 80, overrides=["cluster=null"])
 
 
 @pytest.mark.parametrize("kind", ["qwen3", "gpt2"])

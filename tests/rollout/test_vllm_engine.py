@@ -82,7 +82,7 @@ def test_updates_reach_vllms_transformers_back_end(compile, folder_of, aot_eager
     """It is how the official wheel serves Llama and Qwen2."""
     from vllm import config
 
-    # It patches transformers' class. The official wheel lets others go on using that, and the CPU build doesn't.
+    # It patches transformers' class. The official wheel lets others go on using that; the CPU build doesn't.
     outside = SimpleNamespace(compilation_config=SimpleNamespace(mode=config.CompilationMode.NONE))
     current = "vllm.compilation.decorators.get_current_vllm_config"
     monkeypatch.setattr(current, lambda: config.get_current_vllm_config_or_none() or outside)

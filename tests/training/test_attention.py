@@ -3,16 +3,18 @@
 import pytest
 import torch
 from torch.nn.attention.flex_attention import create_mask
+from torch.nn.functional import scaled_dot_product_attention
 
 from forge_rl.compilation import Compiler
 from forge_rl.models.architecture import choose_attention
 from forge_rl.models.loading import load_model
 from forge_rl.models.memory import MemoryPlan
 from forge_rl.models.weights import frozen_copy
-from forge_rl.training.attention import RowAttention, _block_mask, _dense_mask
+from forge_rl.training.attention import RowAttention, _block_mask
 from forge_rl.training.layout import Layout
-from forge_rl.training.packing import Tree, pack
+from forge_rl.training.packing import Tree, pack, visibility
 from forge_rl.training.row_model import wrap
+from forge_rl.training.sparse_attention import sparse_attention
 from tests import tiny
 
 LAYOUT = Layout(tiny.CPU, torch.float32)
@@ -23,11 +25,16 @@ def rows_of(groups, row_tokens):
     return pack(trees, row_tokens)
 
 
+def dense_mask(row, window):
+    offsets = torch.arange(len(row.tokens))
+    return visibility(row.positions, row.tree, row.branch, window)(None, None, offsets[:, None], offsets)
+
+
 def test_hand_worked_mask():
     (row,) = pack([Tree((7, 8), {0: tiny.completion([1, 2, 3]), 1: tiny.completion([4, 5])})], 7)
 
     def drawn(window):
-        mask = _dense_mask(row.positions, row.tree, row.branch, window)
+        mask = dense_mask(row, window)
         return " ".join("".join(".x"[seen] for seen in line) for line in mask.tolist())
 
     assert drawn(None) == "x...... xx..... xxx.... xxxx... xx..x.. .....x. ......x"
@@ -38,11 +45,22 @@ def test_hand_worked_mask():
 @pytest.mark.parametrize("window", [None, 5])
 def test_block_mask_is_the_dense_mask_and_skips_unseen_blocks(window):
     row = rows_of(tiny.groups(count=8), 512)[0]
-    dense = _dense_mask(row.positions, row.tree, row.branch, window)
+    dense = dense_mask(row, window)
     blocks = _block_mask(row.positions, row.tree, row.branch, window)
     assert torch.equal(create_mask(blocks.mask_mod, 1, 1, 512, 512, "cpu")[0, 0], dense)
     assert torch.equal(blocks.to_dense()[0, 0].bool(), dense.view(4, 128, 4, 128).any(3).any(1))
     assert blocks.to_dense().sum() < 10
+
+
+@pytest.mark.parametrize("window", [None, 5])
+def test_sparse_attention_equals_dense_attention_in_value_and_gradient(window):
+    row = rows_of(tiny.groups(count=8), 384)[0]
+    inputs = [torch.randn(1, heads, 384, 16, requires_grad=True) for heads in (4, 2, 2)]
+    found = sparse_attention(*inputs, torch.stack([row.positions, row.tree, row.branch]), window, 0.3)[0]
+    expected = scaled_dot_product_attention(*inputs, dense_mask(row, window), scale=0.3, enable_gqa=True)
+    grad = torch.randn_like(expected)
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(output, inputs, grad) for output in (found, expected)))
 
 
 @pytest.mark.parametrize(
