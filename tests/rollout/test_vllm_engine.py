@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from transformers import LlamaConfig
 
 from forge_rl.errors import SetupError
 from tests import tiny
@@ -33,8 +34,8 @@ def test_the_gpu_path_fits_the_official_wheel(folder_of):
         arguments = run["arguments"]
         assert arguments["enforce_eager"] is not compile
         assert (arguments["enable_sleep_mode"], arguments["enable_extensible_kv_cache"]) == (True, False)
-        # Eight sequences of one 128-token block and a spare each, at 512 bytes a token.
-        assert arguments["kv_cache_memory_bytes"] == 16 * 128 * 512
+        # Eight sequences of one 128-token block and a spare each, at 1,024 bytes a token in fp32.
+        assert arguments["kv_cache_memory_bytes"] == 16 * 128 * 1024
         assert 0 < arguments["gpu_memory_utilization"] < 0.1
         assert (run["report"]["compiled"], run["report"]["cuda_graphs"]) == (compile, 35 * compile)
         assert run["sampling"] == {"seed": 2**63 - 1, "top_k": 0, "repetition_penalty": 1, "max_tokens": 24}
@@ -83,7 +84,10 @@ def test_updates_reach_vllms_transformers_back_end(compile, folder_of, aot_eager
     from vllm import config
 
     # It patches transformers' class. The official wheel lets others go on using that; the CPU build doesn't.
-    outside = SimpleNamespace(compilation_config=SimpleNamespace(mode=config.CompilationMode.NONE))
+    outside = SimpleNamespace(
+        compilation_config=SimpleNamespace(mode=config.CompilationMode.NONE),
+        model_config=SimpleNamespace(hf_config=LlamaConfig()),
+    )
     current = "vllm.compilation.decorators.get_current_vllm_config"
     monkeypatch.setattr(current, lambda: config.get_current_vllm_config_or_none() or outside)
     folder, rollout = (
