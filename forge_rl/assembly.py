@@ -1,6 +1,7 @@
 """Building generators and trainers from a recipe: both in this process, or one in each worker."""
 
 import logging
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import partial
@@ -14,9 +15,10 @@ from forge_rl.config import Config
 from forge_rl.errors import SetupError
 from forge_rl.models import loading
 from forge_rl.models.architecture import Architecture, choose_attention
-from forge_rl.models.hardware import Hardware, peak_bytes
+from forge_rl.models.hardware import Hardware, keep_freed_memory, peak_bytes
 from forge_rl.models.memory import GIB, MemoryPlan, ModelSize, plan_memory
 from forge_rl.models.weights import export_weights, sharing_weights
+from forge_rl.profiling import Profiler
 from forge_rl.records import Metrics
 from forge_rl.rollout.build import embedded_engine, sampling_for
 from forge_rl.rollout.engine import Engine, Sampling
@@ -105,9 +107,15 @@ def build_here(blueprint: Blueprint, compiler: Compiler, cleanup: ExitStack) -> 
     unwrapped = sharing_weights(model)
     trainer = blueprint.trainer(model, architecture, Layout(device, blueprint.dtype), compiler)
     engine = engine or embedded_engine(unwrapped, architecture, sampling, blueprint.plan, role)
-    return Models(
-        blueprint.generator(engine, sampling), trainer, compiler.report(), partial(vitals, compiler, device)
-    )
+    generator = blueprint.generator(engine, sampling)
+    keep_freed_memory(device)
+    return Models(generator, trainer, compiler.report(), partial(vitals, compiler, device), _start_tracing)
+
+
+def _start_tracing() -> Callable[[], dict[str, bytes]]:
+    profiler = Profiler()
+    profiler.start()
+    return lambda: {"trace": profiler.stop()}
 
 
 def vitals(compiler: Compiler, device: torch.device) -> Metrics:

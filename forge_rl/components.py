@@ -38,3 +38,4 @@ class Models(NamedTuple):
     trainer: Trainer
     compile_report: dict[str, dict[str, Any]]
     vitals: Callable[[], Metrics]  # the graphs compiled since the last call, and peak memory
+    start_tracing: Callable[[], Callable[[], dict[str, bytes]]]  # its result stops it, and gives named traces

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -55,7 +55,8 @@ def _train(config: Config, cleanup: ExitStack) -> RunResult:
     scorer = cleanup.enter_context(Scorer(config.rewards))
     writer = ModelWriter(config.model)
     prompts = load_prompts(config, writer.tokenizer, scorer.needs_answer)
-    generator, trainer, compile_report, vitals = build(prompts.longest)
+    models = build(prompts.longest)
+    generator, trainer = models.generator, models.trainer
 
     checkpoints = Checkpoints(
         config.checkpoint,
@@ -64,11 +65,12 @@ def _train(config: Config, cleanup: ExitStack) -> RunResult:
         save_optimizer=lambda folder: save_tensors(folder, "optimizer", trainer.optimizer_state()),
     )
     evaluation = partial(evaluate, config.eval, prompts.eval_sets, generator, scorer)
-    run.start(compile_report)
-    with compiler.explain_failures():
-        run_loop(
-            config, prompts, generator, scorer, trainer, Monitor(config, run, checkpoints, evaluation, vitals)
-        )
+    run.start(models.compile_report)
+    with (
+        compiler.explain_failures(),
+        closing(Monitor(config, run, checkpoints, evaluation, models)) as monitor,
+    ):
+        run_loop(config, prompts, generator, scorer, trainer, monitor)
     return RunResult(run.folder, run.last_metrics)
 
 

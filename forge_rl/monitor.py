@@ -9,6 +9,7 @@ from statistics import fmean
 
 import torch
 
+from forge_rl.components import Models
 from forge_rl.config import Config, RolloutConfig
 from forge_rl.errors import RunError
 from forge_rl.records import Group, Metrics
@@ -24,10 +25,11 @@ class Monitor:
         run: Run,
         checkpoints: Checkpoints,
         evaluate: Callable[[], Metrics],
-        vitals: Callable[[], Metrics],
+        models: Models,
     ) -> None:
         self._config, self._run, self._checkpoints = config, run, checkpoints
-        self._evaluate, self._vitals = evaluate, vitals
+        self._evaluate, self._models = evaluate, models
+        self._stop_tracing: Callable[[], dict[str, bytes]] | None = None
         self._times: Metrics = defaultdict(float)
 
     @contextmanager
@@ -41,6 +43,7 @@ class Monitor:
     def before_training(self) -> None:
         if metrics := self._evaluate():
             self._run.log(0, metrics)
+        self._before_step(1)
 
     def after_step(self, step: int, groups: Sequence[Group], training: Metrics) -> None:
         metrics = training | reward_metrics(groups) | _rollout_metrics(groups, step)
@@ -48,14 +51,28 @@ class Monitor:
         self._times.clear()
         every, last = self._config.eval.every, step == self._config.steps
         try:
+            if self._stop_tracing:
+                stop, self._stop_tracing = self._stop_tracing, None
+                self._run.save_traces(stop())
             _check_sampler(metrics, self._config.rollout)
             # Saving comes first, so that an evaluation that fails costs no training.
             self._checkpoints.after_step(step, last)
             if last or (every is not None and step % every == 0):
                 metrics |= self._evaluate()
-            metrics |= self._vitals()
+            metrics |= self._models.vitals()
         finally:
             self._run.log(step, metrics, groups)
+        self._before_step(step + 1)
+
+    def close(self) -> None:
+        """A run that fails must not leave this process's profiler on."""
+        if self._stop_tracing and self._config.cluster is None:
+            self._stop_tracing()
+
+    def _before_step(self, step: int) -> None:
+        # The first step allocates Adam's state, so the second is the first that is like the rest.
+        if self._config.profile and step == min(2, self._config.steps):
+            self._stop_tracing = self._models.start_tracing()
 
 
 def _rollout_metrics(groups: Sequence[Group], step: int) -> Metrics:

@@ -1,5 +1,6 @@
 """Whole runs, on tiny models."""
 
+import gzip
 import json
 import signal
 import subprocess
@@ -18,8 +19,8 @@ from tests import tiny
 
 EVAL = {"every": 2, "limit": 8, "sets": {"test": {"split": "test"}}}
 STEP_METRICS = """step loss grad_norm lr kl entropy reward/mean reward/regex reward/unscored reward/errors
-tokens/completion rollout/truncated rollout/staleness rollout/logprob_gap compile/new_graphs time/step
-time/generate time/score time/train time/sync memory/peak_gb"""
+tokens/completion tokens/padding rollout/truncated rollout/staleness rollout/logprob_gap compile/new_graphs
+time/step time/generate time/score time/train time/sync memory/peak_gb"""
 
 
 def lines(path):
@@ -164,6 +165,15 @@ def test_without_a_cluster_block_ray_is_never_imported(folder_of, tmp_path):
     (tmp_path / "r.yaml").write_text(dump_config(tiny.config(folder_of(), steps=1)))
     script = "import sys, forge_rl as f; f.train(f.load_config('r.yaml')); print('ray' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True) == "False\n"
+
+
+@pytest.mark.parametrize("steps", [1, 3])
+def test_a_profile_holds_one_whole_step(steps, folder_of, tmp_path):
+    train(folder_of(), tmp_path, steps=steps, profile=True)
+    events = json.loads(gzip.decompress((tmp_path / "profile" / "trace.json.gz").read_bytes()))["traceEvents"]
+    names = [event["name"] for event in events]
+    assert names.count("Optimizer.step#AdamW.step") == 1
+    assert "aten::searchsorted" in names
 
 
 def test_keys_that_can_have_no_effect_are_pointed_out(folder_of, tmp_path, capsys):

@@ -98,8 +98,8 @@ def build(folder, compile=False, *, longest_prompt=40, cleanup=None, **sections)
     """A generator, a trainer and their compiler, assembled as a run assembles them."""
     recipe, compiler = config(folder, compile, **sections), Compiler(compile)
     engine = "vllm" if recipe.rollout.engine == "vllm" else "torch"
-    blueprint = Blueprint.of(recipe, longest_prompt, engine, Hardware.of(CPU))
-    generator, trainer, _, _ = build_here(blueprint, compiler, cleanup or ExitStack())
+    blueprint = Blueprint.of(recipe, longest_prompt, engine, Hardware.of(torch.device(recipe.device)))
+    generator, trainer, *_ = build_here(blueprint, compiler, cleanup or ExitStack())
     generator.load_weights(trainer.weights(), version=0)
     return generator, trainer, compiler
 
@@ -166,14 +166,14 @@ def packed_logprobs(trainer, groups, model=None):
     found = {}
     for batch in trainer.prepare(groups):
         logprobs = (model or trainer.policy)(batch.row)[0].detach()
-        found |= {i: logprobs[batch.row.samples == i] for i in batch.row.samples.tolist()}
+        found |= {i: logprobs[batch.row.samples == i].cpu() for i in batch.row.samples.tolist()}
     return [found[i] for i in sorted(found)]
 
 
 def gradients(trainer, groups):
     trainer.optimizer.zero_grad()
     trainer.backward(trainer.prepare(groups))
-    return {name: parameter.grad.clone() for name, parameter in trainer.optimizer.master.items()}
+    return {name: parameter.grad.cpu().clone() for name, parameter in trainer.optimizer.master.items()}
 
 
 def worst_relative_error(found, expected):

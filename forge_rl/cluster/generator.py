@@ -88,6 +88,11 @@ class RemoteGenerator:
         calls = [replica.actor.vitals.remote() for replica in self.replicas]
         return [ray.get(call) for call in calls if not error_of(self._first_finished([call]))]
 
+    def ask_first(self, method: str) -> Any:
+        """None if that replica has failed, which the next batch will find."""
+        call = getattr(self.replicas[0].actor, method).remote()
+        return None if error_of(self._first_finished([call])) else ray.get(call)
+
     def _finish(self, batches: Sequence[str]) -> None:
         while calls := {r.shares[b][1]: (r, b) for r in self.replicas for b in batches if b in r.shares}:
             replica, batch = calls[call := self._first_finished(list(calls))]

@@ -1,6 +1,7 @@
 """From a recipe's `cluster` block to a trainer and a generator made of actors."""
 
 import logging
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
@@ -71,7 +72,16 @@ class Cluster:
                 "memory/peak_gb": max(worker["memory/peak_gb"] for worker in workers),
             }
 
-        return Models(generator, trainer, generator_report | trainer_report, vitals)
+        def start_tracing() -> Callable[[], dict[str, bytes]]:
+            trainer.ask_first("start_tracing")
+            generator.ask_first("start_tracing")
+            return stop_tracing
+
+        def stop_tracing() -> dict[str, bytes]:
+            parts: dict[str, Any] = {"trainer": trainer, "generator": generator}
+            return {name: trace for name, part in parts.items() if (trace := part.ask_first("stop_tracing"))}
+
+        return Models(generator, trainer, generator_report | trainer_report, vitals, start_tracing)
 
     def _spawn_generator(self, index: int) -> Any:
         return self._spawn(GeneratorWorker, self._placement.generators[index])

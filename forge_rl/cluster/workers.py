@@ -17,9 +17,10 @@ from forge_rl.compilation import Compiler
 from forge_rl.errors import SetupError
 from forge_rl.models import loading, rendezvous, transfer
 from forge_rl.models.architecture import Architecture
-from forge_rl.models.hardware import Hardware
+from forge_rl.models.hardware import Hardware, keep_freed_memory
 from forge_rl.models.piecewise import WeightFiles, allocate, probe_first_blocks
 from forge_rl.models.weights import frozen_copy, in_buckets
+from forge_rl.profiling import Profiler
 from forge_rl.records import Completion, Group, Metrics
 from forge_rl.rollout.build import embedded_engine
 from forge_rl.rollout.engine import Engine
@@ -31,7 +32,7 @@ Report = dict[str, dict[str, Any]]
 
 class _Worker:
     def __init__(self, device: torch.device) -> None:
-        self._device = device
+        self._device, self._profiler = device, Profiler()
         transformers.logging.disable_progress_bar()
 
     def hardware(self) -> Hardware:
@@ -39,6 +40,12 @@ class _Worker:
 
     def vitals(self) -> Metrics:
         return vitals(self._compiler, self._device)
+
+    def start_tracing(self) -> None:
+        self._profiler.start()
+
+    def stop_tracing(self) -> bytes:
+        return self._profiler.stop()
 
     def _prepare(self, blueprint: Blueprint, compiler: Compiler) -> None:
         model = Path(blueprint.config.model)
@@ -50,6 +57,7 @@ class _Worker:
             )
         self._compiler = compiler
         compiler.preflight(self._device)
+        keep_freed_memory(self._device)
 
     def _skeleton(
         self, blueprint: Blueprint

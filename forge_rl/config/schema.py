@@ -219,6 +219,8 @@ class Config(Section):
     device: Literal["auto", "cuda", "cpu"] = "auto"
     output_dir: Text | None = None
     """Null is `runs/<recipe>/<start time>`."""
+    profile: bool = False
+    """Writes a torch profiler trace of one warm step into the run folder."""
     data: DataConfig
     rewards: list[RewardConfig] = Field(min_length=1)
     rollout: RolloutConfig = RolloutConfig()

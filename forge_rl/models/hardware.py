@@ -1,11 +1,15 @@
 """Which device and number format a recipe gets on this machine."""
 
+import ctypes
+import platform
 from typing import NamedTuple
 
 import psutil
 import torch
 
 from forge_rl.errors import SetupError
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from malloc.h
 
 
 def select_device(requested: str) -> torch.device:
@@ -35,6 +39,19 @@ class Hardware(NamedTuple):
         """Around the FP8 matrix products, all else is as with `auto`."""
         bf16 = precision == "bf16" or (precision != "fp32" and self.bf16)
         return torch.bfloat16 if bf16 else torch.float32
+
+
+def keep_freed_memory(device: torch.device) -> None:
+    """Have glibc reuse large blocks, as torch does on a GPU. It would map and zero each one afresh."""
+    if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_MAX, 0)
+        mallopt(_M_TRIM_THRESHOLD, -1)
+
+
+def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """From ordinary memory, a copy to a GPU would wait for all the work queued there."""
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
 def peak_bytes(device: torch.device) -> int:

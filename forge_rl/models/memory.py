@@ -25,7 +25,7 @@ class _Sizes:
     vllm_workspace: int  # bytes for its activations and graphs, which sleep does not free
 
 
-_SIZES = {"cpu": _Sizes(512, 256, 64, GIB // 2), "cuda": _Sizes(4096, 1024, 256, 2 * GIB)}
+_SIZES = {"cpu": _Sizes(1536, 256, 64, GIB // 2), "cuda": _Sizes(4096, 1024, 256, 2 * GIB)}
 
 
 @dataclass(frozen=True)
@@ -169,8 +169,9 @@ def _row_tokens(config: Config, longest_prompt: int, efficient: int) -> int:
     if requested == "auto":
         whole_step = rollout.prompts_per_step * (longest_prompt + rollout.group_size * rollout.max_new_tokens)
         layout = (config.cluster or ClusterConfig()).trainer
-        share = whole_step // (config.trainer.minibatches * layout.replicas * layout.shards)
-        return whole_blocks(max(longest, min(efficient, share)))
+        share = max(1, whole_step // (config.trainer.minibatches * layout.replicas * layout.shards))
+        # Rows of equal size, so that a full update leaves no last row that is mostly padding.
+        return whole_blocks(max(longest, share // -(-share // efficient)))
     if requested < longest:
         raise SetupError(
             f"A row of {requested} tokens cannot hold the longest prompt ({longest_prompt}) and "

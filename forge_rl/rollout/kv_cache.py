@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from forge_rl.models.attention import Attend, Scoring, masked_attention
+from forge_rl.models.hardware import upload
 
 # Keys and values [key heads, T, D] of one prompt: k, v of the first layer, then of the second, and so on.
 PromptKV = list[Tensor]
@@ -32,7 +33,7 @@ class KVCache:
             layer.register_buffer("slot_values", values, persistent=False)
 
     def write(self, slots: Sequence[int], prompt: PromptKV) -> None:
-        index = torch.tensor(slots, device=self._slots.device)
+        index = upload(torch.tensor(slots), self._slots.device)
         for cache, tensor in zip(self._tensors, prompt, strict=True):
             cache[index, :, : tensor.shape[1]] = tensor
 
@@ -53,10 +54,19 @@ class _Decode:
         layer.slot_values[self.slots, :, self.positions] = value[:, :, 0]
         # Queries that share a key head go in as one short sequence, so keys are read once, not repeated.
         grouped = query.reshape(*key.shape[:2], -1, query.shape[-1])
-        output = masked_attention(
-            grouped, layer.slot_keys, layer.slot_values, self.masks[scoring.window], scoring
-        )
+        fused = torch.compiler.is_compiling() and query.device.type == "cpu"
+        attention = _pointwise_attention if fused else masked_attention
+        output = attention(grouped, layer.slot_keys, layer.slot_values, self.masks[scoring.window], scoring)
         return output.reshape(*query.shape[:3], -1)
+
+
+def _pointwise_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scoring: Scoring) -> Tensor:
+    """For the compiler to fuse. With so few queries, a CPU's matrix kernels spend their time on set-up."""
+    scores = (query.float()[:, :, :, None] * key[:, :, None]).sum(-1) * scoring.scale
+    if scoring.softcap is not None:
+        scores = torch.tanh(scores / scoring.softcap) * scoring.softcap
+    weights = scores.masked_fill(~mask, -torch.inf).softmax(-1)
+    return (weights[..., None] * value[:, :, None]).sum(-2).to(value.dtype)
 
 
 @dataclass
@@ -85,7 +95,7 @@ def prefill(model: PreTrainedModel, prompts: Sequence[Sequence[int]]) -> list[Pr
 def _run_prompts(model: PreTrainedModel, prompts: Sequence[Sequence[int]]) -> _Prefill:
     """As one batch. Padding comes after each prompt, where causal attention never looks."""
     longest = max(map(len, prompts))
-    tokens = torch.tensor([[*p, *[0] * (longest - len(p))] for p in prompts], device=model.device)
+    tokens = upload(torch.tensor([[*p, *[0] * (longest - len(p))] for p in prompts]), model.device)
     attend = _Prefill()
     model.base_model(input_ids=tokens, use_cache=False, attend=attend)
     return attend

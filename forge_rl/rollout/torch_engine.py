@@ -10,12 +10,17 @@ from transformers import PreTrainedModel
 
 from forge_rl.compilation import Role
 from forge_rl.models.architecture import blocks_of
+from forge_rl.models.hardware import upload
 from forge_rl.models.logits import Projection
 from forge_rl.models.memory import MemoryPlan
 from forge_rl.models.weights import Weights, export_weights, sharing_weights
 from forge_rl.rollout.engine import Output, Request, Sampling
 from forge_rl.rollout.kv_cache import KVCache, PromptKV, prefill
 from forge_rl.rollout.sampler import sample
+
+# Tokens decoded between two looks at the results. A look makes a GPU wait for the host, and costs a CPU
+# nothing; a sequence that has ended keeps its slot until the next.
+BURST = {"cpu": 1, "cuda": 16}
 
 
 class Embedded:
@@ -55,6 +60,7 @@ class TorchEngine(Embedded):
     ) -> None:
         super().__init__(model)
         self._sampling, self._slots, self._prefill_tokens = sampling, plan.sequences, plan.row_tokens
+        self._last_position = plan.sequence_tokens - 1
         # Prompts come in every shape, so they run eager, on `model`. Decoding has one shape.
         self._decoder = sharing_weights(model)
         self._cache = KVCache(self._decoder, plan.sequences, plan.sequence_tokens)
@@ -75,11 +81,11 @@ class TorchEngine(Embedded):
         waiting = self._prefilled(requests, outputs)
         running: dict[int, _Sequence] = {}
         while self._admit(waiting, running):
-            self._set_inputs(running)
-            tokens, logprobs = (tensor.tolist() for tensor in self._step())
+            tokens, logprobs = (tensor.T.tolist() for tensor in self._burst(running))
             for slot, sequence in list(running.items()):
-                sequence.token, sequence.position = tokens[slot], sequence.position + 1
-                if sequence.output.add(tokens[slot], logprobs[slot], self._sampling):
+                sequence.token, sequence.position = tokens[slot][-1], sequence.position + len(tokens[slot])
+                pairs = zip(tokens[slot], logprobs[slot], strict=True)
+                if any(sequence.output.add(token, logprob, self._sampling) for token, logprob in pairs):
                     del running[slot]
         return outputs
 
@@ -108,16 +114,24 @@ class TorchEngine(Embedded):
             self._cache.write(slots, kv)
         return bool(running)
 
-    def _set_inputs(self, running: dict[int, _Sequence]) -> None:
-        """A free slot decodes token 0 at position 0, and its result is dropped."""
-        tokens, positions, uniforms = [0] * self._slots, [0] * self._slots, [0.0] * self._slots
+    def _burst(self, running: dict[int, _Sequence]) -> tuple[Tensor, Tensor]:
+        """Tokens and log-probs [steps, slots]. A free slot decodes from position 0, to no purpose."""
+        left = self._sampling.max_new_tokens - min(len(s.output.token_ids) for s in running.values())
+        steps, device = min(left, BURST[self._inputs.device.type]), self._inputs.device
+        inputs, uniforms = [(0, 0)] * self._slots, [[0.0] * steps] * self._slots
         for slot, sequence in running.items():
-            tokens[slot], positions[slot] = sequence.token, sequence.position
-            uniforms[slot] = sequence.random.random()
-        self._inputs.copy_(torch.tensor([tokens, positions]))
-        self._uniforms.copy_(torch.tensor(uniforms))
+            inputs[slot] = sequence.token, sequence.position
+            uniforms[slot] = [sequence.random.random() for _ in range(steps)]
+        self._inputs.copy_(upload(torch.tensor(inputs), device).T)
+        results = []
+        for draws in upload(torch.tensor(uniforms), device).T:
+            self._uniforms.copy_(draws)
+            results.append([tensor.clone() for tensor in self._step()])  # a replay overwrites its results
+        tokens, logprobs = map(torch.stack, zip(*results, strict=True))
+        return tokens, logprobs
 
     def _decode(self) -> tuple[Tensor, Tensor]:
+        """One token for each slot. It leaves the inputs of the next call behind."""
         tokens, positions = self._inputs
         hidden = self._decoder.base_model(
             input_ids=tokens[:, None],
@@ -126,7 +140,12 @@ class TorchEngine(Embedded):
             attend=self._cache.attend_at(positions),
         )[0][:, 0]
         projection = Projection.of(self._decoder)
-        return self._next_tokens(hidden, projection, self._uniforms, self._temperature, self._sampling.top_p)
+        results = self._next_tokens(
+            hidden, projection, self._uniforms, self._temperature, self._sampling.top_p
+        )
+        tokens.copy_(results[0])
+        positions.add_(1).clamp_(max=self._last_position)  # only a sequence that has ended gets that far
+        return results
 
 
 def _next_tokens(

@@ -72,6 +72,13 @@ class Run:
         if self._tracker is not None:
             self._tracker.log(step, self.last_metrics, groups)
 
+    def save_traces(self, traces: dict[str, bytes]) -> None:
+        with self._writing():
+            (self.folder / "profile").mkdir(exist_ok=True)
+            for name, trace in traces.items():
+                (self.folder / "profile" / f"{name}.json.gz").write_bytes(trace)
+        logger.info("wrote a profile to %s", self.folder / "profile")
+
     def _finish_tracker(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if self._tracker is not None:
             self._tracker.finish(_exit_code(error))

@@ -9,6 +9,7 @@ from torch.nn.functional import pad
 
 from forge_rl.compilation import Role
 from forge_rl.models.logits import Projection
+from forge_rl.training.optimizer import gradient_sum
 
 
 class LogprobHead:
@@ -46,7 +47,7 @@ class _Chunked(torch.autograd.Function):
         projection = Projection(weight, bias, *shape)
         results = [head.forward(h, t, projection, head.temperature) for h, t in head.chunks(hidden, targets)]
         logprobs, entropy, normaliser = (torch.cat(r)[: len(targets)] for r in zip(*results, strict=True))
-        ctx.head, ctx.shape = head, shape
+        ctx.head, ctx.shape, ctx.parameter = head, shape, weight
         ctx.save_for_backward(hidden, targets, normaliser, weight, bias)
         ctx.mark_non_differentiable(entropy)
         return logprobs.clone(), entropy  # FSDP warns of a view
@@ -55,13 +56,16 @@ class _Chunked(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         hidden, targets, normaliser, weight, bias = ctx.saved_tensors
         head, projection = ctx.head, Projection(weight, bias, *ctx.shape)
-        grad_weight = torch.zeros_like(weight, dtype=torch.float32)
+        # Straight into the optimiser's sum where there is one, which saves three tensors of this size.
+        total = gradient_sum(ctx.parameter)
+        grad_weight = torch.zeros_like(weight, dtype=torch.float32) if total is None else total
         grad_bias = None if bias is None else torch.zeros_like(bias, dtype=torch.float32)
         grad_hidden = [
             head.backward(*chunk, grad_weight, grad_bias, projection, head.temperature)
             for chunk in head.chunks(hidden, targets, normaliser, grads[0])
         ]
-        return None, torch.cat(grad_hidden)[: len(targets)], None, grad_weight, grad_bias, None, None
+        unsummed = grad_weight if total is None else None
+        return None, torch.cat(grad_hidden)[: len(targets)], None, unsummed, grad_bias, None, None
 
 
 def _chunk_forward(

@@ -2,7 +2,6 @@
 
 import math
 from collections import defaultdict
-from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -35,7 +34,12 @@ class Optimizer:
             for name, parameter in self._compute.items():
                 self.master[name] = nn.Parameter(parameter.data)
                 parameter.data = parameter.data.to(dtype)
-                parameter.register_post_accumulate_grad_hook(partial(_move_gradient, self.master[name]))
+                parameter.register_post_accumulate_grad_hook(_move_gradient)
+                parameter.__dict__["master"] = self.master[name]
+            # A dense gradient, the size of the vocabulary, costs a CPU more than a whole block does.
+            for module in model.modules():
+                if isinstance(module, nn.Embedding):
+                    module.sparse = module.weight.is_cpu
         # One operation cannot span device meshes, and tensor parallelism leaves parameters on two.
         meshes = defaultdict(list)
         for parameter in self.master.values():
@@ -68,7 +72,8 @@ class Optimizer:
         return norm
 
     def zero_grad(self) -> None:
-        self._adamw.zero_grad()
+        """A GPU needs the memory for the KV cache. A CPU would only have to fault it in again."""
+        self._adamw.zero_grad(set_to_none=not next(iter(self.master.values())).is_cpu)
 
     def state(self) -> dict[str, Tensor]:
         """Adam's moments and counts, as `<parameter>.<kind>`."""
@@ -79,8 +84,19 @@ class Optimizer:
         }
 
 
-def _move_gradient(master: nn.Parameter, parameter: Tensor) -> None:
-    """Rows add up in fp32, and only one block's low-precision gradient exists at a time."""
-    assert parameter.grad is not None
-    master.grad = parameter.grad.float() if master.grad is None else master.grad.add_(parameter.grad)
-    parameter.grad = None
+def gradient_sum(parameter: Tensor) -> Tensor | None:
+    """The fp32 tensor in which a parameter's gradient adds up over rows, if it has a master weight."""
+    master: Tensor | None = parameter.__dict__.get("master")
+    if master is not None and master.grad is None:
+        master.grad = torch.zeros_like(master)
+    return None if master is None else master.grad
+
+
+def _move_gradient(parameter: Tensor) -> None:
+    """Only one block's low-precision gradient exists at a time."""
+    total, gradient, parameter.grad = gradient_sum(parameter), parameter.grad, None
+    assert total is not None
+    if gradient is not None and gradient.is_sparse:
+        total.index_add_(0, gradient._indices()[0], gradient._values().float())
+    elif gradient is not None:
+        total.add_(gradient)

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from forge_rl.models.hardware import upload
 from forge_rl.records import Completion
 
 PROMPT = -1  # the branch of a prompt's tokens and of padding
@@ -37,7 +38,7 @@ class Row(NamedTuple):
     sampler_logprobs: Tensor  # [N]
 
     def to(self, device: torch.device) -> "Row":
-        return Row(*(tensor.to(device, non_blocking=True) for tensor in self))
+        return Row(*(upload(tensor, device) for tensor in self))
 
 
 def visibility(

@@ -1,7 +1,8 @@
 """Attention on a CPU that skips what a query cannot see, as FlexAttention does on a GPU.
 
-Each run of queries goes to torch's flash kernel with just the keys that one of them sees. Their number
-differs from row to row, so the work hides in a custom operator, whose inputs have one shape.
+Each run of queries is scored against just the keys that one of them sees. Their number differs from row to
+row, so the work hides in a custom operator, whose inputs have one shape. Queries that share a key head go in
+as one sequence, so keys are never repeated.
 """
 
 import functools
@@ -9,12 +10,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from forge_rl.training.packing import visibility
 
 QUERIES = 64
+KEYS = 32  # their number is rounded up to a multiple, as oneDNN compiles a kernel for each shape
 _flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
-_flash_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
 
 Tile = tuple[slice, Tensor, Tensor]  # the queries, the offsets of their keys, and the mask to add
 
@@ -25,10 +27,12 @@ def sparse_attention(
 ) -> tuple[Tensor, Tensor]:
     """`places` [3, T] is a row's positions, tree and branch. Returns the output, and its log-sum-exps."""
     output, normaliser = _empty_outputs(query)
-    for queries, keys, mask in _tiles(places, window, query.dtype):
-        output[:, :, queries], normaliser[:, :, queries] = _flash(
-            query[:, :, queries], _take(key, keys), _take(value, keys), attn_mask=mask, scale=scale
-        )
+    groups = key.shape[1]
+    for queries, keys, mask in _tiles(places, window, query.shape[1] // groups):
+        inputs = _grouped(query, queries, groups), _take(key, keys), _take(value, keys)
+        results = _flash(*(tensor[None] for tensor in inputs), attn_mask=mask, scale=scale)
+        for whole, result in zip((output, normaliser[..., None]), results, strict=True):
+            whole[0, :, queries] = result.reshape(whole[0, :, queries].shape)
     return output, normaliser
 
 
@@ -44,37 +48,50 @@ def _gradients(
     window: int | None,
     scale: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    grad_query = _like(query)
+    """By matrix products, which in bf16 are faster than the flash kernel's backward. Scores stay in fp32."""
+    groups, grad_query = key.shape[1], _like(query)
     grad_key, grad_value = (_like(key, torch.float32).zero_() for _ in range(2))
-    for queries, keys, mask in _tiles(places, window, query.dtype):
-        grad_, query_, output_, normaliser_ = (t[:, :, queries] for t in (grad, query, output, normaliser))
-        inputs = query_, _take(key, keys), _take(value, keys)
-        grad_query[:, :, queries], *parts = _flash_backward(
-            grad_, *inputs, output_, normaliser_, 0.0, False, attn_mask=mask, scale=scale
+    expected = (grad.float() * output).sum(-1, keepdim=True)  # of d loss / d weight, under the weights
+    for queries, keys, mask in _tiles(places, window, query.shape[1] // groups):
+        grad_, query_, expected_, normaliser_ = (
+            _grouped(tensor, queries, groups) for tensor in (grad, query, expected, normaliser[..., None])
         )
+        key_, value_ = _take(key, keys), _take(value, keys)
+        scores = torch.baddbmm(mask, query_.float(), key_.float().mT, alpha=scale)
+        weights = scores.sub_(normaliser_).exp_()
+        grad_scores = (grad_ @ value_.mT).float().sub_(expected_).mul_(weights).to(query.dtype)
+        grad_query[0, :, queries] = (grad_scores @ key_).view(grad_query[0, :, queries].shape)
+        parts = grad_scores.mT @ query_, weights.to(query.dtype).mT @ grad_
         for total, part in zip((grad_key, grad_value), parts, strict=True):
-            total[0].transpose(0, 1).index_add_(0, keys, part[0].transpose(0, 1).float())
-    return grad_query, grad_key.to(key.dtype), grad_value.to(value.dtype)
+            total[0].transpose(0, 1).index_add_(0, keys, part.transpose(0, 1).float())
+    return grad_query.mul_(scale), grad_key.mul_(scale).to(key.dtype), grad_value.to(value.dtype)
 
 
-def _tiles(places: Tensor, window: int | None, dtype: torch.dtype) -> list[Tile]:
-    return _tiles_of(places.numpy().tobytes(), window, dtype)
+def _tiles(places: Tensor, window: int | None, heads_per_key: int) -> list[Tile]:
+    return _tiles_of(places.numpy().tobytes(), window, heads_per_key)
 
 
-@functools.lru_cache(maxsize=4)  # every layer asks for the same
-def _tiles_of(places: bytes, window: int | None, dtype: torch.dtype) -> list[Tile]:
+@functools.lru_cache(maxsize=2)  # every layer asks for the same, by its window
+def _tiles_of(places: bytes, window: int | None, heads_per_key: int) -> list[Tile]:
     positions, tree, branch = torch.frombuffer(bytearray(places), dtype=torch.long).view(3, -1)
     visible, offsets, tiles = visibility(positions, tree, branch, window), torch.arange(len(tree)), []
     for start in range(0, len(tree), QUERIES):
         queries = slice(start, start + QUERIES)
         seen = visible(None, None, offsets[queries, None], offsets[: queries.stop])
         keys = seen.any(0).nonzero()[:, 0]
-        tiles.append((queries, keys, torch.where(seen[:, keys], 0.0, -torch.inf).to(dtype)))
+        spare = (0, -len(keys) % KEYS)
+        mask = torch.where(pad(seen[:, keys], spare), 0.0, -torch.inf)
+        tiles.append((queries, pad(keys, spare), mask.repeat(heads_per_key, 1)))
     return tiles
 
 
+def _grouped(tensor: Tensor, queries: slice, groups: int) -> Tensor:
+    """[1, H, T, D] -> [key heads, the queries of all their heads, D]."""
+    return tensor[0, :, queries].reshape(groups, -1, tensor.shape[-1])
+
+
 def _take(tensor: Tensor, offsets: Tensor) -> Tensor:
-    return tensor[0].transpose(0, 1).index_select(0, offsets).transpose(0, 1)[None]
+    return tensor[0].index_select(1, offsets)
 
 
 def _like(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:

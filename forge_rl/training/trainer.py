@@ -12,6 +12,7 @@ from forge_rl.algorithms.grpo import grpo_loss, kl_estimate
 from forge_rl.compilation import Compiler
 from forge_rl.config import AlgorithmConfig, TrainerConfig
 from forge_rl.models.architecture import Architecture
+from forge_rl.models.hardware import upload
 from forge_rl.models.memory import MemoryPlan
 from forge_rl.models.weights import Tensors, export_weights, frozen_copy
 from forge_rl.records import Completion, Group, Metrics
@@ -90,6 +91,7 @@ class Trainer:
         loss, tokens, entropy, gap, kl = self._layout.sum(totals).tolist()
         metrics = {"loss": loss / len(norms), "grad_norm": fmean(norms), "lr": lr}
         metrics |= {"entropy": entropy / tokens, "rollout/logprob_gap": gap / tokens}
+        metrics |= self._padding([batch.row for minibatch in minibatches for batch in minibatch[:-1]])
         return metrics if self.reference is None else metrics | {"kl": kl / tokens}
 
     def prepare(self, groups: Sequence[Group]) -> list[RowBatch]:
@@ -109,8 +111,8 @@ class Trainer:
             # is still computed, so that the sampler is checked on every step.
             trees = [tree for tree in trees if any(advantages[i] for i in tree.branches)] or trees[:1]
         device = self._layout.device
-        advantage_of = torch.tensor(advantages, device=device)
-        share_of = 1 / (len(lengths) * torch.tensor(lengths, device=device))
+        advantage_of = upload(torch.tensor(advantages), device)
+        share_of = upload(1 / (len(lengths) * torch.tensor(lengths)), device)
         batches = []
         for packed in pack(trees, self._row_tokens, self._share_rows, self._layout.rank, self._layout.ranks):
             row = self._blank if packed is None else packed.to(device)
@@ -150,6 +152,12 @@ class Trainer:
             sums.append((by_token * (batch.shares > 0)).sum(1))
         self._layout.after_rows(self._model)
         return torch.stack(sums).sum(0)
+
+    def _padding(self, rows: Sequence[Row]) -> Metrics:
+        if not rows:
+            return {}
+        used = self._layout.sum(torch.stack([row.sources.max() + 1 for row in rows]).sum()).item()
+        return {"tokens/padding": 1 - used / (len(rows) * self._layout.ranks * self._row_tokens)}
 
     def weights(self) -> dict[str, Tensor]:
         """The policy's own tensors, for a generator. On a cluster they are shards."""

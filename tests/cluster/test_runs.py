@@ -1,5 +1,6 @@
 """Whole runs on a private Ray. Faults are injected by subclasses of the workers."""
 
+import gzip
 import json
 import os
 import signal
@@ -81,13 +82,15 @@ def test_a_cluster_run_with_a_lag_equals_the_run_in_one_process(folder_of, tmp_p
     sections = {"steps": 4, "eval": EVAL, "rollout": rollout, "trainer": {"lr": 1e-3}}
     sections |= {"algorithm": {"kl_coef": 0.1}}
     layout = {"trainer": {"shards": 2}, "generator": {"replicas": 2}}
-    metrics, rollouts = train(folder, tmp_path / "cluster", True, cluster=layout, **sections)
+    metrics, rollouts = train(folder, tmp_path / "cluster", True, cluster=layout, profile=True, **sections)
+    for part, operation in ("trainer", b"AdamW.step"), ("generator", b"aten::searchsorted"):
+        assert operation in gzip.decompress((tmp_path / "cluster/profile" / f"{part}.json.gz").read_bytes())
     expected, same = train(folder, tmp_path / "alone", cluster=None, **sections)
     assert rollouts == same
     assert [step["rollout/staleness"] for step in metrics[1:]] == [0, 1, 1, 1]
     for found, wanted in zip(metrics, expected, strict=True):
-        assert found.keys() == wanted.keys()
-        names = [name for name in wanted if not name.startswith(("time", "memory"))]
+        assert found.keys() | {"tokens/padding"} == wanted.keys() | {"tokens/padding"}
+        names = [name for name in wanted if not name.startswith(("time", "memory", "tokens/padding"))]
         assert [found[n] for n in names] == pytest.approx([wanted[n] for n in names], rel=1e-2, abs=1e-5)
     for part in ("model", "checkpoints/step_4"):
         found, wanted = (tiny.plain(tmp_path / run / part).state_dict() for run in ("cluster", "alone"))
@@ -179,7 +182,8 @@ def test_a_generator_killed_while_it_samples_or_receives_is_replaced(folder_of, 
 
     use(Dying), use(SmallBuckets)
     sections = {"steps": 4, "trainer": LARGE_UPDATES}
-    _, rollouts = train(folder_of(), tmp_path / "cluster", **sections)
+    _, rollouts = train(folder_of(), tmp_path / "cluster", profile=True, **sections)
+    assert [path.name for path in (tmp_path / "cluster" / "profile").iterdir()] == ["trainer.json.gz"]
     assert capsys.readouterr().err.count("Restarting it") == 2
     assert rollouts == train(folder_of(), tmp_path / "alone", cluster=None, **sections)[1]
 

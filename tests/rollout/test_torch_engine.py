@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from forge_rl.records import Prompt
 from forge_rl.rollout import torch_engine
 from forge_rl.rollout.sampler import sample
 from tests import tiny
@@ -72,3 +73,16 @@ def test_the_ends_of_the_range_never_draw_an_impossible_token():
     tokens, logprobs = sample(logits, torch.tensor([0.0, 1.0]), torch.tensor(1.0), 1.0)
     assert set(tokens.tolist()) <= {1, 2}
     assert logprobs.isfinite().all()
+
+
+@pytest.mark.parametrize("stop", [[], ["a", "b", "c"]])
+def test_decoding_in_bursts_as_on_a_gpu_changes_no_sample(stop, folder_of, monkeypatch):
+    generator, _, _ = tiny.build(folder_of(eos_token_id=tuple(range(256, 270))), rollout={"stop": stop})
+    prompts = [*tiny.prompts(6), Prompt((5,) * 40, "")]
+    expected = tiny.sample(generator, prompts, temperature=2.0)
+    monkeypatch.setitem(torch_engine.BURST, "cpu", 16)
+    for found, wanted in zip(tiny.sample(generator, prompts, temperature=2.0), expected, strict=True):
+        for a, b in zip(found.completions, wanted.completions, strict=True):
+            assert (a.token_ids, a.truncated) == (b.token_ids, b.truncated)
+            assert a.logprobs == pytest.approx(b.logprobs, abs=1e-4)
+    assert {c.truncated for group in expected for c in group.completions} == {False, True}

@@ -73,3 +73,19 @@ def test_temperature_and_tied_head(temperature, folder_of):
 def test_row_length_never_changes_the_gradient(row_tokens, folder_of):
     folder, groups = folder_of(), tiny.groups(count=4, size=12)
     assert_same(packed(folder, groups, False, trainer={"row_tokens": row_tokens}), solo(folder, groups))
+
+
+@pytest.mark.parametrize("compile", [False, True])
+@pytest.mark.parametrize(
+    ("kind", "tied"), [("qwen3", False), ("qwen3", True), ("gpt2", True), ("phi", False)]
+)
+def test_bf16_gradients_reach_the_master_weights(kind, tied, compile, folder_of, aot_eager):
+    """Those of the head and of the embeddings each take a way of their own."""
+    folder, groups = folder_of(kind, tie_word_embeddings=tied), tiny.groups(count=5)
+    _, found = packed(folder, groups, compile, trainer={"precision": "bf16"})
+    assert (
+        tiny.worst_relative_error(
+            *({n: g for n, g in each.items() if g.ndim == 2} for each in (found, solo(folder, groups)[1]))
+        )
+        < 0.1
+    )

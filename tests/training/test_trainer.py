@@ -62,7 +62,8 @@ def test_metrics_of_an_on_policy_step(folder_of):
         "entropy": torch.distributions.Categorical(logits=logits).entropy().mean().item(),
         "rollout/logprob_gap": tiny.sampler_gap(model, groups),
     }
-    assert trainer.step(groups, 1) == pytest.approx(expected, rel=1e-4, abs=1e-7)
+    metrics = trainer.step(groups, 1)
+    assert {name: metrics[name] for name in expected} == pytest.approx(expected, rel=1e-4, abs=1e-7)
 
 
 def test_256_rows_give_the_gradient_of_one(folder_of):
@@ -170,3 +171,11 @@ def test_fp8_is_near_bf16_and_keeps_sequences_apart(folder_of, aot_eager):
     assert fp8.step(groups, 1)["kl"] == 0
     assert fp8.weights().keys() == exact.weights().keys()
     assert (compiler.report()["trainer"]["parts"][0], compiler.new_graphs()) == ("2 FP8 blocks", 0)
+
+
+def test_the_padding_metric_leaves_out_the_last_row(folder_of):
+    _, trainer, _ = tiny.build(folder_of())
+    prompts = [Prompt((1,) * length, "") for length in (30, 20, 10)]
+    groups = [Group(p, (tiny.completion([2] * 21),) * 4, advantages=(1.0,) * 4) for p in prompts]
+    assert trainer.step(groups, 1)["tokens/padding"] == pytest.approx(1 - (110 + 100) / 256)
+    assert "tokens/padding" not in trainer.step(groups[:1], 2)
