@@ -36,6 +36,15 @@ def speed_up(ours: Record | None, theirs: Record | None, metric: str = "time/ste
     return middle(other, metric) / middle(mine, metric)
 
 
+def flag_speed_up(job: Record | None) -> float | None:
+    """The median over pairs of steps that ran one after the other."""
+    return (
+        None
+        if job is None
+        else float(median(e / c for c, e in zip(job["compiled"], job["eager"], strict=True)))
+    )
+
+
 def generation_ratio(ours: Record | None, theirs: Record | None) -> float | None:
     if ours is None or theirs is None:
         return None

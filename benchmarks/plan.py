@@ -70,6 +70,8 @@ def _warm_up(options: Namespace, device: str) -> Iterator[Job]:
 
 
 def _trainer(options: Namespace, device: str) -> Iterator[Job]:
+    task = _task(options, device, "gsm8k") | {"engine": "torch", "steps": 2 + 2 * options.steps}
+    yield Job("trainer/time", "trainer_time", task)
     for measure, rows in (("kept", "auto"), ("peak", LONG_ROW)):
         for flag, name in ((True, "compiled"), (False, "eager")):
             task = {"engine": "torch", "compile": flag, "steps": 2, "row_tokens": rows, "measures": [measure]}

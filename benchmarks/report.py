@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from statistics import median
 
 from benchmarks import figures
 from benchmarks.contenders import FORGE, TRL, default_engine
@@ -23,7 +24,7 @@ def report(results: Record) -> str:
         "Summary": [*_summary(jobs, default_engine(setting["device"]))],
         "Whole steps": [*_whole_steps(jobs, setting["device"])],
         "Compile warm-up": [*_warm_up(jobs)],
-        "The trainer's memory": [*_trainer(jobs)],
+        "The trainer alone": [*_trainer(jobs)],
         "Growth": [*_growth(jobs)],
         "Failed": ["\n".join(failures)] if failures else [],
     }
@@ -64,9 +65,8 @@ def _summary(jobs: Jobs, engine: str) -> Iterator[str]:
         rows[f"whole step, {workload}: `{engine}` against `{rival}`"] = _show(ratio, "{:.2f}x")
     saved = figures.peak_saving(run(engine), run("trl-fp32"))
     rows["peak memory against TRL with fp32 master weights, gsm8k"] = _less(saved)
-    for workload in WORKLOADS:
-        ratio = figures.speed_up(run(engine, workload), run(f"{engine}-eager", workload), "time/train")
-        rows[f"trainer and reference, compile true against false, {workload}"] = _show(ratio, "{:.2f}x")
+    ratio = figures.flag_speed_up(jobs.get("trainer/time"))
+    rows["trainer and reference, compile true against false, gsm8k"] = _show(ratio, "{:.2f}x")
     rows["activations kept for backward, true against false, gsm8k"] = flag_saving("kept")
     rows[f"the trainer's peak memory, true against false, {LONG_ROW:,}-token rows"] = flag_saving("peak")
     for workload in WORKLOADS:
@@ -150,6 +150,11 @@ def _warm_up(jobs: Jobs) -> Iterator[str]:
 
 
 def _trainer(jobs: Jobs) -> Iterator[str]:
+    if job := jobs.get("trainer/time"):
+        times = {flag: sorted(job[flag]) for flag in ("compiled", "eager")}
+        cells = [f"{median(each):.2f} ({each[0]:.2f}-{each[-1]:.2f})" for each in times.values()]
+        name = f"{len(job['eager'])} steps in turn, gsm8k"
+        yield table(["Seconds", "compile: true", "compile: false"], [[name, *cells]])
     names = {
         "kept": "activations kept for backward, gsm8k",
         "peak": f"peak above weights and optimiser, gradients included, {LONG_ROW:,}-token rows",

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -66,8 +67,12 @@ def untrained_accuracy():
         pytest.param("cluster.trainer.shards=1 rollout.max_staleness=1", marks=pytest.mark.cluster),
     ],
 )
-def test_the_quick_start_learns(override, untrained_accuracy, tmp_path):
+def test_the_quick_start_learns(override, untrained_accuracy, tmp_path, tmp_path_factory, monkeypatch):
+    if override.startswith("seed"):
+        monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path_factory.mktemp("cold")))
+    start = time.monotonic()
     metrics = run("smollm2_135m.yaml", tmp_path, *override.split())
+    print(f"{override}: {time.monotonic() - start:.0f} s, largest gap {max(gaps(metrics)):.3f}")
     assert max(gaps(metrics)) < (0.3 if "fp8" in override or "staleness" in override else 0.05)
     accuracy = accuracy_in_plain_transformers(tmp_path / "model")
     curve = [step["eval/reward"] for step in metrics if "eval/reward" in step]

@@ -52,3 +52,7 @@ def test_a_cut_off_run_reports_what_it_has_and_what_failed():
 def test_figures_from_several_runs_are_marked():
     jobs = {"steps/gsm8k/torch": run(1, 2), "steps/gsm8k/trl": run(1, 2, run="yesterday")}
     assert "come from 2 runs" in report({"setting": SETTING, "jobs": jobs})
+
+
+def test_the_flags_speed_up_compares_neighbouring_steps():
+    assert figures.flag_speed_up({"compiled": [1.0, 2.0, 4.0], "eager": [1.5, 3.0, 2.0]}) == 1.5

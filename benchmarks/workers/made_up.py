@@ -1,0 +1,34 @@
+"""A trainer, and a batch of real prompts with made-up completions, which is the same for either flag."""
+
+import random
+from contextlib import ExitStack
+from pathlib import Path
+
+import torch
+
+from benchmarks.records import Record, read_lines
+from benchmarks.workers.recipe import recipe
+from benchmarks.workloads import GROUP_SIZE
+from forge_rl.assembly import Blueprint, build_here
+from forge_rl.compilation import Compiler
+from forge_rl.components import Trainer
+from forge_rl.models.hardware import Hardware
+from forge_rl.records import Completion, Group, Prompt
+
+
+def groups_and_trainer(task: Record, cleanup: ExitStack) -> tuple[list[Group], Trainer]:
+    prompts, rng = [row["token_ids"] for row in read_lines(Path(task["prompts"]))], random.Random(0)
+    groups = [_group(prompt, task["max_new_tokens"], rng) for prompt in prompts[: task["prompts_per_step"]]]
+    hardware = Hardware.of(torch.device(task["device"]))
+    blueprint = Blueprint.of(recipe(task), max(map(len, prompts)), task["engine"], hardware)
+    return groups, build_here(blueprint, Compiler(task["compile"]), cleanup).trainer
+
+
+def _group(prompt: list[int], length: int, rng: random.Random) -> Group:
+    completions = tuple(
+        Completion(tuple(rng.choices(prompt, k=length)), (-5.0,) * length, (True,) * length, "", True, 0)
+        for _ in range(GROUP_SIZE)
+    )
+    return Group(
+        Prompt(tuple(prompt), ""), completions, advantages=tuple(rng.gauss(0, 1) for _ in completions)
+    )
