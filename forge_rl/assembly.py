@@ -109,7 +109,14 @@ def build_here(blueprint: Blueprint, compiler: Compiler, cleanup: ExitStack) -> 
     engine = engine or embedded_engine(unwrapped, architecture, sampling, blueprint.plan, role)
     generator = blueprint.generator(engine, sampling)
     keep_freed_memory(device)
-    return Models(generator, trainer, compiler.report(), partial(vitals, compiler, device), _start_tracing)
+    return Models(
+        generator,
+        trainer,
+        blueprint.dtype,
+        compiler.report(),
+        partial(vitals, compiler, device),
+        _start_tracing,
+    )
 
 
 def _start_tracing() -> Callable[[], dict[str, bytes]]:

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
+import torch
+
 from forge_rl.models.weights import Tensors
 from forge_rl.records import Group, Metrics, Prompt
 
@@ -36,6 +38,7 @@ class Trainer(Protocol):
 class Models(NamedTuple):
     generator: Generator
     trainer: Trainer
+    dtype: torch.dtype  # that the policy computes in
     compile_report: dict[str, dict[str, Any]]
     vitals: Callable[[], Metrics]  # the graphs compiled since the last call, and peak memory
     start_tracing: Callable[[], Callable[[], dict[str, bytes]]]  # its result stops it, and gives named traces

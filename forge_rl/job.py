@@ -58,12 +58,14 @@ def _train(config: Config, cleanup: ExitStack) -> RunResult:
     models = build(prompts.longest)
     generator, trainer = models.generator, models.trainer
 
-    checkpoints = Checkpoints(
-        config.checkpoint,
-        run.folder,
-        save_model=lambda folder: writer.save(folder, trainer.master_weights()),
-        save_optimizer=lambda folder: save_tensors(folder, "optimizer", trainer.optimizer_state()),
-    )
+    def save_policy(folder: Path) -> None:
+        writer.save_policy(folder, trainer.master_weights(), models.dtype)
+
+    def save_state(folder: Path) -> None:
+        writer.save(folder, trainer.master_weights(), models.dtype)
+        save_tensors(folder, "optimizer", trainer.optimizer_state())
+
+    checkpoints = Checkpoints(config.checkpoint, run.folder, save_policy, save_state)
     evaluation = partial(evaluate, config.eval, prompts.eval_sets, generator, scorer)
     run.start(models.compile_report)
     with (

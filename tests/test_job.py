@@ -50,7 +50,10 @@ def test_the_run_folder(folder_of, tmp_path):
         assert step["rollout/staleness"] == 0
     checkpoint = folder / "checkpoints" / "step_3"
     model = tiny.plain(folder / "model")
-    assert model.dtype == torch.float32
+    assert model.dtype == torch.bfloat16
+    master, policy = (load_file(f / "model.safetensors") for f in (checkpoint, folder / "model"))
+    torch.testing.assert_close({n: w.bfloat16() for n, w in master.items()}, policy, rtol=0, atol=0)
+    assert not torch.equal(master["lm_head.weight"], policy["lm_head.weight"].float())
     torch.testing.assert_close(tiny.plain(checkpoint).state_dict(), model.state_dict(), rtol=0, atol=0)
     assert json.loads((checkpoint / "state.json").read_text()) == {"format": 1, "step": 3}
     adam = load_file(checkpoint / "optimizer.safetensors")

@@ -81,7 +81,9 @@ class Cluster:
             parts: dict[str, Any] = {"trainer": trainer, "generator": generator}
             return {name: trace for name, part in parts.items() if (trace := part.ask_first("stop_tracing"))}
 
-        return Models(generator, trainer, generator_report | trainer_report, vitals, start_tracing)
+        return Models(
+            generator, trainer, blueprint.dtype, generator_report | trainer_report, vitals, start_tracing
+        )
 
     def _spawn_generator(self, index: int) -> Any:
         return self._spawn(GeneratorWorker, self._placement.generators[index])

@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import torch
 from safetensors.torch import save_file
 from transformers import GenerationConfig
 
@@ -27,7 +28,18 @@ class ModelWriter:
             ids = {key: getattr(self._generation, key) for key in ("bos_token_id", "eos_token_id")}
             self._generation = GenerationConfig(**ids)
 
-    def save(self, folder: Path, weights: Tensors) -> None:
+    def save_policy(self, folder: Path, master_weights: Tensors, dtype: torch.dtype) -> None:
+        """Rounded to the precision in which it was sampled, trained and evaluated.
+
+        Master weights also hold updates too small to have shown in bf16. Nothing has tried or corrected
+        those, and together they can make a far worse model.
+        """
+        names = dict(self._skeleton.named_parameters())
+        self.save(folder, ((n, t.to(dtype) if n in names else t) for n, t in master_weights), dtype)
+
+    def save(self, folder: Path, weights: Tensors, dtype: torch.dtype = torch.float32) -> None:
+        """`dtype` is what a loader will round them to, unless it is told otherwise."""
+        self._skeleton.config.dtype = dtype
         for part in (self._skeleton.config, self._generation, self.tokenizer):
             part.save_pretrained(folder)
         save_tensors(folder, "model", as_on_disk(self._skeleton, weights))

@@ -22,21 +22,21 @@ class Checkpoints:
         self,
         config: CheckpointConfig,
         run_folder: Path,
-        save_model: Callable[[Path], None],
-        save_optimizer: Callable[[Path], None],
+        save_policy: Callable[[Path], None],
+        save_state: Callable[[Path], None],
     ) -> None:
         self._config, self._folder = config, run_folder
-        self._save_model, self._save_optimizer = save_model, save_optimizer
+        self._save_policy, self._save_state = save_policy, save_state
         self._saved: list[Path] = []
         self._saved_at = time.monotonic()
 
     def after_step(self, step: int, last: bool) -> None:
         config = self._config
         if last:
-            _publish(self._folder / "model", self._save_model)
+            _publish(self._folder / "model", self._save_policy)
             log.info(f"saved the model to {self._folder / 'model'}")
         if config.export_every is not None and step % config.export_every == 0:
-            _publish(self._folder / "exports" / f"step_{step}", self._save_model)
+            _publish(self._folder / "exports" / f"step_{step}", self._save_policy)
         overdue = config.every_minutes is not None and self._minutes_unsaved() >= config.every_minutes
         if overdue or (config.every is not None and (last or step % config.every == 0)):
             self._checkpoint(step)
@@ -46,8 +46,7 @@ class Checkpoints:
 
     def _checkpoint(self, step: int) -> None:
         def write(folder: Path) -> None:
-            self._save_model(folder)
-            self._save_optimizer(folder)
+            self._save_state(folder)
             # Data order, seeds and the learning rate are functions of the recipe and the step.
             (folder / "state.json").write_text(json.dumps({"format": FORMAT_VERSION, "step": step}) + "\n")
 

@@ -164,7 +164,6 @@ class Trainer:
         return export_weights(self._model)
 
     def master_weights(self) -> Tensors:
-        """For saving: rounding to bf16 would undo much of what small updates have learned."""
         return _one_by_one(self.weights() | self.optimizer.master)
 
     def optimizer_state(self) -> Tensors:

@@ -7,10 +7,12 @@ from forge_rl.errors import RunError
 from forge_rl.runs.checkpoints import Checkpoints
 
 
-def checkpoints(folder, save_optimizer=lambda folder: None, **settings):
-    return Checkpoints(
-        CheckpointConfig(**settings), folder, lambda f: (f / "weights").touch(), save_optimizer
-    )
+def touch(folder):
+    (folder / "weights").touch()
+
+
+def checkpoints(folder, save_state=touch, **settings):
+    return Checkpoints(CheckpointConfig(**settings), folder, touch, save_state)
 
 
 def saved(folder):
@@ -36,11 +38,12 @@ def test_by_the_clock(tmp_path, monkeypatch):
 
 
 def test_a_full_disk_keeps_the_last_checkpoint(tmp_path):
-    def save_optimizer(folder):
+    def save_state(folder):
+        touch(folder)
         if "step_2" in str(folder):
             raise OSError(errno.ENOSPC, "No space left on device")
 
-    writer = checkpoints(tmp_path, save_optimizer, every=1, keep=1)
+    writer = checkpoints(tmp_path, save_state, every=1, keep=1)
     writer.after_step(1, last=False)
     with pytest.raises(RunError, match="No space"):
         writer.after_step(2, last=False)
