@@ -3,9 +3,11 @@
 import logging
 import os
 import secrets
+import signal
 import subprocess
 import sys
 import tempfile
+import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -37,8 +39,7 @@ def ray_session(address: str | None, processes: int) -> Iterator[None]:
         yield
         return
     with ExitStack() as cleanup:
-        # Ray's own handler would end the process without our clean-up, and with the wrong status.
-        with patch("ray._private.utils.set_sigterm_handler", create=True):
+        with _keeping_sigterm():
             if address is None:
                 _start_private(processes, cleanup)
             else:
@@ -85,3 +86,15 @@ def _join(address: str, cleanup: ExitStack) -> None:
             "token. Or set it to null, to start a private Ray on this machine.",
             key="cluster.address",
         ) from error
+
+
+@contextmanager
+def _keeping_sigterm() -> Iterator[None]:
+    """Ray sets a handler in Python and another in C++. Either would end the process without our clean-up."""
+    handler = signal.getsignal(signal.SIGTERM)
+    with patch("ray._private.utils.set_sigterm_handler", create=True):
+        try:
+            yield
+        finally:
+            if threading.current_thread() is threading.main_thread():
+                signal.signal(signal.SIGTERM, handler)
