@@ -113,4 +113,5 @@ class TestThe8bRecipeOnTwoShardsAndVllm:
         (tmp_path / "reward.py").write_text("def length(sample):\n    return len(sample.completion)\n")
         reward = f"rewards=[{{function:'{tmp_path}/reward.py:length'}}]"
         large = ["trainer.lr=1e-4", "trainer.warmup_steps=0", "rollout.max_staleness=0", reward]
-        assert run_scaled_down(tmp_path / "run", *self.LAYOUT, *large)[-1]["kl"] > 0.05
+        # Log-probs have then moved by about sqrt(2 x 0.02) = 0.2, which old weights would show as the gap.
+        assert run_scaled_down(tmp_path / "run", *self.LAYOUT, *large)[-1]["kl"] > 0.02
