@@ -5,39 +5,21 @@ Commands import what they need, so that `--help` is quick and a signal during an
 
 import argparse
 import io
-import signal
 import sys
-import time
 from collections.abc import Sequence
-from types import FrameType
 
 from forge_rl.errors import RunError, SetupError
-
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
-
-
-class _Interruption:
-    """Turns a signal into an exception, so that `finally` blocks run."""
-
-    def __init__(self) -> None:
-        self.signal: signal.Signals | None = None
-        self.time = 0.0
-
-    def __call__(self, number: int, frame: FrameType | None) -> None:
-        # `timeout` and `make` deliver one signal twice, and the echo must not break into the clean-up.
-        if self.signal is None or time.monotonic() - self.time > 1:
-            self.signal, self.time = self.signal or signal.Signals(number), time.monotonic()
-            raise KeyboardInterrupt
+from forge_rl.signals import Interruption, handling
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parse(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # users' text, on a terminal that is not UTF-8
-    interruption = _Interruption()
-    previous = {number: signal.signal(number, interruption) for number in _SIGNALS}
+    interruption = Interruption()
     try:
-        return _train(arguments) if arguments.command == "train" else _lint(arguments)
+        with handling(interruption):
+            return _train(arguments) if arguments.command == "train" else _lint(arguments)
     except BaseException as error:
         # Libraries wrap the interruption in errors of their own, so the signal decides and not the type.
         if interruption.signal:
@@ -47,9 +29,6 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise
         print(error, file=sys.stderr)
         return 2 if isinstance(error, SetupError) else 1
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
 
 
 def _parse(argv: Sequence[str] | None) -> argparse.Namespace:

@@ -15,9 +15,6 @@ class Generator(Protocol):
 
     def collect(self, batch: str) -> list[Group]: ...
 
-    def wait(self) -> None:
-        """Until every submitted batch is finished."""
-
     def sleep(self) -> None:
         """Leave a shared device to the trainer until the next `load_weights`."""
 
@@ -33,6 +30,9 @@ class Trainer(Protocol):
     def master_weights(self) -> Tensors: ...
 
     def optimizer_state(self) -> Tensors: ...
+
+    def restore(self, step: int, tensors: Tensors) -> None:
+        """Take back what `master_weights` and `optimizer_state` gave after `step`, under any layout."""
 
 
 class Models(NamedTuple):

@@ -1,13 +1,15 @@
 """Building a recipe's components, cheapest checks first, and running the loop on them."""
 
 import logging
+import os
 from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from forge_rl.assembly import Blueprint, build_here
+from forge_rl.batches import Batches
 from forge_rl.compilation import Compiler
 from forge_rl.components import Models
 from forge_rl.config import Config
@@ -17,14 +19,18 @@ from forge_rl.evaluation import evaluate
 from forge_rl.extras import require_extra
 from forge_rl.loop import run_loop
 from forge_rl.models import loading
-from forge_rl.models.hardware import Hardware, select_device
-from forge_rl.models.saving import ModelWriter, save_tensors
+from forge_rl.models.hardware import Hardware, explain_out_of_memory, select_device
+from forge_rl.models.piecewise import WeightFiles
+from forge_rl.models.saving import ModelWriter, load_tensors, save_tensors
+from forge_rl.models.weights import Tensors
 from forge_rl.monitor import Monitor
 from forge_rl.records import Metrics
 from forge_rl.rewards.scorer import Scorer
 from forge_rl.rollout.build import choose_engine
 from forge_rl.runs import Run, console_logging
 from forge_rl.runs.checkpoints import Checkpoints
+from forge_rl.runs.identity import earlier_run
+from forge_rl.runs.journal import last_metrics
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +42,12 @@ class RunResult(NamedTuple):
 
 def train(config: Config) -> RunResult:
     try:
-        with console_logging(), loading.without_progress_bars(), ExitStack() as cleanup:
+        with (
+            console_logging(),
+            loading.without_progress_bars(),
+            explain_out_of_memory(),
+            ExitStack() as cleanup,
+        ):
             return _train(config, cleanup)
     except SetupError as error:
         if error.key is None:
@@ -49,14 +60,23 @@ def _train(config: Config, cleanup: ExitStack) -> RunResult:
     for note in config.origin.notes:
         log.info(note)
     _warn_of_idle_keys(config)
+    if (earlier := earlier_run(config)) and (earlier.finished or 0) >= config.steps:
+        folder = Path(str(config.output_dir)).absolute()
+        log.info(f"The run in {folder} has finished, at step {earlier.finished}. Raise steps to train on.")
+        return RunResult(folder, last_metrics(folder))
+    if config.output_dir is None and "SLURM_JOB_ID" in os.environ:
+        log.warning("A requeue of this Slurm job would start again from step 1. Set output_dir to resume.")
     compiler = Compiler(config.compile)
     build = claim_devices(config, compiler, cleanup)
     run = cleanup.enter_context(Run(config))
     scorer = cleanup.enter_context(Scorer(config.rewards))
     writer = ModelWriter(config.model)
     prompts = load_prompts(config, writer.tokenizer, scorer.needs_answer)
+    run.claim_data(prompts.digest())
     models = build(prompts.longest)
     generator, trainer = models.generator, models.trainer
+    if run.checkpoint is not None:
+        trainer.restore(run.progress.step, _saved_tensors(run.checkpoint, config.model))
 
     def save_policy(folder: Path) -> None:
         writer.save_policy(folder, trainer.master_weights(), models.dtype)
@@ -65,15 +85,21 @@ def _train(config: Config, cleanup: ExitStack) -> RunResult:
         writer.save(folder, trainer.master_weights(), models.dtype)
         save_tensors(folder, "optimizer", trainer.optimizer_state())
 
-    checkpoints = Checkpoints(config.checkpoint, run.folder, save_policy, save_state)
+    checkpoints = Checkpoints(config.checkpoint, run.folder, run.wandb_id, save_policy, save_state)
     evaluation = partial(evaluate, config.eval, prompts.eval_sets, generator, scorer)
+    batches = Batches(config, prompts, generator, run.progress.sampled)
     run.start(models.compile_report)
     with (
         compiler.explain_failures(),
-        closing(Monitor(config, run, checkpoints, evaluation, models)) as monitor,
+        Monitor(config, run, checkpoints, batches, evaluation, models) as monitor,
     ):
-        run_loop(config, prompts, generator, scorer, trainer, monitor)
+        run_loop(range(run.progress.step + 1, config.steps + 1), batches, generator, scorer, trainer, monitor)
     return RunResult(run.folder, run.last_metrics)
+
+
+def _saved_tensors(checkpoint: Path, model: str) -> Tensors:
+    yield from WeightFiles(str(checkpoint), loading.load_model_config(model)).tensors()
+    yield from load_tensors(checkpoint, "optimizer")
 
 
 def claim_devices(config: Config, compiler: Compiler, cleanup: ExitStack) -> Callable[[int], Models]:

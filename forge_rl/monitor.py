@@ -1,21 +1,26 @@
 """All that surrounds a step: timing, metrics, the check on the sampler, evaluation and checkpoints."""
 
+import logging
 import math
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from statistics import fmean
+from typing import Self
 
 import torch
 
+from forge_rl.batches import Batches
 from forge_rl.components import Models
 from forge_rl.config import Config, RolloutConfig
 from forge_rl.errors import RunError
-from forge_rl.records import Group, Metrics
+from forge_rl.records import Group, Metrics, Progress
 from forge_rl.rewards.scorer import reward_metrics
 from forge_rl.runs import Run
 from forge_rl.runs.checkpoints import Checkpoints
+
+log = logging.getLogger(__name__)
 
 
 class Monitor:
@@ -24,54 +29,86 @@ class Monitor:
         config: Config,
         run: Run,
         checkpoints: Checkpoints,
+        batches: Batches,
         evaluate: Callable[[], Metrics],
         models: Models,
     ) -> None:
-        self._config, self._run, self._checkpoints = config, run, checkpoints
+        self._config, self._run, self._checkpoints, self._batches = config, run, checkpoints, batches
         self._evaluate, self._models = evaluate, models
-        self._stop_tracing: Callable[[], dict[str, bytes]] | None = None
+        self._step, self._metrics = run.progress.step, run.progress.metrics  # the last that was trained
+        self._updating = False
         self._times: Metrics = defaultdict(float)
+        self._stop_tracing: Callable[[], dict[str, bytes]] | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if self._stop_tracing and self._config.cluster is None:
+            self._stop_tracing()  # or this process's profiler would stay on
+        if error is None:
+            self._run.finish()
+        elif isinstance(error, KeyboardInterrupt) and self._step and not self._updating:
+            log.warning(f"Saving step {self._step}. Another signal ends the run at once.")
+            try:
+                saved = self._checkpoints.save(self._progress())
+                log.info(f"saved {saved}. The same command resumes, with output_dir={self._run.folder}")
+            except RunError as failure:
+                log.error(failure)
 
     @contextmanager
     def timing(self, phase: str) -> Iterator[None]:
         start = time.perf_counter()
+        self._updating |= phase == "train"
         yield
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()
         self._times[f"time/{phase}"] += time.perf_counter() - start
 
     def before_training(self) -> None:
-        if metrics := self._evaluate():
+        if self._step:
+            self._conclude()  # the run may have ended between the checkpoint and the rest
+        elif metrics := self._evaluate():
             self._run.log(0, metrics)
-        self._before_step(1)
+        self._trace_if_due()
 
-    def after_step(self, step: int, groups: Sequence[Group], training: Metrics) -> None:
-        metrics = training | reward_metrics(groups) | _rollout_metrics(groups, step)
-        metrics |= {"time/step": sum(self._times.values())} | self._times
-        self._times.clear()
-        every, last = self._config.eval.every, step == self._config.steps
+    def after_training(self, step: int, groups: Sequence[Group], training: Metrics) -> None:
+        metrics = training | reward_metrics(groups) | _rollout_metrics(groups, step) | self._timings()
+        self._run.log_rollouts(step, groups)
         try:
-            if self._stop_tracing:
-                stop, self._stop_tracing = self._stop_tracing, None
-                self._run.save_traces(stop())
             _check_sampler(metrics, self._config.rollout)
-            # Saving comes first, so that an evaluation that fails costs no training.
-            self._checkpoints.after_step(step, last)
-            if last or (every is not None and step % every == 0):
-                metrics |= self._evaluate()
-            metrics |= self._models.vitals()
-        finally:
+        except RunError:
             self._run.log(step, metrics, groups)
-        self._before_step(step + 1)
+            raise
+        self._step, self._metrics, self._updating = step, metrics, False
 
-    def close(self) -> None:
-        """A run that fails must not leave this process's profiler on."""
-        if self._stop_tracing and self._config.cluster is None:
-            self._stop_tracing()
+    def after_step(self, groups: Sequence[Group]) -> None:
+        self._metrics |= self._timings()
+        self._times.clear()
+        if self._stop_tracing:
+            stop, self._stop_tracing = self._stop_tracing, None
+            self._run.save_traces(stop())
+        self._conclude(groups)
+        self._trace_if_due()
 
-    def _before_step(self, step: int) -> None:
+    def _conclude(self, groups: Sequence[Group] = ()) -> None:
+        step, every = self._step, self._config.eval.every
+        last = step == self._config.steps
+        # Saving comes first, so that an evaluation that fails costs no training.
+        self._checkpoints.after_step(self._progress(), last)
+        if self._run.last_metrics.get("step") != step:
+            evaluation = self._evaluate() if last or (every is not None and step % every == 0) else {}
+            self._run.log(step, self._metrics | evaluation | self._models.vitals(), groups)
+
+    def _progress(self) -> Progress:
+        return Progress(self._step, self._metrics, self._batches.after(self._step))
+
+    def _timings(self) -> Metrics:
+        return {"time/step": sum(self._times.values()), "time/sync": 0.0, **self._times}
+
+    def _trace_if_due(self) -> None:
         # The first step allocates Adam's state, so the second is the first that is like the rest.
-        if self._config.profile and step == min(2, self._config.steps):
+        if self._config.profile and self._step + 1 == min(self._run.progress.step + 2, self._config.steps):
             self._stop_tracing = self._models.start_tracing()
 
 

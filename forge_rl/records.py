@@ -1,6 +1,6 @@
 """The plain records that flow between components."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -75,3 +75,15 @@ class Group:
             )
             for completion in self.completions
         ]
+
+
+Sampled = Mapping[int, Sequence[tuple[Completion, ...]]]  # by step, the completions of each of its prompts
+
+
+@dataclass(frozen=True)
+class Progress:
+    """All of a run's state but its tensors, after `step`."""
+
+    step: int = 0
+    metrics: Metrics = field(default_factory=dict)  # of that step, its evaluation apart
+    sampled: Sampled = field(default_factory=dict)  # for later steps

@@ -42,7 +42,7 @@ def test_an_expected_failure_is_its_literal_message(job, capsys, kind, status):
     assert capsys.readouterr().err == "no column [bold]x[/red] :smile:\n"
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1])
 @pytest.mark.parametrize("wrapped", [False, True])
 def test_a_signal_unwinds_the_run(job, capsys, number, wrapped):
     def train(config):

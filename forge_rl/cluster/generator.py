@@ -65,12 +65,9 @@ class RemoteGenerator:
             _start(replica, (batch, share, samples, temperature))
 
     def collect(self, batch: str) -> list[Group]:
-        self._finish([batch])
+        self._finish(batch)
         prompts, completions = self._batches.pop(batch)
         return [Group(prompt, completions[i]) for i, prompt in enumerate(prompts)]
-
-    def wait(self) -> None:
-        self._finish(list(self._batches))
 
     def sleep(self) -> None:
         """Replicas have devices of their own."""
@@ -93,9 +90,9 @@ class RemoteGenerator:
         call = getattr(self.replicas[0].actor, method).remote()
         return None if error_of(self._first_finished([call])) else ray.get(call)
 
-    def _finish(self, batches: Sequence[str]) -> None:
-        while calls := {r.shares[b][1]: (r, b) for r in self.replicas for b in batches if b in r.shares}:
-            replica, batch = calls[call := self._first_finished(list(calls))]
+    def _finish(self, batch: str) -> None:
+        while calls := {r.shares[batch][1]: r for r in self.replicas if batch in r.shares}:
+            replica = calls[call := self._first_finished(list(calls))]
             if error := error_of(call):
                 self._restart(replica, error)
             else:

@@ -10,6 +10,8 @@ from ray.exceptions import RayTaskError
 from torch import Tensor
 
 from forge_rl.cluster.waiting import Call, error_of, explained, first_finished
+from forge_rl.models.transfer import BUCKET_BYTES
+from forge_rl.models.weights import Tensors, in_buckets
 from forge_rl.records import Group, Metrics, Prompt
 
 _GRACE = 2.0  # seconds for Ray to notice a death that the other ranks felt first
@@ -43,6 +45,12 @@ class RemoteTrainer:
 
     def optimizer_state(self) -> Iterator[tuple[str, Tensor]]:
         return self._export("optimizer_state")
+
+    def restore(self, step: int, tensors: Tensors) -> None:
+        for bucket in in_buckets(tensors, BUCKET_BYTES):
+            packed = safetensors.torch.save({name: tensor.contiguous() for name, tensor in bucket.items()})
+            self.results(self.start("restore", step, ray.put(packed)))
+        self.version = step
 
     def start(self, method: str, *args: Any) -> list[Call]:
         """Call every rank."""

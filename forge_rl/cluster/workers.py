@@ -17,7 +17,7 @@ from forge_rl.compilation import Compiler
 from forge_rl.errors import SetupError
 from forge_rl.models import loading, rendezvous, transfer
 from forge_rl.models.architecture import Architecture
-from forge_rl.models.hardware import Hardware, keep_freed_memory
+from forge_rl.models.hardware import Hardware, explain_out_of_memory, keep_freed_memory
 from forge_rl.models.piecewise import WeightFiles, allocate, probe_first_blocks
 from forge_rl.models.weights import frozen_copy, in_buckets
 from forge_rl.profiling import Profiler
@@ -97,8 +97,11 @@ class TrainerWorker(_Worker):
         return compiler.report(), transfer.manifest_of(weights, self._dtypes)
 
     def step(self, groups: Sequence[Group], step: int) -> Metrics:
-        with self._compiler.explain_failures():
+        with self._compiler.explain_failures(), explain_out_of_memory():
             return self.trainer.step(groups, step)
+
+    def restore(self, step: int, bucket: bytes) -> None:
+        self.trainer.restore(step, safetensors.torch.load(bucket).items())
 
     def open_link(self, replica: int, receivers: int) -> str:
         """Rank 0 alone. It replaces any earlier link to that replica."""
@@ -148,5 +151,5 @@ class GeneratorWorker(_Worker):
     def complete(
         self, batch: str, prompts: Mapping[int, tuple[int, ...]], samples: int, temperature: float
     ) -> dict[int, tuple[Completion, ...]]:
-        with self._compiler.explain_failures():
+        with self._compiler.explain_failures(), explain_out_of_memory():
             return self.generator.complete(batch, prompts, samples, temperature)

@@ -1,6 +1,8 @@
 """Which prompts each step trains on, and which are kept for evaluation."""
 
+import hashlib
 import itertools
+import json
 import logging
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
@@ -85,6 +87,11 @@ class Prompts:
             prompt if len(prompt.token_ids) <= self._limit else self._replacement(position)
             for position, prompt in zip(positions, prompts, strict=True)
         ]
+
+    def digest(self) -> str:
+        """Changes with the number of rows and with the first batch, so it tells most edits of the data."""
+        first = [(prompt.token_ids, prompt.answer) for prompt in self.batch(1)]
+        return hashlib.sha256(json.dumps([len(self), first]).encode()).hexdigest()
 
     def _row_at(self, position: int) -> int:
         epoch, offset = divmod(position, len(self))

@@ -2,12 +2,14 @@
 
 import ctypes
 import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import psutil
 import torch
 
-from forge_rl.errors import SetupError
+from forge_rl.errors import RunError, SetupError
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from malloc.h
 
@@ -47,6 +49,21 @@ def keep_freed_memory(device: torch.device) -> None:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_MAX, 0)
         mallopt(_M_TRIM_THRESHOLD, -1)
+
+
+@contextmanager
+def explain_out_of_memory() -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error):
+            raise RunError(
+                f"Out of memory. {str(error).partition(chr(10))[0]}\nLower trainer.row_tokens or "
+                "rollout.vllm.gpu_memory_utilization, set trainer.activation_checkpointing=true, or raise "
+                "cluster.trainer.shards: the run resumes with any of these. A lower rollout.max_new_tokens "
+                "or data.max_prompt_tokens needs a new run."
+            ) from error
+        raise
 
 
 def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:

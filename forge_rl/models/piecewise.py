@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from safetensors import safe_open
 from torch import Tensor
-from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.tensor import DTensor
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.utils.hub import cached_file
 
 from forge_rl.errors import SetupError
 from forge_rl.models.architecture import Architecture, blocks_of, choose_attention
 from forge_rl.models.loading import reading, skeleton
-from forge_rl.models.weights import as_on_disk, export_weights
+from forge_rl.models.weights import Tensors, as_on_disk, export_weights, placed_like
 
 
 class WeightFiles:
@@ -42,12 +42,11 @@ class WeightFiles:
         """Give the model memory and its weights. Of a sharded tensor, this worker keeps its own part."""
         allocate(model, device)
         for name, own in export_weights(model).items():
-            tensor = self._read(name, own.shape).to(device)
-            if isinstance(own, DTensor):
-                tensor = distribute_tensor(
-                    tensor.to(own.dtype), own.device_mesh, own.placements, src_data_rank=None
-                )
-            own.copy_(tensor)
+            own.copy_(placed_like(own, self._read(name, own.shape)))
+
+    def tensors(self) -> Tensors:
+        """All of the model's, whole, under the names that they have in memory."""
+        return ((name, self._read(name, t.shape)) for name, t in export_weights(self._skeleton).items())
 
     def _read(self, name: str, shape: torch.Size) -> Tensor:
         if (tensor := self._find(name)) is not None:

@@ -2,8 +2,10 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 import torch
+from safetensors import safe_open
 from safetensors.torch import save_file
 from transformers import GenerationConfig
 
@@ -60,3 +62,9 @@ def save_tensors(folder: Path, stem: str, tensors: Tensors) -> None:
     else:
         index = {"metadata": {"total_size": size}, "weight_map": files}
         (folder / f"{stem}.safetensors.index.json").write_text(json.dumps(index, indent=2))
+
+
+def load_tensors(folder: Path, stem: str) -> Tensors:
+    for path in sorted(folder.glob(f"{stem}*.safetensors")):
+        file: Any = safe_open(path, "pt")
+        yield from ((name, file.get_tensor(name)) for name in file.keys())  # noqa: SIM118

@@ -6,6 +6,7 @@ from typing import Protocol
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, distribute_tensor
 from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
@@ -32,6 +33,14 @@ def as_on_disk(skeleton: PreTrainedModel, tensors: Tensors) -> Iterator[tuple[st
     """What files hold and vLLM reads. In memory, transformers fuses some tensors, such as experts."""
     for name, tensor in tensors:
         yield from revert_weight_conversion(skeleton, {name: tensor}).items()
+
+
+def placed_like(own: Tensor, tensor: Tensor) -> Tensor:
+    """On the device of `own`. If that is sharded, this worker's part alone."""
+    tensor = tensor.to(own.device)
+    if isinstance(own, DTensor):
+        return distribute_tensor(tensor.to(own.dtype), own.device_mesh, own.placements, src_data_rank=None)
+    return tensor
 
 
 def in_buckets(tensors: Tensors, limit: int) -> Iterator[dict[str, Tensor]]:

@@ -24,9 +24,6 @@ class Generator:
     def collect(self, batch: str) -> list[Group]:
         return self._batches.pop(batch)
 
-    def wait(self) -> None:
-        """In this process, a batch is finished as soon as it is submitted."""
-
     def complete(
         self, batch: str, prompts: Mapping[int, tuple[int, ...]], samples: int, temperature: float
     ) -> dict[int, tuple[Completion, ...]]:

@@ -1,20 +1,22 @@
-"""When weights are written to the run folder. Each folder appears whole or not at all."""
+"""When weights are written to the run folder, and which checkpoint a run resumes from."""
 
 import json
 import logging
-import shutil
+import re
 import time
 from collections.abc import Callable
+from dataclasses import asdict
 from pathlib import Path
-
-from safetensors import SafetensorError
+from typing import Any
 
 from forge_rl.config import CheckpointConfig
-from forge_rl.errors import RunError
+from forge_rl.errors import SetupError
+from forge_rl.records import Completion, Progress
+from forge_rl.runs.storage import FORMAT_VERSION, checksum, discard, publish
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
+STATE, CHECKSUMS = "state.json", "checksums.json"
 
 
 class Checkpoints:
@@ -22,50 +24,88 @@ class Checkpoints:
         self,
         config: CheckpointConfig,
         run_folder: Path,
+        wandb_id: str,
         save_policy: Callable[[Path], None],
         save_state: Callable[[Path], None],
     ) -> None:
-        self._config, self._folder = config, run_folder
+        self._config, self._folder, self._wandb_id = config, run_folder, wandb_id
         self._save_policy, self._save_state = save_policy, save_state
-        self._saved: list[Path] = []
         self._saved_at = time.monotonic()
 
-    def after_step(self, step: int, last: bool) -> None:
-        config = self._config
-        if last:
-            _publish(self._folder / "model", self._save_policy)
-            log.info(f"saved the model to {self._folder / 'model'}")
-        if config.export_every is not None and step % config.export_every == 0:
-            _publish(self._folder / "exports" / f"step_{step}", self._save_policy)
+    def after_step(self, progress: Progress, last: bool) -> None:
+        config, step = self._config, progress.step
         overdue = config.every_minutes is not None and self._minutes_unsaved() >= config.every_minutes
         if overdue or (config.every is not None and (last or step % config.every == 0)):
-            self._checkpoint(step)
+            self.save(progress)
+        if config.export_every is not None and step % config.export_every == 0:
+            publish(self._folder / "exports" / f"step_{step}", self._save_policy)
+        if last:
+            publish(self._folder / "model", self._save_policy)
+            log.info(f"saved the model to {self._folder / 'model'}")
+
+    def save(self, progress: Progress) -> Path:
+        def write(folder: Path) -> None:
+            self._save_state(folder)
+            # Data order, seeds and the learning rate are functions of the recipe and the step.
+            state = {"format": FORMAT_VERSION, "wandb_id": self._wandb_id} | asdict(progress)
+            (folder / STATE).write_text(json.dumps(state) + "\n")
+            files = (path for path in sorted(folder.rglob("*")) if path.is_file())
+            sums = {path.relative_to(folder).as_posix(): checksum(path) for path in files}
+            (folder / CHECKSUMS).write_text(json.dumps(sums, indent=2) + "\n")
+
+        folder = self._folder / "checkpoints" / f"step_{progress.step}"
+        if not folder.exists():
+            publish(folder, write)
+            self._saved_at = time.monotonic()
+        for old in newest_first(self._folder)[self._config.keep :]:
+            discard(old)
+        return folder
 
     def _minutes_unsaved(self) -> float:
         return (time.monotonic() - self._saved_at) / 60
 
-    def _checkpoint(self, step: int) -> None:
-        def write(folder: Path) -> None:
-            self._save_state(folder)
-            # Data order, seeds and the learning rate are functions of the recipe and the step.
-            (folder / "state.json").write_text(json.dumps({"format": FORMAT_VERSION, "step": step}) + "\n")
 
-        self._saved.append(self._folder / "checkpoints" / f"step_{step}")
-        _publish(self._saved[-1], write)
-        self._saved_at = time.monotonic()
-        while len(self._saved) > self._config.keep:
-            shutil.rmtree(self._saved.pop(0), ignore_errors=True)
+def newest_first(run_folder: Path) -> list[Path]:
+    found = [p for p in (run_folder / "checkpoints").glob("step_*") if re.fullmatch("step_[0-9]+", p.name)]
+    return sorted(found, key=lambda path: -int(path.name.removeprefix("step_")))
 
 
-def _publish(folder: Path, write: Callable[[Path], None]) -> None:
-    partial = folder.with_name(f".{folder.name}.partial")
-    try:
-        partial.mkdir(parents=True)
-        write(partial)
-        partial.rename(folder)
-    except (OSError, SafetensorError) as error:
-        raise RunError(
-            f"Cannot write {folder}: {error}. Free some space there, or set output_dir to another disk."
-        ) from error
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
+def newest_whole(run_folder: Path) -> tuple[Path | None, Progress]:
+    """The checkpoint to resume from, if the run has any. Newer ones that are damaged are reported."""
+    candidates = newest_first(run_folder)
+    for folder in candidates:
+        try:
+            return folder, _read(folder)
+        except (OSError, ValueError, AttributeError) as error:
+            log.warning(f"The checkpoint {folder} is damaged: {error}")
+    if candidates:
+        raise SetupError(
+            f"Every checkpoint in {run_folder} is damaged. Restore one, or set output_dir to a new folder.",
+            key="output_dir",
+        )
+    return None, Progress()
+
+
+def set_aside_after(run_folder: Path, step: int) -> None:
+    """The run is about to write those steps again. What is left of them stays for its owner to look at."""
+    for folder in newest_first(run_folder):
+        if int(folder.name.removeprefix("step_")) > step:
+            folder.rename(folder.with_name(f"{folder.name}.damaged-{time.time_ns()}"))
+
+
+def _read(folder: Path) -> Progress:
+    sums = json.loads((folder / CHECKSUMS).read_text())
+    for name in {STATE, *sums}:
+        if checksum(folder / name) != sums.get(name):
+            raise ValueError(f"{name} is not what was written.")
+    state = json.loads((folder / STATE).read_text())
+    sampled = {
+        int(step): [tuple(map(_completion, group)) for group in groups]
+        for step, groups in state["sampled"].items()
+    }
+    return Progress(state["step"], state["metrics"], sampled)
+
+
+def _completion(fields: dict[str, Any]) -> Completion:
+    values: dict[str, Any] = {name: tuple(v) if isinstance(v, list) else v for name, v in fields.items()}
+    return Completion(**values)

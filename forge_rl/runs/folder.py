@@ -9,22 +9,24 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from forge_rl.errors import SetupError
+from forge_rl.runs.identity import FILE
+from forge_rl.runs.storage import partial_of
 
 LOCK = ".lock"
 
 
 @contextmanager
 def claim_folder(output_dir: str | None, recipe: str) -> Iterator[Path]:
-    """An empty folder that no other run can claim. Folders made here are removed if they stay empty."""
+    """A folder, empty or a run's, that no other can claim. One made here goes if it stays empty."""
     wanted = Path(output_dir or Path("runs", recipe, time.strftime("%Y-%m-%d_%H-%M-%S"))).absolute()
     with ExitStack() as cleanup:
         try:
             folder = _create(wanted, cleanup, reuse=bool(output_dir))
             # Somebody else's folder is refused before anything is written to it.
             if not (folder / LOCK).exists():
-                _require_empty(folder)
+                _require_empty_or_run(folder)
             _lock(folder, cleanup)
-            _require_empty(folder)
+            _require_empty_or_run(folder)
         except Timeout:
             raise _refusal(f"Another run is using {wanted}", "Wait for it to end, or set") from None
         except OSError as error:
@@ -63,9 +65,10 @@ def _lock(folder: Path, cleanup: ExitStack) -> None:
     cleanup.callback((folder / LOCK).unlink, missing_ok=True)
 
 
-def _require_empty(folder: Path) -> None:
-    names = sorted(path.name for path in folder.iterdir() if path.name != LOCK)
-    if names:
+def _require_empty_or_run(folder: Path) -> None:
+    ours = LOCK, partial_of(folder / FILE).name
+    names = sorted(path.name for path in folder.iterdir() if path.name not in ours)
+    if names and FILE not in names:
         listing = ", ".join(names[:3]) + (", ..." if len(names) > 3 else "")
         raise _refusal(f"{folder} is not empty: it holds {listing}", "Move it away, or set")
 

@@ -2,8 +2,10 @@
 
 import json
 import math
+import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,14 +17,41 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 _UNSAFE_BARE = re.compile("[\x7f-\x9f\u2028\u2029]")
 
 
-def append_step(folder: Path, step: int, metrics: Metrics, groups: Sequence[Group]) -> None:
-    """Rollouts are written first, so a step that is in metrics.jsonl has all of them."""
-    if groups:
-        first = step - step % STEPS_PER_FILE
-        path = folder / "rollouts" / f"steps_{first:06d}-{first + STEPS_PER_FILE - 1:06d}.jsonl"
-        path.parent.mkdir(exist_ok=True)
-        _append(path, (row for i, group in enumerate(groups) for row in rollout_rows(step, i, group)))
+def append_metrics(folder: Path, metrics: Metrics) -> None:
     _append(folder / "metrics.jsonl", [metrics])
+
+
+def append_rollouts(folder: Path, step: int, groups: Sequence[Group]) -> None:
+    first = step - step % STEPS_PER_FILE
+    path = folder / "rollouts" / f"steps_{first:06d}-{first + STEPS_PER_FILE - 1:06d}.jsonl"
+    path.parent.mkdir(exist_ok=True)
+    _append(path, (row for i, group in enumerate(groups) for row in rollout_rows(step, i, group)))
+
+
+def last_metrics(folder: Path) -> Metrics:
+    rows = [row for row, _ in _whole_rows(folder / "metrics.jsonl")]
+    return rows[-1] if rows else {}
+
+
+def rewind(folder: Path, step: int) -> None:
+    """Drop the rows after `step`, which are about to be written again, and a row that was cut short."""
+    for path in [folder / "metrics.jsonl", *sorted(folder.glob("rollouts/steps_*.jsonl"), reverse=True)]:
+        end = max((end for row, end in _whole_rows(path) if row["step"] <= step), default=0)
+        if not end:
+            path.unlink(missing_ok=True)
+            continue
+        os.truncate(path, end)
+        if path.parent != folder:
+            return  # earlier files hold earlier steps
+
+
+def _whole_rows(path: Path) -> Iterator[tuple[dict[str, Any], int]]:
+    """Each with the offset at which it ends."""
+    with suppress(FileNotFoundError), path.open("rb") as file:
+        for line in file:
+            with suppress(ValueError):
+                if line.endswith(b"\n"):
+                    yield json.loads(line), file.tell()
 
 
 def rollout_rows(step: int, index: int, group: Group) -> list[dict[str, Any]]:

@@ -11,9 +11,12 @@ from forge_rl.config import dump_config
 from forge_rl.config.schema import Config
 from forge_rl.errors import RunError
 from forge_rl.records import Group, Metrics
+from forge_rl.runs import journal
+from forge_rl.runs.checkpoints import newest_whole, set_aside_after
 from forge_rl.runs.console import Display, show_progress
 from forge_rl.runs.folder import claim_folder
-from forge_rl.runs.journal import append_step
+from forge_rl.runs.identity import Identity, earlier_run, refusal
+from forge_rl.runs.storage import write_text
 
 if TYPE_CHECKING:
     from forge_rl.runs.tracking import Tracker
@@ -36,10 +39,15 @@ class Run:
         self.last_metrics: Metrics = {}
         with ExitStack() as cleanup:
             self.folder = cleanup.enter_context(claim_folder(config.output_dir, config.origin.name))
+            self._identity = earlier_run(config) or Identity({})
+            self.checkpoint, self.progress = newest_whole(self.folder)
+            self._check_steps()
             if config.logging.wandb is not None:
                 from forge_rl.runs import tracking
 
-                self._tracker = tracking.Tracker(config.logging.wandb, self.folder, config.steps)
+                self._tracker = tracking.Tracker(
+                    config.logging.wandb, self.folder, config.steps, self.wandb_id
+                )
                 cleanup.push(self._finish_tracker)
             self._cleanup = cleanup.pop_all()
 
@@ -51,23 +59,47 @@ class Run:
     ) -> None:
         self._cleanup.__exit__(kind, error, traceback)
 
+    @property
+    def wandb_id(self) -> str:
+        return self._identity.wandb_id
+
+    def claim_data(self, digest: str) -> None:
+        if self._identity.data not in (None, digest):
+            raise refusal(
+                self.folder, "was begun with other data or another tokenizer. Put them back to resume."
+            )
+        self._identity.data = digest
+
     def start(self, compile_report: dict[str, dict[str, Any]]) -> None:
         """`compile_report` holds what was observed for each consumer of the `compile` flag."""
         with self._writing():
-            (self.folder / "config.yaml").write_text(dump_config(self._config), encoding="utf-8")
-            (self.folder / "compile.json").write_text(json.dumps(compile_report, indent=2) + "\n")
+            # First, as it is what lets a later run take the folder.
+            self._identity.recipe, self._identity.finished = self._config.model_dump(mode="json"), None
+            self._identity.write(self.folder)
+            write_text(self.folder / "config.yaml", dump_config(self._config))
+            write_text(self.folder / "compile.json", json.dumps(compile_report, indent=2) + "\n")
+            set_aside_after(self.folder, self.progress.step)
+            journal.rewind(self.folder, self.progress.step or -1)
+            self.last_metrics = journal.last_metrics(self.folder)
         logger.info("run folder: %s", self.folder)
+        if self.checkpoint is not None:
+            logger.info("resuming after step %d", self.progress.step)
         for consumer, report in compile_report.items():
             logger.info("%s", _describe(consumer, report))
         if self._tracker is not None:
             self._tracker.start(self._config.model_dump(mode="json"))
         self._display = self._cleanup.enter_context(show_progress(self._config.steps))
 
+    def log_rollouts(self, step: int, groups: Sequence[Group]) -> None:
+        """Before the step's checkpoint and its metrics, so that either vouches for them."""
+        with self._writing():
+            journal.append_rollouts(self.folder, step, groups)
+
     def log(self, step: int, metrics: Metrics, groups: Sequence[Group] = ()) -> None:
         """Records one step. Step 0 is the evaluation before training."""
         self.last_metrics = {"step": step} | {name: metrics[name] for name in metrics if name != "step"}
         with self._writing():
-            append_step(self.folder, step, self.last_metrics, groups)
+            journal.append_metrics(self.folder, self.last_metrics)
         self._display.show(step, self.last_metrics)
         if self._tracker is not None:
             self._tracker.log(step, self.last_metrics, groups)
@@ -78,6 +110,18 @@ class Run:
             for name, trace in traces.items():
                 (self.folder / "profile" / f"{name}.json.gz").write_bytes(trace)
         logger.info("wrote a profile to %s", self.folder / "profile")
+
+    def finish(self) -> None:
+        self._identity.finished = self._config.steps
+        with self._writing():
+            self._identity.write(self.folder)
+
+    def _check_steps(self) -> None:
+        step, finished = self.progress.step, self._identity.finished
+        if step > self._config.steps:
+            raise refusal(self.folder, f"is at step {step} already. Set steps to at least that.")
+        if finished is not None and finished > step:
+            raise refusal(self.folder, f"finished at step {finished}, and has no whole checkpoint of it.")
 
     def _finish_tracker(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if self._tracker is not None:

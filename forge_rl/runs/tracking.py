@@ -32,13 +32,13 @@ class Tracker:
     Only `start` creates the wandb run, so that a set-up that fails leaves no empty run in the project.
     """
 
-    def __init__(self, config: WandbConfig, folder: Path, steps: int) -> None:
+    def __init__(self, config: WandbConfig, folder: Path, steps: int, run_id: str) -> None:
         self._folder = folder
         self._steps = steps
         self._run: wandb.Run | None = None
         self._warned = False
         try:
-            self._settings = _settings(config, folder)
+            self._settings = _settings(config, folder, run_id)
             own_mode = wandb.setup().settings.mode
             self._online = (config.mode or own_mode) not in SERVERLESS_MODES
             if self._online:
@@ -53,7 +53,9 @@ class Tracker:
     def start(self, recipe: dict[str, Any]) -> None:
         with self._tolerate_errors():
             try:
-                self._run = wandb.init(config=recipe, settings=self._settings)
+                # A recipe may have changed where a run resumes.
+                again: dict[str, Any] = {"resume": "allow", "allow_val_change": True} if self._online else {}
+                self._run = wandb.init(config=recipe, settings=self._settings, **again)
             except Exception as error:
                 if not self._online:
                     raise
@@ -63,7 +65,8 @@ class Tracker:
                     error,
                     self._folder / "wandb" / "offline-run-*",
                 )
-                self._run = wandb.init(config=recipe, settings=self._settings, mode="offline")
+                other = f"{self._settings.run_id}-offline"  # the failed attempt still holds the id
+                self._run = wandb.init(config=recipe, settings=self._settings, mode="offline", id=other)
 
     def log(self, step: int, metrics: Metrics, groups: Sequence[Group]) -> None:
         if self._run is None:
@@ -103,7 +106,7 @@ class Tracker:
                 )
 
 
-def _settings(config: WandbConfig, folder: Path) -> wandb.Settings:
+def _settings(config: WandbConfig, folder: Path, run_id: str) -> wandb.Settings:
     chosen: dict[str, Any] = {
         "project": config.project,
         "entity": config.entity,
@@ -116,6 +119,7 @@ def _settings(config: WandbConfig, folder: Path) -> wandb.Settings:
         # What the recipe leaves out is left to wandb's environment variables.
         **{name: value for name, value in chosen.items() if value},
         root_dir=str(folder),
+        run_id=os.environ.get("WANDB_RUN_ID", run_id),
         reinit="create_new",  # the calling program may have a wandb run of its own
         console="off",  # it would upload every redraw of the progress bar
         finish_timeout=wandb.setup().settings.finish_timeout or FINISH_SECONDS,

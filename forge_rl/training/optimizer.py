@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from forge_rl.config import TrainerConfig
 from forge_rl.errors import RunError
+from forge_rl.models.weights import placed_like
 from forge_rl.training.layout import whole
 
 
@@ -82,6 +83,13 @@ class Optimizer:
             for name, parameter in self.master.items()
             for kind, tensor in self._adamw.state.get(parameter, {}).items()
         }
+
+    def restore(self, key: str, tensor: Tensor) -> None:
+        """One entry of `state`."""
+        name, _, kind = key.rpartition(".")
+        parameter = self.master[name]
+        own = tensor.to(parameter.device) if kind == "step" else placed_like(parameter, tensor)
+        self._adamw.state[parameter][kind] = own.clone()
 
 
 def gradient_sum(parameter: Tensor) -> Tensor | None:

@@ -14,7 +14,7 @@ from forge_rl.config import AlgorithmConfig, TrainerConfig
 from forge_rl.models.architecture import Architecture
 from forge_rl.models.hardware import upload
 from forge_rl.models.memory import MemoryPlan
-from forge_rl.models.weights import Tensors, export_weights, frozen_copy
+from forge_rl.models.weights import Tensors, export_weights, frozen_copy, placed_like
 from forge_rl.records import Completion, Group, Metrics
 from forge_rl.training.fp8 import FP8_MULTIPLE
 from forge_rl.training.layout import Layout, whole
@@ -168,6 +168,18 @@ class Trainer:
 
     def optimizer_state(self) -> Tensors:
         return _one_by_one(self.optimizer.state())
+
+    @torch.no_grad()
+    def restore(self, step: int, tensors: Tensors) -> None:
+        """The reference is not among them: it stays the model that the run began with."""
+        weights, master = self.weights(), self.optimizer.master
+        for name, tensor in tensors:
+            if name not in weights:
+                self.optimizer.restore(name, tensor)
+                continue
+            part = placed_like(weights[name], tensor)
+            weights[name].copy_(part)
+            master.get(name, weights[name]).copy_(part)
 
 
 def _one_by_one(tensors: Mapping[str, Tensor]) -> Tensors:

@@ -101,6 +101,17 @@ def test_a_cluster_run_with_a_lag_equals_the_run_in_one_process(folder_of, tmp_p
     )
 
 
+def test_a_checkpoint_goes_from_two_ranks_to_one_and_back(folder_of, tmp_path):
+    sections = {"trainer": {"lr": 1e-3}, "algorithm": {"kl_coef": 0.1}}
+    for steps, layout in (1, {"trainer": {"shards": 2}}), (2, None), (4, {"trainer": {"tensor_parallel": 2}}):
+        metrics, rollouts = train(folder_of(), tmp_path / "moved", steps=steps, cluster=layout, **sections)
+    expected, same = train(folder_of(), tmp_path / "alone", steps=4, cluster=None, **sections)
+    assert rollouts == same
+    assert [step["kl"] for step in metrics] == pytest.approx([step["kl"] for step in expected], rel=1e-2)
+    found, wanted = (tiny.plain(tmp_path / run / "model").state_dict() for run in ("moved", "alone"))
+    assert tiny.worst_relative_error(found, wanted) < 1e-4
+
+
 def gaps_by_version(run, source, samples):
     """For each recorded share of a batch, its gap to the exported weights of each step."""
     models = [tiny.plain(source), *map(tiny.plain, sorted((run / "exports").iterdir()))]

@@ -99,6 +99,8 @@ def test_no_process_outlives_the_driver(number, moment, folder_of, tmp_path):
         assert run.wait(60) == (-number if number == signal.SIGKILL else 128 + number), run.log()
         assert until(lambda: not run.family(), 20), [process.cmdline() for process in run.family()]
         assert "Traceback" not in run.log()
+        saves = moment == "mid-step" and number != signal.SIGKILL
+        assert len(list(tmp_path.glob("runs/*/*/checkpoints/step_*"))) >= saves
 
 
 def test_a_private_ray_is_on_loopback_with_a_token_and_sends_nothing(folder_of, tmp_path):

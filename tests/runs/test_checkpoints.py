@@ -4,6 +4,7 @@ import pytest
 
 from forge_rl.config import CheckpointConfig
 from forge_rl.errors import RunError
+from forge_rl.records import Progress
 from forge_rl.runs.checkpoints import Checkpoints
 
 
@@ -12,7 +13,7 @@ def touch(folder):
 
 
 def checkpoints(folder, save_state=touch, **settings):
-    return Checkpoints(CheckpointConfig(**settings), folder, touch, save_state)
+    return Checkpoints(CheckpointConfig(**settings), folder, "id", touch, save_state)
 
 
 def saved(folder):
@@ -22,7 +23,7 @@ def saved(folder):
 def test_checkpoints_are_pruned_and_exports_are_not(tmp_path):
     writer = checkpoints(tmp_path, every=2, keep=2, export_every=2)
     for step in range(1, 8):
-        writer.after_step(step, last=step == 7)
+        writer.after_step(Progress(step), last=step == 7)
     exports = [f"exports/step_{step}" for step in (2, 4, 6)]
     assert saved(tmp_path) == ["checkpoints/step_6", "checkpoints/step_7", *exports, "model"]
 
@@ -33,7 +34,7 @@ def test_by_the_clock(tmp_path, monkeypatch):
     writer = checkpoints(tmp_path, every=None, every_minutes=1.0, keep=9)
     for step in range(1, 8):
         now += 25
-        writer.after_step(step, last=False)
+        writer.after_step(Progress(step), last=False)
     assert saved(tmp_path) == ["checkpoints/step_3", "checkpoints/step_6"]
 
 
@@ -44,7 +45,7 @@ def test_a_full_disk_keeps_the_last_checkpoint(tmp_path):
             raise OSError(errno.ENOSPC, "No space left on device")
 
     writer = checkpoints(tmp_path, save_state, every=1, keep=1)
-    writer.after_step(1, last=False)
+    writer.after_step(Progress(1), last=False)
     with pytest.raises(RunError, match="No space"):
-        writer.after_step(2, last=False)
+        writer.after_step(Progress(2), last=False)
     assert saved(tmp_path) == ["checkpoints/step_1"]

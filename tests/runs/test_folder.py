@@ -56,11 +56,20 @@ def test_a_read_only_folder_is_refused(recipe):
         Run(recipe(output_dir="out"))
 
 
-def test_an_earlier_run_is_not_overwritten(recipe):
+def test_another_recipes_run_is_not_overwritten(recipe):
     with Run(recipe(output_dir="out")) as run:
         run.start({})
-    with pytest.raises(SetupError, match=r"it holds compile\.json, config\.yaml"):
+    with pytest.raises(SetupError, match=r"another recipe:\n  seed: 0 -> 1\n.*new folder"):
+        Run(recipe(output_dir="out", seed=1))
+
+
+@pytest.mark.parametrize("text", ["", "[]", '{"format": 1, "name": "theirs"}', '{"format": 1, "recipe": {}}'])
+def test_somebody_elses_run_json_is_not_taken_for_ours(recipe, text):
+    Path("out").mkdir()
+    Path("out/run.json").write_text(text)
+    with pytest.raises(SetupError, match="does not describe a run"):
         Run(recipe(output_dir="out"))
+    assert [(path.name, path.read_text()) for path in Path("out").iterdir()] == [("run.json", text)]
 
 
 def test_a_refused_run_does_not_release_the_folder(recipe):

@@ -57,7 +57,7 @@ def test_each_step_is_a_line_of_strict_json_at_once(run):
 
 def test_rollouts_hold_every_completion(run, scored_group):
     group = scored_group({"4": 1.0, "5": None, "6": math.nan})
-    run.log(7, {}, [group, Group(group.prompt, group.completions)])
+    run.log_rollouts(7, [group, Group(group.prompt, group.completions)])
     rows = read_rows(run.folder / "rollouts" / "steps_000000-000099.jsonl")
     assert rows[0] == {
         "step": 7,
@@ -79,7 +79,7 @@ def test_rollouts_hold_every_completion(run, scored_group):
 
 
 def test_any_text_stays_on_one_readable_line(run, scored_group):
-    run.log(1, {}, [scored_group({"四 \ud83d \n\x85\u2028\x00": 0.0})])
+    run.log_rollouts(1, [scored_group({"四 \ud83d \n\x85\u2028\x00": 0.0})])
     (path,) = (run.folder / "rollouts").iterdir()
     assert [row["completion"] for row in read_rows(path)] == ["四 \ufffd \n\x85\u2028\x00"]
     assert "四" in path.read_text("utf-8")
@@ -87,7 +87,7 @@ def test_any_text_stays_on_one_readable_line(run, scored_group):
 
 def test_rollout_files_hold_a_hundred_steps_and_sort_by_step(run, scored_group):
     for step in range(1, 251):
-        run.log(step, {}, [scored_group({"4": 1.0})])
+        run.log_rollouts(step, [scored_group({"4": 1.0})])
     files = sorted((run.folder / "rollouts").iterdir())
     assert len(files) == 3
     assert [row["step"] for path in files for row in read_rows(path)] == list(range(1, 251))

@@ -100,6 +100,15 @@ def test_an_offline_run_holds_metrics_recipe_and_samples(recipe, scored_group, m
     assert [record.exit_code for record in read_back(run.folder, "exit")] == [0]
 
 
+def test_a_resumed_run_is_the_same_wandb_run(recipe):
+    for _ in range(2):
+        with Run(recipe(output_dir="out", logging={"wandb": {"mode": "offline"}})) as run:
+            run.start({})
+    assert {path.name for path in run.folder.glob("wandb/offline-run-*/*.wandb")} == {
+        f"run-{run.wandb_id}.wandb"
+    }
+
+
 def test_the_exit_code_shows_how_the_run_ended(recipe, monkeypatch):
     monkeypatch.setenv("WANDB_MODE", "offline")
     for error, code in [(RunError("diverged"), 1), (KeyboardInterrupt(), 130), (SystemExit(143), 143)]:

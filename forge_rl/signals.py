@@ -1,0 +1,71 @@
+"""Stopping a run: the first signal unwinds it, so that it can save, and a second ends it at once."""
+
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import FrameType
+
+SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
+_ECHO = 1.0  # seconds within which `timeout` and `make` deliver one signal twice
+
+
+class Interruption:
+    """A handler that turns a signal into KeyboardInterrupt, so that `finally` blocks run."""
+
+    def __init__(self) -> None:
+        self.signal: signal.Signals | None = None
+        self._time = 0.0
+        self._raised = False
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        self.note(number)
+        if not self._raised:
+            self._raised = True
+            raise KeyboardInterrupt
+
+    def note(self, number: int) -> None:
+        if self.signal is None:
+            self.signal, self._time = signal.Signals(number), time.monotonic()
+        elif time.monotonic() - self._time > _ECHO:
+            os._exit(128 + number)
+
+    def deliver(self) -> None:
+        """Raise for the signal that was noted earlier."""
+        self._raised = True
+        raise KeyboardInterrupt
+
+
+@contextmanager
+def handling(handler: Callable[[int, FrameType | None], None]) -> Iterator[None]:
+    previous = {number: signal.signal(number, handler) for number in SIGNALS}
+    try:
+        yield
+    finally:
+        for number, before in previous.items():
+            signal.signal(number, before)
+
+
+@contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Hold a first signal back until the body has ended."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    ours, held = signal.getsignal(signal.SIGINT), []
+
+    def hold(number: int, frame: FrameType | None) -> None:
+        held.append(number)
+        if isinstance(ours, Interruption):
+            ours.note(number)
+        elif len(held) > 1:
+            raise KeyboardInterrupt
+
+    with handling(hold):
+        yield
+    if held and isinstance(ours, Interruption):
+        ours.deliver()
+    elif held:
+        signal.raise_signal(held[0])  # for the calling program's own handler

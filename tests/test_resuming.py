@@ -1,0 +1,282 @@
+"""Resuming equals never stopping."""
+
+import errno
+import json
+import os
+import random
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import forge_rl
+from forge_rl.cli import main
+from forge_rl.config import dump_config
+from forge_rl.errors import RunError, SetupError
+from forge_rl.rollout.generator import Generator
+from forge_rl.training.optimizer import Optimizer
+from forge_rl.training.trainer import Trainer
+from tests import tiny
+
+FORMAT_1 = Path(__file__).parent / "format_1"
+
+
+class Killed(BaseException):
+    """Like SIGKILL, it gives the run no chance to save."""
+
+
+@pytest.fixture
+def recipe(folder_of, tmp_path):
+    """Two epochs of three steps, with all the state that a run can have."""
+    rows = (json.dumps({"prompt": f"Prompt {'x' * i}"}) for i in range(8))
+    (tmp_path / "data.jsonl").write_text("\n".join(rows))
+
+    def make(name="run", staleness=1, kind="qwen3", **sections):
+        base = {
+            "steps": 6,
+            "output_dir": str(tmp_path / name),
+            "data": {"task": None, "path": str(tmp_path / "data.jsonl")},
+            "rewards": tiny.VARIED_REWARD,
+            "rollout": {"max_staleness": staleness, "max_logprob_gap": None, "max_new_tokens": 8},
+            "algorithm": {"kl_coef": 0.1},
+            "trainer": {"lr": 1e-2, "precision": "bf16", "schedule": "cosine", "warmup_steps": 2},
+            "eval": {"every": 2, "holdout": 2},
+            "checkpoint": {"every": 1},
+        }
+        merged = {k: base.get(k, {}) | v if isinstance(v, dict) else v for k, v in sections.items()}
+        return tiny.config(folder_of(kind), **base | merged)
+
+    return make
+
+
+def rows(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def outcome(config):
+    folder = Path(config.output_dir)
+    varying = ("time/", "memory/", "compile/")
+    metrics = [
+        {k: v for k, v in r.items() if not k.startswith(varying)} for r in rows(folder / "metrics.jsonl")
+    ]
+    last = folder / "checkpoints" / f"step_{config.steps}"
+    files = [folder / "model/model.safetensors", last / "model.safetensors", last / "optimizer.safetensors"]
+    return metrics, [path.read_bytes() for path in [*files, *sorted(folder.glob("rollouts/*"))]]
+
+
+def uninterrupted(recipe, **sections):
+    forge_rl.train(config := recipe("whole", **sections))
+    return outcome(config)
+
+
+def everything(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def failing(patch, owner, name, call, fault):
+    """`fault` runs before that call of the function, counted from 1. Returns the calls so far."""
+    calls, original = [], getattr(owner, name)
+
+    def counted(*args, **kwargs):
+        calls.append(args)
+        if len(calls) == call:
+            fault()
+        return original(*args, **kwargs)
+
+    patch.setattr(owner, name, counted)
+    return calls
+
+
+def kill():
+    raise Killed
+
+
+def stop_after(config, steps):
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(Killed):
+        failing(patch, Trainer, "step", steps + 1, kill)
+        forge_rl.train(config)
+
+
+@pytest.mark.parametrize(("staleness", "kind"), [(0, "qwen3"), (1, "qwen3_moe"), (2, "gpt2")])
+def test_a_run_resumed_at_every_step_is_bit_identical(staleness, kind, recipe):
+    config = recipe(staleness=staleness, kind=kind)
+    for steps in (0, 1, 1, 1, 1, 1):
+        stop_after(config, steps)
+    forge_rl.train(config)
+    assert outcome(config) == uninterrupted(recipe, staleness=staleness, kind=kind)
+
+
+@pytest.mark.parametrize("error", [Killed(), OSError(errno.ENOSPC, "No space left on device")], ids=repr)
+def test_a_kill_or_a_full_disk_at_each_write_loses_nothing(error, recipe, monkeypatch):
+    def fail():
+        raise error
+
+    sections = {"steps": 2, "checkpoint": {"keep": 1}}
+    with monkeypatch.context() as patch:
+        writes = failing(patch, os, "fsync", 0, fail)
+        expected = uninterrupted(recipe, **sections)
+    for write in range(1, len(writes) + 1, 3):
+        config = recipe(f"run {write}", **sections)
+        with monkeypatch.context() as patch, pytest.raises((Killed, RunError)):
+            failing(patch, os, "fsync", write, fail)
+            forge_rl.train(config)
+        forge_rl.train(config)
+        assert outcome(config) == expected, write
+
+
+@pytest.mark.parametrize("damage", ["truncated", "flipped", "missing"])
+def test_a_damaged_checkpoint_is_reported_and_the_one_before_is_used(damage, recipe, tmp_path, capsys):
+    stop_after(config := recipe(), 4)
+    file = tmp_path / "run/checkpoints/step_4/optimizer.safetensors"
+    data = file.read_bytes()
+    file.write_bytes(data[:1000] if damage == "truncated" else data[:-1] + bytes([data[-1] ^ 1]))
+    if damage == "missing":
+        file.unlink()
+    with (tmp_path / "run/metrics.jsonl").open("a") as metrics:
+        metrics.write('{"step": 5, "lo')
+    forge_rl.train(config)
+    assert "step_4 is damaged" in (shown := capsys.readouterr().err)
+    assert "resuming after step 3" in shown
+    assert outcome(config) == uninterrupted(recipe)
+
+
+def test_a_run_with_no_whole_checkpoint_is_left_alone(recipe, tmp_path):
+    stop_after(config := recipe(), 1)
+    (tmp_path / "run/checkpoints/step_1/state.json").write_text("{}")
+    before = everything(config.output_dir)
+    with pytest.raises(SetupError, match=r"Every checkpoint .* is damaged"):
+        forge_rl.train(config)
+    assert everything(config.output_dir) == before
+
+
+def test_a_change_to_what_is_learned_is_refused_by_name(recipe, tmp_path):
+    stop_after(config := recipe(), 2)
+    before = everything(config.output_dir)
+    message = r"(?s)seed: 0 -> 1\n  trainer\.lr: 0\.01 -> 0\.1\n  eval\.holdout: 2 -> 3\n.*model=.*step_2"
+    with pytest.raises(SetupError, match=message):
+        forge_rl.train(recipe(seed=1, trainer={"lr": 0.1}, eval={"holdout": 3}))
+    with pytest.raises(SetupError, match="is at step 2 already"):
+        forge_rl.train(recipe(steps=1))
+    with (tmp_path / "data.jsonl").open("a") as data:
+        data.write('\n{"prompt": "One more."}')
+    with pytest.raises(SetupError, match="begun with other data"):
+        forge_rl.train(config)
+    assert everything(config.output_dir) == before
+
+
+def test_a_finished_run_says_so_and_trains_on_with_other_settings(recipe, capsys, aot_eager):
+    first = forge_rl.train(config := recipe(steps=2))
+    before = everything(first.folder)
+    assert forge_rl.train(config) == first
+    assert "has finished, at step 2" in capsys.readouterr().err
+    assert everything(first.folder) == before
+    memory = {"row_tokens": 256, "activation_checkpointing": True}
+    forge_rl.train(recipe(steps=4, compile=True, trainer=memory, eval={"every": 3}, checkpoint={"keep": 1}))
+    assert [row["step"] for row in rows(first.folder / "metrics.jsonl")] == [0, 1, 2, 3, 4]
+    assert (first.folder / "model/model.safetensors").read_bytes() not in before.values()
+
+
+def test_a_finished_run_without_a_checkpoint_is_not_begun_again(recipe):
+    forge_rl.train(recipe(steps=1, checkpoint={"every": None}))
+    with pytest.raises(SetupError, match=r"no whole checkpoint.*model=.*model"):
+        forge_rl.train(recipe(steps=2))
+
+
+def command_line(config, folder):
+    (folder / "recipe.yaml").write_text(dump_config(config))
+    return ["--config", str(folder / "recipe.yaml")]
+
+
+@pytest.mark.parametrize(
+    ("number", "owner", "method", "call", "saved"),
+    [
+        (signal.SIGINT, Generator, "submit", 6, 2),  # two evaluations and three batches come before
+        (signal.SIGTERM, Optimizer, "step", 3, 3),
+        (signal.SIGUSR1, Generator, "load_weights", 4, 3),
+    ],
+)
+def test_a_signal_saves_the_last_whole_step(
+    number, owner, method, call, saved, recipe, tmp_path, monkeypatch
+):
+    config = recipe(checkpoint={"every": 100})
+    with monkeypatch.context() as patch:
+        failing(patch, owner, method, call, lambda: signal.raise_signal(number))
+        assert main(["train", *command_line(config, tmp_path)]) == 128 + number
+    assert [path.name for path in (tmp_path / "run/checkpoints").iterdir()] == [f"step_{saved}"]
+    forge_rl.train(config)
+    assert outcome(config) == uninterrupted(recipe)
+
+
+def test_a_second_signal_ends_the_process_at_once():
+    script = """if True:
+        import signal, time
+        from forge_rl.signals import Interruption, handling, uninterrupted
+        with handling(Interruption()), uninterrupted():
+            for word in "first", "its echo", "second":
+                time.sleep(1.1 * (word == "second"))
+                signal.raise_signal(signal.SIGTERM)
+                print(word, flush=True)
+    """
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (result.returncode, result.stdout, result.stderr) == (143, "first\nits echo\n", "")
+
+
+def test_a_gradient_that_is_not_finite_leaves_the_last_state(recipe, monkeypatch):
+    def poisoned(self, *args, original=Optimizer.step):
+        next(iter(self.master.values())).grad.fill_(torch.nan)
+        return original(self, *args)
+
+    stop_after(config := recipe(), 3)
+    with monkeypatch.context() as patch, pytest.raises(RunError, match="not finite"):
+        patch.setattr(Optimizer, "step", poisoned)
+        forge_rl.train(config)
+    forge_rl.train(config)
+    assert outcome(config) == uninterrupted(recipe)
+
+
+def test_out_of_memory_names_the_keys_to_lower(recipe, monkeypatch):
+    monkeypatch.setattr(Trainer, "backward", lambda *_: torch.empty(2**60, dtype=torch.uint8))
+    with pytest.raises(RunError, match=r"(?s)Out of memory.*trainer\.row_tokens"):
+        forge_rl.train(recipe())
+
+
+def test_under_slurm_a_run_without_a_folder_is_warned(recipe, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("SLURM_JOB_ID", "1")
+    for output_dir in (None, "named"):
+        forge_rl.train(recipe(steps=1, output_dir=output_dir))
+        assert ("requeue" in capsys.readouterr().err) == (output_dir is None)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("staleness", [0, 1])
+def test_a_run_killed_20_times_is_bit_identical(staleness, recipe, tmp_path):
+    sections = {"staleness": staleness, "steps": 400, "checkpoint": {"every": 2}, "trainer": {"lr": 1e-4}}
+    command, rng = [sys.executable, "-m", "forge_rl.main"], random.Random(staleness)
+    arguments = command_line(config := recipe(**sections), tmp_path)
+    for _ in range(20):
+        with subprocess.Popen([*command, *arguments], stderr=subprocess.PIPE, text=True) as process:
+            next(line for line in process.stderr if line.startswith("run folder"))
+            time.sleep(rng.uniform(0, 0.8))
+            process.kill()
+        assert process.returncode == -signal.SIGKILL
+    subprocess.run([*command, *arguments], check=True, capture_output=True)
+    whole = recipe("whole", **sections)
+    subprocess.run([*command, *command_line(whole, tmp_path)], check=True, capture_output=True)
+    assert outcome(config) == outcome(whole)
+
+
+def test_a_stored_run_of_format_1_resumes(tmp_path, monkeypatch):
+    """Never write this folder again: it stands for what users have on their disks."""
+    monkeypatch.chdir(shutil.copytree(FORMAT_1, tmp_path / "stored"))
+    recipe = json.loads(Path("run/run.json").read_text())["recipe"]
+    folder, _ = forge_rl.train(forge_rl.config.Config(**recipe))
+    found = rows(folder / "metrics.jsonl")
+    assert [(row["step"], row["rollout/staleness"]) for row in found] == [(1, 0), (2, 1), (3, 1)]
+    torch.testing.assert_close(load_file("run/model/model.safetensors"), load_file("expected.safetensors"))
