@@ -8,6 +8,8 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+import torch
+
 from forge_rl.assembly import Blueprint, build_here
 from forge_rl.batches import Batches
 from forge_rl.compilation import Compiler
@@ -29,7 +31,7 @@ from forge_rl.rewards.scorer import Scorer
 from forge_rl.rollout.build import choose_engine
 from forge_rl.runs import Run, console_logging
 from forge_rl.runs.checkpoints import Checkpoints
-from forge_rl.runs.identity import earlier_run
+from forge_rl.runs.identity import Identity, earlier_run
 from forge_rl.runs.journal import last_metrics
 
 log = logging.getLogger(__name__)
@@ -62,12 +64,12 @@ def _train(config: Config, cleanup: ExitStack) -> RunResult:
     _warn_of_idle_keys(config)
     if (earlier := earlier_run(config)) and (earlier.finished or 0) >= config.steps:
         folder = Path(str(config.output_dir)).absolute()
-        log.info(f"The run in {folder} has finished, at step {earlier.finished}. Raise steps to train on.")
+        log.info(f"The run in {folder} has finished, at step {earlier.finished}.")
         return RunResult(folder, last_metrics(folder))
     if config.output_dir is None and "SLURM_JOB_ID" in os.environ:
         log.warning("A requeue of this Slurm job would start again from step 1. Set output_dir to resume.")
     compiler = Compiler(config.compile)
-    build = claim_devices(config, compiler, cleanup)
+    build = claim_devices(_as_begun(config, earlier), compiler, cleanup)
     run = cleanup.enter_context(Run(config))
     scorer = cleanup.enter_context(Scorer(config.rewards))
     writer = ModelWriter(config.model)
@@ -88,13 +90,21 @@ def _train(config: Config, cleanup: ExitStack) -> RunResult:
     checkpoints = Checkpoints(config.checkpoint, run.folder, run.wandb_id, save_policy, save_state)
     evaluation = partial(evaluate, config.eval, prompts.eval_sets, generator, scorer)
     batches = Batches(config, prompts, generator, run.progress.sampled)
-    run.start(models.compile_report)
+    run.start(models.compile_report, "bf16" if models.dtype == torch.bfloat16 else "fp32")
     with (
         compiler.explain_failures(),
         Monitor(config, run, checkpoints, batches, evaluation, models) as monitor,
     ):
         run_loop(range(run.progress.step + 1, config.steps + 1), batches, generator, scorer, trainer, monitor)
     return RunResult(run.folder, run.last_metrics)
+
+
+def _as_begun(config: Config, earlier: Identity | None) -> Config:
+    """On other hardware `auto` could choose another precision, and that would be another policy."""
+    if earlier is None or config.trainer.precision != "auto":
+        return config
+    trainer = config.trainer.model_copy(update={"precision": earlier.precision})
+    return config.model_copy(update={"trainer": trainer})
 
 
 def _saved_tensors(checkpoint: Path, model: str) -> Tensors:

@@ -19,6 +19,7 @@ from forge_rl.records import Group, Metrics, Progress
 from forge_rl.rewards.scorer import reward_metrics
 from forge_rl.runs import Run
 from forge_rl.runs.checkpoints import Checkpoints
+from forge_rl.signals import interrupted, uninterrupted
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +49,7 @@ class Monitor:
             self._stop_tracing()  # or this process's profiler would stay on
         if error is None:
             self._run.finish()
-        elif isinstance(error, KeyboardInterrupt) and self._step and not self._updating:
+        elif (isinstance(error, KeyboardInterrupt) or interrupted()) and self._step and not self._updating:
             log.warning(f"Saving step {self._step}. Another signal ends the run at once.")
             try:
                 saved = self._checkpoints.save(self._progress())
@@ -95,7 +96,8 @@ class Monitor:
         step, every = self._step, self._config.eval.every
         last = step == self._config.steps
         # Saving comes first, so that an evaluation that fails costs no training.
-        self._checkpoints.after_step(self._progress(), last)
+        with uninterrupted():
+            self._checkpoints.after_step(self._progress(), last)
         if self._run.last_metrics.get("step") != step:
             evaluation = self._evaluate() if last or (every is not None and step % every == 0) else {}
             self._run.log(step, self._metrics | evaluation | self._models.vitals(), groups)
@@ -131,7 +133,7 @@ def _check_sampler(metrics: Metrics, config: RolloutConfig) -> None:
         raise RunError(
             f"Generator and trainer disagree: rollout/logprob_gap is {gap:.3f} a token, above {limit:.3f}, "
             f"so the samples did not come from the policy in training. {lag * bool(config.max_staleness)}"
-            "With vLLM, try its CUDA graphs without its Inductor kernels "
+            "In a new run, try vLLM's CUDA graphs without its Inductor kernels "
             "(rollout.vllm.compilation_config.mode=0), or rollout.engine=torch. To go on regardless, raise "
             "rollout.max_logprob_gap."
         )

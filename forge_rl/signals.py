@@ -18,24 +18,25 @@ class Interruption:
     def __init__(self) -> None:
         self.signal: signal.Signals | None = None
         self._time = 0.0
-        self._raised = False
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
-        self.note(number)
-        if not self._raised:
-            self._raised = True
+        if self.note(number):
             raise KeyboardInterrupt
 
-    def note(self, number: int) -> None:
+    def note(self, number: int) -> bool:
+        """Whether it is the first."""
         if self.signal is None:
             self.signal, self._time = signal.Signals(number), time.monotonic()
-        elif time.monotonic() - self._time > _ECHO:
+            return True
+        if time.monotonic() - self._time > _ECHO:
             os._exit(128 + number)
+        return False
 
-    def deliver(self) -> None:
-        """Raise for the signal that was noted earlier."""
-        self._raised = True
-        raise KeyboardInterrupt
+
+def interrupted() -> bool:
+    """True from the first signal on, even if a library has wrapped or swallowed its exception."""
+    handler = signal.getsignal(signal.SIGINT)
+    return isinstance(handler, Interruption) and handler.signal is not None
 
 
 @contextmanager
@@ -65,7 +66,7 @@ def uninterrupted() -> Iterator[None]:
 
     with handling(hold):
         yield
-    if held and isinstance(ours, Interruption):
-        ours.deliver()
-    elif held:
+    if interrupted():
+        raise KeyboardInterrupt
+    if held:
         signal.raise_signal(held[0])  # for the calling program's own handler

@@ -19,6 +19,7 @@ import forge_rl
 from forge_rl.cli import main
 from forge_rl.config import dump_config
 from forge_rl.errors import RunError, SetupError
+from forge_rl.models.hardware import Hardware
 from forge_rl.rollout.generator import Generator
 from forge_rl.training.optimizer import Optimizer
 from forge_rl.training.trainer import Trainer
@@ -113,7 +114,8 @@ def test_a_run_resumed_at_every_step_is_bit_identical(staleness, kind, recipe):
 
 
 @pytest.mark.parametrize("error", [Killed(), OSError(errno.ENOSPC, "No space left on device")], ids=repr)
-def test_a_kill_or_a_full_disk_at_each_write_loses_nothing(error, recipe, monkeypatch):
+@pytest.mark.parametrize("stride", [7, pytest.param(1, marks=pytest.mark.slow)])
+def test_a_kill_or_a_full_disk_at_each_write_loses_nothing(stride, error, recipe, monkeypatch):
     def fail():
         raise error
 
@@ -121,7 +123,7 @@ def test_a_kill_or_a_full_disk_at_each_write_loses_nothing(error, recipe, monkey
     with monkeypatch.context() as patch:
         writes = failing(patch, os, "fsync", 0, fail)
         expected = uninterrupted(recipe, **sections)
-    for write in range(1, len(writes) + 1, 3):
+    for write in range(1, len(writes) + 1, stride):
         config = recipe(f"run {write}", **sections)
         with monkeypatch.context() as patch, pytest.raises((Killed, RunError)):
             failing(patch, os, "fsync", write, fail)
@@ -184,7 +186,7 @@ def test_a_finished_run_says_so_and_trains_on_with_other_settings(recipe, capsys
 
 def test_a_finished_run_without_a_checkpoint_is_not_begun_again(recipe):
     forge_rl.train(recipe(steps=1, checkpoint={"every": None}))
-    with pytest.raises(SetupError, match=r"no whole checkpoint.*model=.*model"):
+    with pytest.raises(SetupError, match=r"without a checkpoint.*model=.*model"):
         forge_rl.train(recipe(steps=2))
 
 
@@ -211,6 +213,30 @@ def test_a_signal_saves_the_last_whole_step(
     assert [path.name for path in (tmp_path / "run/checkpoints").iterdir()] == [f"step_{saved}"]
     forge_rl.train(config)
     assert outcome(config) == uninterrupted(recipe)
+
+
+@pytest.mark.parametrize("swallowed", [False, True])
+def test_a_signal_saves_though_a_library_hides_it(swallowed, recipe, tmp_path, monkeypatch):
+    def hidden():
+        try:
+            signal.raise_signal(signal.SIGTERM)
+        except KeyboardInterrupt:
+            if not swallowed:
+                raise RuntimeError("a library's own error") from None
+
+    failing(monkeypatch, Generator, "submit", 6, hidden)
+    assert main(["train", *command_line(recipe(checkpoint={"every": 100}), tmp_path)]) == 143
+    assert [path.name for path in (tmp_path / "run/checkpoints").iterdir()] == [f"step_{2 + swallowed}"]
+
+
+def test_a_resumed_run_keeps_its_precision_and_clears_a_cut_off_save(recipe, tmp_path, monkeypatch):
+    config = recipe(trainer={"precision": "auto"}, checkpoint={"every": None, "every_minutes": 60.0})
+    monkeypatch.setattr(Hardware, "of", lambda device: Hardware(device, 2**36, bf16=True))
+    forge_rl.train(config.model_copy(update={"steps": 1}))
+    (tmp_path / "run/checkpoints/.step_9.partial").mkdir()
+    monkeypatch.setattr(Hardware, "of", lambda device: Hardware(device, 2**36, bf16=False))
+    assert tiny.plain(forge_rl.train(config).folder / "model").dtype == torch.bfloat16
+    assert sorted(path.name for path in (tmp_path / "run/checkpoints").iterdir()) == ["step_1", "step_6"]
 
 
 def test_a_second_signal_ends_the_process_at_once():

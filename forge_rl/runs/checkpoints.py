@@ -12,7 +12,7 @@ from typing import Any
 from forge_rl.config import CheckpointConfig
 from forge_rl.errors import SetupError
 from forge_rl.records import Completion, Progress
-from forge_rl.runs.storage import FORMAT_VERSION, checksum, discard, publish
+from forge_rl.runs.storage import FORMAT_VERSION, checksum, discard, flush, publish
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +35,8 @@ class Checkpoints:
     def after_step(self, progress: Progress, last: bool) -> None:
         config, step = self._config, progress.step
         overdue = config.every_minutes is not None and self._minutes_unsaved() >= config.every_minutes
-        if overdue or (config.every is not None and (last or step % config.every == 0)):
+        due = config.every is not None and step % config.every == 0
+        if due or overdue or (last and (config.every or config.every_minutes)):
             self.save(progress)
         if config.export_every is not None and step % config.export_every == 0:
             publish(self._folder / "exports" / f"step_{step}", self._save_policy)
@@ -46,6 +47,8 @@ class Checkpoints:
     def save(self, progress: Progress) -> Path:
         def write(folder: Path) -> None:
             self._save_state(folder)
+            for path in (*self._folder.glob("metrics.jsonl"), *self._folder.glob("rollouts/*.jsonl")):
+                flush(path)  # the steps so far will never be written again
             # Data order, seeds and the learning rate are functions of the recipe and the step.
             state = {"format": FORMAT_VERSION, "wandb_id": self._wandb_id} | asdict(progress)
             (folder / STATE).write_text(json.dumps(state) + "\n")

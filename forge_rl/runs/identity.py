@@ -29,6 +29,7 @@ MAY_CHANGE = (
 class Identity:
     recipe: dict[str, Any]
     data: str | None = None  # a digest of the training prompts
+    precision: str = "auto"  # what the run computes in
     finished: int | None = None  # the last step, once all of it is written
     wandb_id: str = field(default_factory=lambda: secrets.token_hex(8))
     format: int = FORMAT_VERSION

@@ -16,7 +16,7 @@ from forge_rl.runs.checkpoints import newest_whole, set_aside_after
 from forge_rl.runs.console import Display, show_progress
 from forge_rl.runs.folder import claim_folder
 from forge_rl.runs.identity import Identity, earlier_run, refusal
-from forge_rl.runs.storage import write_text
+from forge_rl.runs.storage import remove_leftovers, write_text
 
 if TYPE_CHECKING:
     from forge_rl.runs.tracking import Tracker
@@ -39,14 +39,19 @@ class Run:
         self.last_metrics: Metrics = {}
         with ExitStack() as cleanup:
             self.folder = cleanup.enter_context(claim_folder(config.output_dir, config.origin.name))
-            self._identity = earlier_run(config) or Identity({})
+            earlier = earlier_run(config)
+            self._identity = earlier or Identity({})
             self.checkpoint, self.progress = newest_whole(self.folder)
             self._check_steps()
             if config.logging.wandb is not None:
                 from forge_rl.runs import tracking
 
                 self._tracker = tracking.Tracker(
-                    config.logging.wandb, self.folder, config.steps, self.wandb_id
+                    config.logging.wandb,
+                    self.folder,
+                    config.steps,
+                    self.wandb_id,
+                    resumed=earlier is not None,
                 )
                 cleanup.push(self._finish_tracker)
             self._cleanup = cleanup.pop_all()
@@ -70,14 +75,16 @@ class Run:
             )
         self._identity.data = digest
 
-    def start(self, compile_report: dict[str, dict[str, Any]]) -> None:
+    def start(self, compile_report: dict[str, dict[str, Any]], precision: str = "auto") -> None:
         """`compile_report` holds what was observed for each consumer of the `compile` flag."""
         with self._writing():
             # First, as it is what lets a later run take the folder.
             self._identity.recipe, self._identity.finished = self._config.model_dump(mode="json"), None
+            self._identity.precision = precision
             self._identity.write(self.folder)
             write_text(self.folder / "config.yaml", dump_config(self._config))
             write_text(self.folder / "compile.json", json.dumps(compile_report, indent=2) + "\n")
+            remove_leftovers(self.folder)
             set_aside_after(self.folder, self.progress.step)
             journal.rewind(self.folder, self.progress.step or -1)
             self.last_metrics = journal.last_metrics(self.folder)
@@ -120,8 +127,8 @@ class Run:
         step, finished = self.progress.step, self._identity.finished
         if step > self._config.steps:
             raise refusal(self.folder, f"is at step {step} already. Set steps to at least that.")
-        if finished is not None and finished > step:
-            raise refusal(self.folder, f"finished at step {finished}, and has no whole checkpoint of it.")
+        if finished is not None and not (self.folder / "checkpoints" / f"step_{finished}").exists():
+            raise refusal(self.folder, f"finished at step {finished} without a checkpoint.")
 
     def _finish_tracker(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if self._tracker is not None:

@@ -22,7 +22,7 @@ def write_json(path: Path, value: Any) -> None:
 def write_text(path: Path, text: str) -> None:
     partial = partial_of(path)
     partial.write_text(text, encoding="utf-8")
-    _flush(partial)
+    flush(partial)
     partial.replace(path)
 
 
@@ -38,10 +38,10 @@ def publish(folder: Path, write: Callable[[Path], None]) -> None:
         partial.mkdir(parents=True)
         write(partial)
         for path in (*partial.rglob("*"), partial):
-            _flush(path)
+            flush(path)
         discard(folder)
         partial.rename(folder)
-        _flush(folder.parent)
+        flush(folder.parent)
     except (OSError, SafetensorError) as error:
         raise RunError(
             f"Cannot write {folder}: {error}. Free some space there, and run the same command again."
@@ -59,6 +59,13 @@ def discard(folder: Path) -> None:
         shutil.rmtree(trash, ignore_errors=True)
 
 
+def remove_leftovers(run_folder: Path) -> None:
+    """Of writes and removals that a kill cut short."""
+    for parent in (run_folder, run_folder / "checkpoints", run_folder / "exports"):
+        for path in (*parent.glob(".step_*.partial"), parent / ".model.partial", parent / ".discarded"):
+            shutil.rmtree(path, ignore_errors=True)
+
+
 def checksum(path: Path) -> int:
     crc = 0
     with path.open("rb") as file:
@@ -67,7 +74,7 @@ def checksum(path: Path) -> int:
     return crc
 
 
-def _flush(path: Path) -> None:
+def flush(path: Path) -> None:
     if os.name == "posix":
         descriptor = os.open(path, os.O_RDONLY)
         try:

@@ -32,7 +32,7 @@ class Tracker:
     Only `start` creates the wandb run, so that a set-up that fails leaves no empty run in the project.
     """
 
-    def __init__(self, config: WandbConfig, folder: Path, steps: int, run_id: str) -> None:
+    def __init__(self, config: WandbConfig, folder: Path, steps: int, run_id: str, resumed: bool) -> None:
         self._folder = folder
         self._steps = steps
         self._run: wandb.Run | None = None
@@ -42,13 +42,23 @@ class Tracker:
             own_mode = wandb.setup().settings.mode
             self._online = (config.mode or own_mode) not in SERVERLESS_MODES
             if self._online:
-                _require_login(own_mode)
+                self._log_in(own_mode, resumed)
         except Exception as error:
             raise SetupError(
                 f"wandb cannot start: {str(error).rstrip('.')}. To train without its server, "
                 "pass logging.wandb.mode=offline; without wandb, logging.wandb=null.",
                 key="logging.wandb",
             ) from error
+
+    def _log_in(self, own_mode: str, resumed: bool) -> None:
+        try:
+            _require_login(own_mode)
+        except Exception as error:
+            if not resumed:
+                raise
+            # Nobody is watching a job that was requeued, and an outage must not end it.
+            logger.warning("wandb cannot log in (%s), so it records offline, for `wandb sync`.", error)
+            self._online, self._settings.mode = False, "offline"
 
     def start(self, recipe: dict[str, Any]) -> None:
         with self._tolerate_errors():

@@ -57,7 +57,7 @@ class Optimizer:
         norm: float = total.item()
         if not math.isfinite(norm):
             raise RunError(
-                "The gradient is not finite, so no update was made. Lower trainer.lr, or set "
+                "The gradient is not finite, so no update was made. In a new run, lower trainer.lr or set "
                 "trainer.precision=fp32."
             )
         for group in groups:

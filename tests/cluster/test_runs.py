@@ -9,6 +9,7 @@ from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 import ray
@@ -20,6 +21,7 @@ from forge_rl.cluster.workers import GeneratorWorker, TrainerWorker
 from forge_rl.errors import RunError, SetupError
 from forge_rl.models import transfer
 from forge_rl.records import Completion, Group, Prompt
+from forge_rl.runs.checkpoints import Checkpoints
 from tests import tiny
 
 pytestmark = [pytest.mark.cluster, pytest.mark.usefixtures("private_ray", "aot_eager")]
@@ -102,9 +104,21 @@ def test_a_cluster_run_with_a_lag_equals_the_run_in_one_process(folder_of, tmp_p
 
 
 def test_a_checkpoint_goes_from_two_ranks_to_one_and_back(folder_of, tmp_path):
+    def until(last):
+        def after_step(self, progress, *args, original=Checkpoints.after_step):
+            original(self, progress, *args)
+            if progress.step == last:
+                raise KeyboardInterrupt
+
+        return patch.object(Checkpoints, "after_step", after_step)
+
     sections = {"trainer": {"lr": 1e-3}, "algorithm": {"kl_coef": 0.1}}
-    for steps, layout in (1, {"trainer": {"shards": 2}}), (2, None), (4, {"trainer": {"tensor_parallel": 2}}):
-        metrics, rollouts = train(folder_of(), tmp_path / "moved", steps=steps, cluster=layout, **sections)
+    sections |= {"rollout": {"max_staleness": 1, "max_logprob_gap": None}}
+    for last, layout in (1, {"trainer": {"shards": 2}}), (2, None):
+        with until(last), pytest.raises(KeyboardInterrupt):
+            train(folder_of(), tmp_path / "moved", steps=4, cluster=layout, **sections)
+    layout = {"trainer": {"shards": 2}}
+    metrics, rollouts = train(folder_of(), tmp_path / "moved", steps=4, cluster=layout, **sections)
     expected, same = train(folder_of(), tmp_path / "alone", steps=4, cluster=None, **sections)
     assert rollouts == same
     assert [step["kl"] for step in metrics] == pytest.approx([step["kl"] for step in expected], rel=1e-2)

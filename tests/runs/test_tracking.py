@@ -109,6 +109,17 @@ def test_a_resumed_run_is_the_same_wandb_run(recipe):
     }
 
 
+def test_a_login_that_fails_does_not_stop_a_resumed_run(recipe, server, monkeypatch):
+    with Run(recipe(output_dir="out")) as run:
+        run.start({})
+    server.accepts_key = False
+    monkeypatch.setenv("WANDB_API_KEY", KEY)
+    with Run(recipe(output_dir="out", logging={"wandb": {}})) as run:
+        run.start({})
+        run.log(1, {"loss": 0.5})
+    assert [as_dict(row.item)["loss"] for row in read_back(run.folder, "history")] == [0.5]
+
+
 def test_the_exit_code_shows_how_the_run_ended(recipe, monkeypatch):
     monkeypatch.setenv("WANDB_MODE", "offline")
     for error, code in [(RunError("diverged"), 1), (KeyboardInterrupt(), 130), (SystemExit(143), 143)]:
