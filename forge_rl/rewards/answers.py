@@ -5,6 +5,7 @@ takes linear time.
 """
 
 import re
+import unicodedata
 from fractions import Fraction
 
 _NUMBER = (
@@ -32,12 +33,18 @@ _NOT_PROSE = re.compile(
 _WORD = re.compile(r"(?<![^\s*])(?:[A-Za-z]{3,}(?![^\s.,:!'*])|is\b|A:)")
 _OR = re.compile(r"\b(?:or|maybe|perhaps)\b", re.IGNORECASE)
 _SEPARATOR = re.compile(r"[\s,;|/*$]*(?:and\s*|\n- )?")
+_LABEL = re.compile(
+    r"[\s,;.*$]*(?:\(?\b[a-z]\)|(?:the )?(?:final )?answer(?: is:?|:))[\s*$]*\Z", re.IGNORECASE
+)
+_LIST_NUMBER = re.compile(rf"^\d\d?[.)] (?={_NUMBER}$)", re.MULTILINE)
+_VULGAR_FRACTION = re.compile("[\xbc-\xbe\u2150-\u215e]")
+_MIXED_NUMBER = re.compile(r"(?<![\d.,/^])(\d{1,9}) (\d{1,2})/(\d{1,2})(?![\d/]|[.,]\d)")
 LONGEST = 1000  # characters in one answer
 
 
 def without_thinking(text: str) -> str:
     """Drops `<think>` blocks, also one that is cut off and one that the chat template opened."""
-    return re.sub(r"<think>.*?(?:</think>|\Z)", " ", text, flags=re.DOTALL).rpartition("</think>")[2].strip()
+    return re.split(r"(?i)</think>", re.sub(r"(?is)<think>.*?(?:</think>|\Z)", " ", text))[-1].strip()
 
 
 def gold_answer(answer: str) -> str:
@@ -77,15 +84,28 @@ def plain_number(text: str) -> Fraction | None:
 
 
 def _normalised(text: str) -> str:
-    text = re.sub(r"(?<=\d)(?:,\\! ?|\{,\}|\\,)(?=\d{3})", ",", without_thinking(text))
+    text = re.sub(r"(?<=\d)(?:,\\! ?|\{,\}|\\,|[\xa0\u2009\u202f])(?=\d{3})", ",", without_thinking(text))
+    text = re.sub(r"(?<![\w)%])\N{EN DASH}(?=\d)", "-", _LIST_NUMBER.sub("- ", text))
+    text = _MIXED_NUMBER.sub(_improper, _VULGAR_FRACTION.sub(_spelled_out, text))
     return text.replace("\N{MINUS SIGN}", "-").replace("\\$", "$").replace("\\%", "%")
+
+
+def _spelled_out(fraction: re.Match[str]) -> str:
+    gap = " " if fraction.string[fraction.start() - 1 : fraction.start()].isdigit() else ""
+    return gap + unicodedata.normalize("NFKC", fraction[0]).replace("\N{FRACTION SLASH}", "/")
+
+
+def _improper(mixed: re.Match[str]) -> str:
+    whole, top, bottom = map(int, mixed.groups())
+    return f"{whole * bottom + top}/{bottom}" if top < bottom else mixed[0]
 
 
 def _trimmed(text: str) -> str:
     text = text.strip().rstrip(".").strip("* \n").rstrip(".")
     if math := _MATH.fullmatch(text):
         text = math[math.lastindex or 0].strip().rstrip(".")
-    return text
+    # Only where it is the whole answer: in running text, "12 345" may be two numbers.
+    return text.replace(" ", ",") if re.fullmatch(r"-?\d{1,3}(?: \d{3})+(?:\.\d+)?", text) else text
 
 
 def _is_prose(text: str) -> bool:
@@ -153,7 +173,12 @@ def _with_alternatives(text: str, matches: list[re.Match[str]]) -> list[re.Match
         before = matches[first - 1]
         between = text[before.end() : matches[first].start()]
         is_operand = re.search(r"[\d)] ?[-+*/x\xd7] ?$", text[max(0, before.start() - 4) : before.start()])
-        if is_operand or len(between) > 30 or not (_SEPARATOR.fullmatch(between) or _OR.search(between)):
+        if is_operand or len(between) > 30:
+            break
+        both_labelled = _LABEL.match(between) and _LABEL.search(
+            text, max(0, before.start() - 30), before.start()
+        )
+        if not (both_labelled or _SEPARATOR.fullmatch(between) or _OR.search(between)):
             break
         first -= 1
     return matches[first:]

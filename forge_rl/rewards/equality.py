@@ -8,6 +8,7 @@ import re
 import resource
 import threading
 from collections.abc import Callable
+from fractions import Fraction
 
 from forge_rl.records import Sample
 from forge_rl.rewards.answers import LONGEST, final_answers, gold_answer, plain_number
@@ -73,6 +74,8 @@ def _plain_equal(answer: str, gold: str) -> bool | None:
     value, target = plain_number(answer), plain_number(gold)
     if target is not None and re.search(r"\bor\b|\d.*\\(?:text|mbox|mathrm)\w* ?\{[^}^]*\d", answer):
         return False  # math-verify would drop the end of "72 \text{ or 73}" as a unit
+    if target is not None and _is_no_solution(answer, target):
+        return False
     if value is None or target is None:
         return None
     pairs = [(value, target)]
@@ -80,6 +83,16 @@ def _plain_equal(answer: str, gold: str) -> bool | None:
         pairs.append((value / 100, target) if answer.endswith("%") else (value, target / 100))
     # 0.333333 is 1/3, but 0.0000001 is not 0.
     return any(round(a, 6) == round(b, 6) and abs(a - b) * 10_000 <= abs(b) for a, b in pairs)
+
+
+def _is_no_solution(answer: str, target: Fraction) -> bool:
+    """math-verify takes an equation for its right side, which suits "x + y = 5" but not these."""
+    for side in answer.split("=")[:-1]:
+        if re.fullmatch(r"\s*-?\d+\s*", side) and int(side) != target:
+            return True  # 71 = 72
+        if re.search(r"(?<![A-Za-z\\])[a-z](?:\^\d)? ?[-+] ?\d+\s*$", side):
+            return True  # 5x - 7y + 4 = 0
+    return False
 
 
 @functools.cache

@@ -19,7 +19,7 @@ FRAMES = [
 ]
 MARKUP = r"\boxed{ \boxed \fbox{ { } \ $ $$ \( \) \[ \] #### <answer> </answer> <think> </think>"
 TEXT = "\\frac \\text{ 1 0 234 , . - / ^ % e or = * x answer \N{ARABIC-INDIC DIGIT THREE} \N{SUPERSCRIPT TWO}"
-PIECES = [*MARKUP.split(), *TEXT.split(), " ", "\n"]
+PIECES = [*MARKUP.split(), *TEXT.split(), "\N{VULGAR FRACTION ONE HALF}", "\N{EN DASH}", " ", "\n"]
 soup = st.lists(st.sampled_from(PIECES), max_size=20).map("".join)
 numbers = st.integers(-(10**9), 10**9)
 
@@ -72,7 +72,9 @@ def test_no_text_raises(text, numeric):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("piece", [*PIECES, "1,", "1 ", "1,234", "\\boxed{1}", "$1$", "#### 1", "or "])
+@pytest.mark.parametrize(
+    "piece", [*PIECES, "1,", "1 ", "1,234", "\\boxed{1}", "$1$", "#### 1", "or ", "1 1/", "1. 1\n", " 234"]
+)
 def test_a_model_stuck_in_a_loop_is_read(piece):
     """At this length, a pattern that backtracks would not finish."""
     for numeric in (True, False):
