@@ -76,6 +76,8 @@ def _explain_syntax(path: Path, text: str, error: yaml.MarkedYAMLError) -> tuple
     if marks and re.match(r" *\t", lines[marks[0]]):
         return place, "is indented with a tab, which YAML forbids. Indent with spaces."
     for number, line in enumerate(lines[: place.line], start=1):
+        if line.startswith("```"):
+            return Place(path, number), "is a Markdown code fence, not YAML. Remove the ``` lines."
         if re.match(r"[ -]*\w+:\xa0", line):
             return Place(path, number), "has a non-breaking space after its key. Retype it as a plain space."
     context = f" ({error.context} from line {marks[-1] + 1})" if error.context and marks else ""

@@ -86,9 +86,38 @@ KEYS = "steps model data rewards rewards.0 rewards.0.args rollout.stop rollout.v
 PIECES = [*"[]{}:,='\"\\ ()é1a.~", "${", "null", "steps", "path", "rollout", "1e400", "range(1,3)", "oc.env:"]
 
 
-@settings(
-    derandomize=True, database=None, deadline=None, max_examples=200, suppress_health_check=list(HealthCheck)
+seeded = settings(derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
+texts = st.text("ab 01.,=:[]{}()#é€/-", max_size=8) | st.sampled_from(["null", "true", "007", "1e-5"])
+trees = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | texts,
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from("abc"), inner, max_size=3),
+    max_leaves=6,
 )
+
+
+def typed(value):
+    """`value` in Hydra's grammar."""
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{name}:{typed(item)}" for name, item in value.items()) + "}"
+    if isinstance(value, list):
+        return "[" + ", ".join(map(typed, value)) + "]"
+    return "null" if value is None else repr(value)
+
+
+@seeded
+@given(st.sampled_from(["", "+", "++"]), trees)
+def test_any_value_is_read_back_with_its_types(recipe, prefix, value):
+    config = load_config(recipe(BASE), [f"{prefix}rollout.vllm.y={typed(value)}"])
+    assert repr(config.rollout.vllm) == repr({"x": 1, "y": value})
+
+
+@seeded
+@given(texts.map(str.strip).filter(lambda text: text != "null"))
+def test_unquoted_text_stays_as_typed(recipe, text):
+    assert load_config(recipe(BASE), [f"data.system_prompt={text}"]).data.system_prompt == text
+
+
+@settings(seeded, max_examples=200)
 @given(
     st.sampled_from(["", "+", "~"]),
     st.sampled_from(KEYS.split()),

@@ -62,6 +62,7 @@ REFUSED = {
     "tab": ("data:\n\ttask: arithmetic\n", "r.yaml:2: is indented with a tab"),
     "later tab": ("data:\n  task: arithmetic\n\tsplit: test\n", "r.yaml:3: is indented with a tab"),
     "no-break space": ("data:\n\xa0\xa0task: arithmetic\n", "r.yaml:2: is indented with non-breaking"),
+    "fence": (f"```yaml\n{TEXT}```\n", "r.yaml:1: is a Markdown code fence"),
     "colon": ("steps: 1\nmodel: a: b\n", "r.yaml:2: is not valid YAML"),
     "repeat": (TEXT + "compile: false\n", "r.yaml:10: compile: is given twice, first on line 1"),
     "documents": (TEXT + "---\nsteps: 1\n", "r.yaml:11: starts a second YAML document"),
