@@ -19,6 +19,8 @@ VERL_ANSWER = "reward_model.ground_truth"
 _PLACEHOLDER = re.compile(r"\{([^{}]+)\}")
 _MESSAGES_AS_TEXT = re.compile(r"""\[\s*\{\s*["'](role|content)["']\s*:""")
 _SPREADSHEET_ERRORS = {"#DIV/0!", "#N/A", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#VALUE!"}
+# What JSON makes of "\boxed", "\frac", "\times" and "\right" when they are typed with one backslash.
+_LOST_BACKSLASH = re.compile(r"\x08(?:oxed|egin|inom|eta|ar)|\frac|\t(?:ext\{|imes\b|heta\b)|\right")
 
 
 class Example(NamedTuple):
@@ -26,6 +28,12 @@ class Example(NamedTuple):
     text: str
     answer: str | None
     row: Row
+
+    def has_lost_backslash(self) -> bool:
+        text = f"{self.text} {self.answer}"
+        # Looking for the four characters is several times faster than the pattern.
+        suspect = "\t" in text or "\f" in text or "\b" in text or "\r" in text
+        return suspect and bool(_LOST_BACKSLASH.search(text))
 
 
 class Columns:
@@ -65,7 +73,9 @@ class Columns:
             if messages[0]["role"] == "system":
                 system += "\n\n" + messages.pop(0)["content"]
             messages.insert(0, {"role": "system", "content": system})
-        answer = _text(self._answer(row)[1]).strip()
+        answer = _text(self._answer(row)[1])
+        if not _LOST_BACKSLASH.match(answer):  # stripping would hide it
+            answer = answer.strip()
         missing = not answer or answer in _SPREADSHEET_ERRORS
         return Example(messages, question["content"], None if missing else answer, row), own.strip()
 
@@ -157,7 +167,8 @@ def _parse_messages(text: str) -> Any:
     try:
         return json.loads(text)
     except ValueError:
-        return ast.literal_eval(text)
+        # NumPy prints an array, which is how pandas holds Parquet's lists, with line breaks for commas.
+        return ast.literal_eval(re.sub(r"\}\n +\{", "}, {", text))
 
 
 def _message(value: Any) -> Message:

@@ -9,7 +9,8 @@ import json
 import logging
 import re
 import zlib
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any, Self
 
@@ -25,7 +26,19 @@ CHUNK = 1 << 20
 MAX_CELL = 1 << 26
 HEADER_LINES = 50
 
-_BETWEEN_OBJECTS = re.compile(r"[\s,\[\]\ufeff]*")
+_BETWEEN_OBJECTS = re.compile(r"[\s,\[\]\ufeff\x1a]*")
+_TOTAL = re.compile(r"(?:(?:grand |sub)?totals?|sum):?", re.IGNORECASE)
+_TEXT_FORMULA = re.compile(r'\A="([^"]*)"\Z')  # how exporters keep a spreadsheet from turning 007 into 7
+_MONTH = "(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)"
+_COMMA = "its comma may be a decimal one, which `math` does not read. If so, write 2.5 for 2,5"
+_REFORMATTED = {
+    _COMMA: r"-?\d[\d.\s]*,(?:\d\d?|\d{4,})|-?\d+\.\d{3},\d+|-?0,\d+",
+    "it may be a fraction that a spreadsheet made a date. If so, format the column as text": (
+        rf"\d\d?-{_MONTH}|{_MONTH}-\d\d"
+    ),
+    "a spreadsheet may have rounded it. If so, format the column as text": r"-?\d\.\d+E\+[1-9]\d",
+    "it may be an accountant's negative number. If so, put the minus first": r"\(\d+(?:\.\d+)?\)|\d[\d,.]*-",
+}
 # Under errors="surrogateescape", each byte that is not UTF-8 becomes one of these code points.
 _STRAY_BYTE = re.compile("[\udc80-\udcff]")
 _UTF8_LETTER = re.compile("[^\x00-\x7f\udc80-\udcff]")
@@ -52,7 +65,7 @@ def read_file(path: Path, wanted: set[str]) -> Rows:
             yield from _parquet_rows(path)
             return
         with io.TextIOWrapper(_open(path), _encoding(path)) as text:
-            yield from _json_rows(path, text) if "json" in kind else _table_rows(path, text, wanted)
+            yield from _json_rows(path, text, wanted) if "json" in kind else _table_rows(path, text, wanted)
     except (OSError, EOFError, ValueError, RecursionError, zlib.error) as error:
         raise SetupError(f"{path} cannot be read: {error}. Check the file, or export it again.") from error
 
@@ -109,15 +122,55 @@ class _WrittenFloat(float):
         return float, (float(self),)
 
 
-def _json_rows(path: Path, text: IO[str]) -> Rows:
+def _json_rows(path: Path, text: IO[str], wanted: set[str]) -> Rows:
+    objects = _json_objects(path, text)
+    first = list(itertools.islice(objects, 2))
+    if len(first) == 1 and (rows := _rows_within(first[0][1], wanted)) is not None:
+        return ((f"{path}, row {number}", row) for number, row in enumerate(rows, 1))
+    return itertools.chain(first, objects)
+
+
+def _rows_within(whole: Row, wanted: set[str]) -> Iterable[Row] | None:
+    """The rows of a whole table saved as one object, as pandas saves it. None if the object is one row."""
+    values = list(whole.values())
+    if wanted & set(map(fold, whole)):
+        if all(isinstance(value, dict) and value.keys() == values[0].keys() for value in values):
+            return ({name: column[index] for name, column in whole.items()} for index in values[0])
+        if not all(isinstance(value, list) for value in values):
+            return None
+        if any(isinstance(item, dict) and "role" in item for value in values for item in value):
+            return None
+        if len(set(map(len, values))) > 1:
+            raise ValueError("its columns differ in length")
+        return (dict(zip(whole, cells, strict=True)) for cells in zip(*values, strict=True))
+    lists = {name: value for name, value in whole.items() if isinstance(value, list)}
+    if {"columns", "data"} <= lists.keys() and all(isinstance(cells, list) for cells in lists["data"]):
+        return (dict(zip(map(str, lists["columns"]), cells, strict=True)) for cells in lists["data"])
+    tables = [
+        rows for rows in [values, *lists.values()] if rows and all(isinstance(row, dict) for row in rows)
+    ]
+    return tables[0] if len(tables) == 1 and "role" not in tables[0][0] else None
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> Row:
+    row = dict(pairs)
+    if len(row) < len(pairs):
+        raise KeyError(Counter(name for name, _ in pairs).most_common(1)[0][0])
+    return row
+
+
+def _json_objects(path: Path, text: IO[str]) -> Rows:
     """One object a line, or one array of objects, without holding the whole array."""
-    decode = json.JSONDecoder(parse_float=_WrittenFloat).raw_decode
+    decode = json.JSONDecoder(parse_float=_WrittenFloat, object_pairs_hook=_without_repeats).raw_decode
     buffer, end, line = text.read(CHUNK), 0, 1
     is_array = buffer.lstrip().startswith("[")
     while True:
         start = _BETWEEN_OBJECTS.match(buffer, end).end()  # type: ignore[union-attr]
         try:
             row, stop = decode(buffer, start)
+        except KeyError as name:
+            line += buffer.count("\n", end, start)
+            raise SetupError(f"{path}:{line}: this row gives the key {name} twice. Keep one.") from None
         except json.JSONDecodeError as error:
             # No token spans lines, so only a fault on the buffer's last line can come from where it was cut.
             if buffer.find("\n", error.pos) < 0 and (more := text.read(max(CHUNK, len(buffer) - end))):
@@ -126,9 +179,9 @@ def _json_rows(path: Path, text: IO[str]) -> Rows:
             line += buffer.count("\n", end, start)
             if start < len(buffer):
                 near = buffer[max(start, error.pos - 20) : error.pos + 20]
+                cause = error.msg.removesuffix(" at")
                 raise SetupError(
-                    f"{path}:{line}: this row is not valid JSON ({error.msg}, near {near!r}). "
-                    "Fix or remove it."
+                    f"{path}:{line}: this row is not valid JSON ({cause}, near {near!r}). Fix or remove it."
                 ) from error
             if is_array and "]" not in buffer[end:]:
                 raise SetupError(f"{path}:{line}: the array is not closed. Export the file again.") from error
@@ -156,41 +209,101 @@ def _find_header(lines: list[str], wanted: set[str], delimiters: str) -> tuple[i
 
 def _table_rows(path: Path, text: IO[str], wanted: set[str]) -> Rows:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL))
-    head = list(itertools.islice(text, HEADER_LINES))
+    # Joining files leaves their byte-order marks inside and, on Windows, a Ctrl-Z at the end.
+    lines = (line.strip("\ufeff\x1a") for line in text)
+    head = list(itertools.islice(lines, HEADER_LINES))
     if not head:
         return
     skipped, delimiter = _find_header(head, wanted, ",;\t|" if suffix(path) == ".csv" else "\t,;|")
     if any(line.strip() for line in head[:skipped]):
         log.info("%s: the header is on line %d; the lines above it are skipped", path, skipped + 1)
-    lines = itertools.chain(head[skipped:], text)
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
-    last = skipped
-    try:
-        header = [cell.strip() for cell in next(reader)]
-        while header and not header[-1]:
-            header.pop()
-        if repeated := [name for name in header if name and header.count(name) > 1]:
-            raise SetupError(f"{path}:{last + 1}: two columns are named {repeated[0]!r}. Rename one.")
-        last = skipped + reader.line_num
-        for cells in reader:
-            place, last = f"{path}:{last + 1}", skipped + reader.line_num
-            # Around several lines, white space may be a program's indentation.
-            cells = [cell if "\n" in cell else cell.strip() for cell in cells]
-            if not any(cells) or cells == header:
-                continue
-            if len(cells) < len(header) or any(cells[len(header) :]):
-                raise SetupError(
-                    f"{place}: {len(cells)} cells, but the header has {len(header)}. "
-                    f"Give each column a cell, and put quotes round text that contains {delimiter!r}."
-                )
-            row = dict(zip(header, cells, strict=False))
-            row.pop("", None)
+    records = _records(path, itertools.chain(head[skipped:], lines), skipped + 1, delimiter)
+    header: list[str] = []
+    names: set[str] = set()
+    doubts = _REFORMATTED | ({_COMMA: r"-?[\d.\s]+,\d+"} if delimiter == ";" else {})
+    doubtful = re.compile("|".join(f"({pattern})" for pattern in doubts.values()))
+    warned: set[str] = set()
+    total = None
+    for place, cells in records:
+        if total:
+            yield total
+            total = None
+        # Each of several joined files brings its header, perhaps with the columns in another order.
+        if not header or (fold(cells[0][:200]) in names and {*map(fold, cells), ""} == names):
+            header = _header(place, cells)
+            names = {*map(fold, header), ""}
+            used = [name for name in header if fold(name) in wanted]
+            continue
+        if len(cells) < len(header) or any(cells[len(header) :]):
+            raise SetupError(
+                f"{place}: {len(cells)} cells, but the header has {len(header)}. "
+                f"Give each column a cell, and put quotes round text that contains {delimiter!r}."
+            )
+        row = dict(zip(header, cells, strict=False))
+        row.pop("", None)
+        for name in used:
+            if found := doubtful.fullmatch(row[name]):
+                doubt = list(doubts)[(found.lastindex or 0) - 1]
+                if doubt not in warned:
+                    warned.add(doubt)
+                    log.warning("%s: %s %r is kept as text, but %s", place, name, row[name], doubt)
+        if _TOTAL.fullmatch(cells[0]) and not any(map(str.isalpha, "".join(cells[1:]))):
+            total = place, row
+        else:
             yield place, row
-    except csv.Error as error:
-        raise SetupError(
-            f"{path}:{last + 1}: broken quoting ({error}). "
-            'Put quotes round the whole cell, and write a quote inside it as "".'
-        ) from error
+    if total:
+        log.warning("%s: skipped the last row, which holds the sheet's totals", total[0])
+
+
+def _header(place: str, cells: list[str]) -> list[str]:
+    header = [cell.strip() for cell in cells]
+    while header and not header[-1]:
+        header.pop()
+    if repeated := [name for name in header if name and header.count(name) > 1]:
+        raise SetupError(f"{place}: two columns are named {repeated[0]!r}. Rename one.")
+    return header
+
+
+def _records(
+    path: Path, lines: Iterator[str], number: int, delimiter: str
+) -> Iterator[tuple[str, list[str]]]:
+    """The place and cells of each record that is not blank. `number` is that of the first line."""
+    written: list[str] = []
+
+    def noted() -> Iterator[str]:
+        for line in lines:
+            written.append(line)
+            yield line
+
+    def are_whole_rows() -> bool:
+        """Many programs write TSV without quoting, so that a quote which starts a cell is only text."""
+        return delimiter == "\t" and tabs > 0 and all(line.count("\t") == tabs for line in written)
+
+    reader = csv.reader(noted(), delimiter=delimiter, skipinitialspace=True, strict=True)
+    tabs = 0
+    while True:
+        number += len(written)
+        written.clear()
+        try:
+            cells = next(reader)
+            if len(written) > 1 and are_whole_rows():
+                raise csv.Error(f"a quote joins {len(written)} lines that could each be a row")
+        except StopIteration:
+            return
+        except csv.Error as error:
+            if len(written) > 1 or not are_whole_rows():
+                raise SetupError(
+                    f"{path}:{number}: broken quoting ({error}). "
+                    'Put quotes round the whole cell, and write a quote inside it as "".'
+                ) from error
+            cells = written[0].rstrip("\n").split("\t")
+        # Around several lines, white space may be a program's indentation.
+        cells = [cell if "\n" in cell else cell.strip() for cell in cells]
+        if '="' in "".join(written):
+            cells = [_TEXT_FORMULA.sub(r"\1", cell) for cell in cells]
+        if any(cells):
+            tabs = tabs or len(cells) - 1
+            yield f"{path}:{number}", cells
 
 
 def _parquet_rows(path: Path) -> Rows:

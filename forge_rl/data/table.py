@@ -55,8 +55,7 @@ class Table:
         first: dict[str, str] = {}
         for place, row in read_source(self.data, self.key, columns.wanted):
             example, own_text = columns.read(place, row)
-            if not own_text or (columns.needs_answer and example.answer is None):
-                cause = "no answer" if own_text else "an empty prompt"
+            if cause := _unusable(example, own_text, columns.needs_answer):
                 dropped[cause] += 1
                 first.setdefault(cause, place)
                 continue
@@ -75,3 +74,13 @@ class Table:
         for note in notes:
             log.warning("%s: dropped rows: %s", self.key, note)
         return identities, sizes
+
+
+def _unusable(example: Example, own_text: str, needs_answer: bool) -> str | None:
+    if not own_text:
+        return "an empty prompt"
+    if needs_answer and example.answer is None:
+        return "no answer"
+    if example.has_lost_backslash():
+        return r"LaTeX whose backslash became a control character; in JSON, write \\frac for \frac"
+    return None

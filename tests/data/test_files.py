@@ -58,6 +58,17 @@ FORMS = {
     "title.csv": "Prompt\nExported,today,by,me\n,\n" + table(),
     "header.csv": table(header=(" Prompt", "ANSWER ")),
     "joined.csv": table() + "prompt,answer\n",
+    "joined-on-windows.csv": "\ufeff"
+    + table().partition('"Sodium')[0]
+    + '\ufeffAnswer,Prompt\nNA,"Sodium, in capitals"\n\x1a',
+    "ctrl-z.jsonl": JSONL + "\x1a",
+    "text-formula.csv": table().replace("007", '="007"').replace("1/2", '"=""1/2"""'),
+    "totals.csv": table() + "Total,14.5\n,\n",
+    "wrapped.json": json.dumps({"version": 1, "data": ROWS}, indent=2),
+    "lists.json": json.dumps({name: [row[name] for row in ROWS] for name in ROWS[0]}),
+    "pandas-columns.json": json.dumps({name: dict(enumerate(row[name] for row in ROWS)) for name in ROWS[0]}),
+    "pandas-index.json": json.dumps(dict(enumerate(ROWS))),
+    "pandas-split.json": json.dumps({"columns": list(ROWS[0]), "index": [0, 1, 2, 3], "data": PAIRS}),
     "plain.tsv": table(delimiter="\t"),
     "excel-unicode.txt": table(delimiter="\t").encode("utf-16"),
     "plain.parquet": parquet(ROWS),
@@ -93,7 +104,66 @@ def test_json_is_read_the_same_wherever_the_buffer_ends(write, monkeypatch, chun
     ]
 
 
+@pytest.mark.parametrize("row", [ROWS[0], CHATS[0], {"prompt": CHATS[0]["prompt"]}])
+def test_a_lone_object_may_be_one_row(read, write, row):
+    assert [prompt.text for prompt in read(write([row], "one.json"), needs_answer=False)] == [PAIRS[0][0]]
+
+
+def test_a_tsv_file_may_use_no_quoting(read, write):
+    path = write('prompt\tanswer\n"Hi" has how many letters?\t2\nA 5" nail\t5\n', "data.tsv")
+    assert [prompt.text for prompt in read(path)] == ['"Hi" has how many letters?', 'A 5" nail']
+
+
+def test_only_the_last_row_can_be_totals(read, write, caplog):
+    prompts = read(write("prompt,answer\nTotal,1\nq,2\nGrand total,3\n", "data.csv"))
+    assert [prompt.answer for prompt in prompts] == ["1", "2"]
+    assert "data.csv:4: skipped the last row" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("delimiter", "answer", "doubt"),
+    [
+        (";", "1,125", "decimal"),
+        ("\t", "2,5", "decimal"),
+        (",", "1.234,5", "decimal"),
+        (",", "02-Jan", "date"),
+        (",", "1.23457E+15", "rounded"),
+        (",", "(3)", "negative"),
+        (",", "3-", "negative"),
+        (",", "1,125", None),
+        (",", "(3,4)", None),
+    ],
+)
+def test_a_value_that_a_spreadsheet_may_have_changed_is_kept_and_pointed_out(
+    read, write, caplog, delimiter, answer, doubt
+):
+    path = write(f"prompt{delimiter}answer\n" + f'q{delimiter}"{answer}"\n' * 2, "data.csv")
+    assert [prompt.answer for prompt in read(path)] == [answer] * 2
+    warnings = [message for message in caplog.messages if "kept as text" in message]
+    assert [":2: answer" in message and doubt in message for message in warnings] == [True] * bool(doubt)
+
+
+def test_latex_with_one_backslash_is_dropped_with_its_cause(read, write, caplog):
+    lines = [
+        r'{"prompt": "Halve\tone: \\frac{1}{2}?", "answer": "\\frac12"}',
+        r'{"prompt": "2 \times 3", "answer": "6"}',
+        r'{"prompt": "Halve one", "answer": "\frac12"}',
+    ]
+    assert [prompt.answer for prompt in read(write("\n".join(lines)))] == [r"\frac12"]
+    assert "2 with LaTeX whose backslash" in caplog.text
+    assert "data.jsonl:2" in caplog.text
+
+
+def test_messages_as_pandas_writes_parquet_to_csv(read, write):
+    cell = "[{'content': 's', 'role': 'system'}\n {'content': 'q', 'role': 'user'}]"
+    (prompt,) = read(write(f'prompt,answer\n"{cell}",1\n', "data.csv"))
+    assert [message["content"] for message in prompt.messages] == ["s", "q"]
+
+
 BROKEN = {
+    "twice.jsonl": (JSONL + '{"prompt": "q", "answer": 1, "answer": 2}', ":5: .* the key 'answer' twice"),
+    "uneven.json": ('{"prompt": ["a", "b"], "answer": [1]}', " cannot be read: its columns differ in length"),
+    "stray-quotes.tsv": ('prompt\tanswer\n"a\t1\nb 5"\t2\n', ":2: .* 2 lines that could each be a row"),
     "cut.jsonl": (JSONL + '{"prompt": "q", "ans', ":5: this row is not valid JSON"),
     "brace.jsonl": ('\n{"prompt": "q"\n' + JSONL, ":2: this row is not valid JSON"),
     "open.json": ("[" + JSONL.splitlines()[0], ":1: the array is not closed"),
