@@ -4,7 +4,7 @@ import logging
 import math
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ import wandb
 from wandb.errors import UsageError
 
 from forge_rl.config.schema import WandbConfig
+from forge_rl.environment import environment
 from forge_rl.errors import SetupError
 from forge_rl.records import Group, Metrics
 from forge_rl.runs.journal import rollout_rows
@@ -147,17 +148,9 @@ def _require_login(own_mode: str) -> None:
         raise UsageError("it has no API key. Run `wandb login`, or set WANDB_API_KEY")
 
 
-@contextmanager
-def _staging_in(folder: Path) -> Iterator[None]:
+def _staging_in(folder: Path) -> AbstractContextManager[None]:
     """wandb stages tables under the home folder, which a batch job may be unable to write or to keep."""
-    if "WANDB_DATA_DIR" in os.environ:
-        yield
-        return
-    os.environ["WANDB_DATA_DIR"] = str(folder)
-    try:
-        yield
-    finally:
-        del os.environ["WANDB_DATA_DIR"]
+    return environment({"WANDB_DATA_DIR": os.environ.get("WANDB_DATA_DIR", str(folder))})
 
 
 def _samples(step: int, groups: Sequence[Group]) -> wandb.Table:
