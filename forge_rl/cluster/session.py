@@ -24,6 +24,7 @@ from forge_rl.models import rendezvous
 
 log = logging.getLogger(__name__)
 
+_ATTEMPTS = 2
 _PRIVATE = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this keeps Ray on loopback
@@ -79,7 +80,9 @@ def _start_private(processes: int, cleanup: ExitStack) -> None:
 def _join(address: str, cleanup: ExitStack) -> None:
     cleanup.callback(ray.shutdown)
     try:
-        ray.init(address=address, logging_level=logging.ERROR)
+        # An attempt waits 40 s for a head that does not answer, and Ray would make 20.
+        with patch.object(ray_constants, "NUM_REDIS_GET_RETRIES", _ATTEMPTS):
+            ray.init(address=address, logging_level=logging.ERROR)
     except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
         raise SetupError(
             f"Cannot join Ray at {address}: {error}\nRun this on a node of a running cluster, with its "

@@ -13,6 +13,7 @@ import transformers
 from torch import Tensor
 
 from forge_rl.assembly import Blueprint, vitals
+from forge_rl.cluster import gloo
 from forge_rl.compilation import Compiler
 from forge_rl.errors import SetupError
 from forge_rl.models import loading, rendezvous, transfer
@@ -81,6 +82,7 @@ class TrainerWorker(_Worker):
         limit = timedelta(seconds=timeout)
         backend = "nccl" if self._device.type == "cuda" else "gloo"
         store = rendezvous.connect(address, timeout)
+        gloo.use_one_thread()
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=limit)
         self._links: dict[int, transfer.Link] = {}
 

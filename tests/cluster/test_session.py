@@ -130,8 +130,20 @@ def test_a_private_ray_is_on_loopback_with_a_token_and_sends_nothing(folder_of, 
         port = int(port) or next(c.laddr.port for c in head.net_connections() if c.status == "LISTEN")
         stranger = tiny.config(folder_of(), cluster={"address": f"127.0.0.1:{port}"})
         with training(stranger, tmp_path / "stranger", RAY_AUTH_TOKEN="wrong") as other:
-            assert other.wait(120) == 2, other.log()
+            assert other.wait(180) == 2, other.log()
+            assert run.poll() is None, run.log()
             assert "cluster.address: Cannot join Ray" in other.log()
+            assert "token" in other.log().partition("Run this on")[0]
+
+
+@pytest.mark.slow
+def test_an_address_where_nothing_answers_is_refused(folder_of, tmp_path):
+    with socket.socket() as silent:
+        silent.bind(("127.0.0.1", 0))
+        config = tiny.config(folder_of(), cluster={"address": f"127.0.0.1:{silent.getsockname()[1]}"})
+        with training(config, tmp_path, RAY_AUTH_TOKEN="any") as run:
+            assert run.wait(180) == 2, run.log()
+            assert "cluster.address: Cannot join Ray" in run.log()
 
 
 def test_a_run_spans_two_nodes_and_survives_a_killed_generator(folder_of, tmp_path):

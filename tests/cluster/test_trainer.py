@@ -226,3 +226,21 @@ def test_a_sharded_model_saves_under_the_plain_names(build, folder_of, tmp_path)
     torch.testing.assert_close(tiny.plain(tmp_path).state_dict(), tiny.plain(folder).state_dict())
     remote.step(BATCH, 1), alone.step(BATCH, 1)
     torch.testing.assert_close(dict(remote.optimizer_state()), dict(alone.optimizer_state()))
+
+
+@pytest.mark.slow
+def test_gathers_that_end_together_do_not_crash_a_worker(private_ray):
+    """With gloo's usual two threads a group, this frees memory twice within a few thousand gathers."""
+
+    class Gathering(TrainerWorker):
+        def gather(self):
+            from torch.distributed._functional_collectives import all_gather_tensor
+
+            own, world = torch.tensor([torch.distributed.get_rank()]), torch.distributed.group.WORLD
+            for _ in range(200):
+                gathered = [each.wait() for each in [all_gather_tensor(own, 0, world) for _ in range(50)]]
+            return gathered[-1].tolist()
+
+    trainer = RemoteTrainer([ray.remote(Gathering).remote(tiny.CPU) for _ in range(2)], 120)
+    trainer.connect()
+    assert trainer.results(trainer.start("gather")) == [[0, 1], [0, 1]]
