@@ -9,7 +9,7 @@ from benchmarks.records import Record
 from benchmarks.workloads import GROWTH, WORKLOADS, Workload
 
 PARTS = ("warm-up", "steps", "trainer", "growth")
-LONG_ROW = 2048
+LONG_ROW, GROWTH_ROW = 2048, 1536
 
 
 class Job(NamedTuple):
@@ -83,8 +83,8 @@ def _growth(options: Namespace, device: str) -> Iterator[Job]:
     small |= {"model": str(options.output / "inputs" / "random-model")}
     large = small | {"prompts_per_step": 10 * GROWTH.prompts_per_step}
     yield Job("growth/steps/1x", "forge_steps", small | {"steps": options.growth_steps})
-    yield Job("growth/steps/10x", "forge_steps", large | {"steps": 1 + options.steps})
+    yield Job("growth/steps/10x", "forge_steps", large | {"steps": max(2, options.growth_steps // 10)})
     for name, task in (("1x", small), ("10x", large)):
-        yield Job(
-            f"growth/memory/{name}", "trainer_memory", task | {"steps": 2, "measures": ["kept", "peak"]}
-        )
+        # Activations follow the row's length, and `auto` gives a small step rows below its limit.
+        task |= {"steps": 2, "measures": ["kept", "peak"], "row_tokens": GROWTH_ROW}
+        yield Job(f"growth/memory/{name}", "trainer_memory", task)
