@@ -1,5 +1,6 @@
 """From hidden states to logits."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -24,9 +25,9 @@ class Projection(NamedTuple):
         softcap = getattr(config, "final_logit_softcapping", None) or getattr(config, "logits_soft_cap", None)
         return cls(layer.weight, layer.bias, scale / getattr(config, "logits_scaling", 1.0), softcap)
 
-    def logits(self, hidden: Tensor) -> Tensor:
+    def logits(self, hidden: Tensor, product: Callable[..., Tensor] = linear) -> Tensor:
         """[N, E] -> [N, V], in fp32."""
-        logits = linear(hidden.to(self.weight.dtype), self.weight, self.bias).float()
+        logits = product(hidden.to(self.weight.dtype), self.weight, self.bias).float()
         if self.scale != 1:
             logits = logits * self.scale
         if self.softcap is not None:

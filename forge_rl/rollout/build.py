@@ -52,7 +52,7 @@ def sampling_for(config: RolloutConfig, tokenizer: PreTrainedTokenizerBase, ends
     special = {token.content: i for i, token in tokenizer.added_tokens_decoder.items() if token.special}
     ends |= {special[stop] for stop in config.stop if stop in special}
     stops = tuple(stop for stop in config.stop if stop not in special)
-    return Sampling(config.max_new_tokens, config.top_p, ends, stops, decode)
+    return Sampling(config.max_new_tokens, config.top_p, ends, stops, decode, config.group_size)
 
 
 def embedded_engine(

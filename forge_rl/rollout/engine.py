@@ -16,6 +16,7 @@ class Sampling:
     end_token_ids: frozenset[int]
     stop: tuple[str, ...]
     decode: Callable[[Sequence[int]], str]
+    group_size: int = 1  # the usual number of completions for a prompt; it shapes no sample
 
     def ends(self, token_ids: Sequence[int]) -> bool:
         """Whether the newest token ends the completion."""

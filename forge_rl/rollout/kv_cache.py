@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -15,14 +15,24 @@ from forge_rl.models.hardware import upload
 PromptKV = list[Tensor]
 
 
+class Reach(NamedTuple):
+    """The part of the cache that a decode step has to read."""
+
+    shared: int  # up to here, each slot holds the same as the first slot of its lane
+    end: int
+
+
 class KVCache:
     """Slots of one fixed length. Each attention layer of `model` holds its own part.
 
     A compiled block then finds its tensors as plain attributes. Looking them up by the layer's index, as
-    transformers' caches do, would cost a graph for every layer.
+    transformers' caches do, would cost a graph for every layer. A lane is `lane` neighbouring slots, which a
+    group's completions usually fill.
     """
 
-    def __init__(self, model: PreTrainedModel, slots: int, length: int) -> None:
+    def __init__(self, model: PreTrainedModel, slots: int, length: int, lane: int) -> None:
+        self._lane = lane
+        length += 1  # a slice of all the columns would be compiled apart
         self._offsets = torch.arange(length, device=model.device)
         self._slots = torch.arange(slots, device=model.device)
         seen = _run_prompts(model, [[0]])
@@ -37,10 +47,64 @@ class KVCache:
         for cache, tensor in zip(self._tensors, prompt, strict=True):
             cache[index, :, : tensor.shape[1]] = tensor
 
-    def attend_at(self, positions: Tensor) -> Attend:
-        """Attention for one new token in each slot. What a slot's last user left lies beyond the mask."""
-        masks = {w: _causal(positions, self._offsets, w)[:, None, None] for w in self._windows}
-        return _Decode(self._slots, positions, masks)
+    def attend_at(self, positions: Tensor, reach: Reach | None) -> Attend:
+        """Attention for one new token in each slot. What a slot's last user left lies beyond the mask.
+
+        Without `reach` it reads the whole cache, in the one shape that a CUDA graph needs.
+        """
+        columns = self._offsets[: reach and reach.end]
+        masks = {w: _causal(positions, columns, w)[:, None, None] for w in self._windows}
+        return _Decode(self._slots, positions, masks, reach and self._split(positions, reach))
+
+    def _split(self, positions: Tensor, reach: Reach) -> "_Split":
+        # So would a size of 0 or 1. Each part therefore has two columns, if only masked ones.
+        end = max(reach.end, 2)
+        start = min(reach.shared, end - 2)
+        shared, own = self._offsets[: max(start, 2)], self._offsets[start:end]
+        masks = {
+            w: (_causal(positions, shared, w) & (shared < start), _causal(positions, own, w))
+            for w in self._windows
+        }
+        before = torch.empty(start + 2)
+        for tensor in (before, *(mask for pair in masks.values() for mask in pair)):
+            torch._dynamo.mark_dynamic(tensor, tensor.ndim - 1)
+        return _Split(self._lane, before, masks)
+
+
+@dataclass
+class _Split:
+    """Attention that reads a lane's prompt once. It is for a CPU's compiler, which takes sizes that vary."""
+
+    lane: int
+    before: Tensor  # its length, less 2, is the first column that a slot reads for itself
+    masks: dict[int | None, tuple[Tensor, Tensor]]  # by window: of the shared columns, and of a slot's own
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        """The query is [slots, key heads, queries for each, D]."""
+        masks, query, start = self.masks[scoring.window], query.float(), self.before.shape[0] - 2
+        shared_key, shared_value = (t[:: self.lane, :, : masks[0].shape[1]].float() for t in (key, value))
+        own_key, own_value = (t[:, :, start : start + masks[1].shape[1]] for t in (key, value))
+        # A slot has so few queries that matrix kernels would spend their time on set-up. These sums fuse.
+        own_scores = torch.stack([(each[:, :, None] * own_key).sum(-1) for each in query.unbind(2)], 2)
+        scores = []
+        for part, mask in zip((self._by_lane(query, shared_key.mT), own_scores), masks, strict=True):
+            part = part * scoring.scale
+            if scoring.softcap is not None:
+                part = torch.tanh(part / scoring.softcap) * scoring.softcap
+            scores.append(part.masked_fill(~mask[:, None, None], -torch.inf))
+        # A softmax over both parts. Joining them first would undo the fusion.
+        top = torch.maximum(scores[0].amax(-1, keepdim=True), scores[1].amax(-1, keepdim=True))
+        shared, own = ((part - top).exp() for part in scores)
+        output: Tensor = self._by_lane(shared, shared_value) + (own[..., None] * own_value[:, :, None]).sum(
+            -2
+        )
+        output = output / (shared.sum(-1, keepdim=True) + own.sum(-1, keepdim=True))
+        return output.to(value.dtype)
+
+    def _by_lane(self, rows: Tensor, matrix: Tensor) -> Tensor:
+        """[slots, heads, queries, A] @ [lanes, heads, A, B], as one product for each lane and head."""
+        product = rows.unflatten(0, (-1, self.lane)).transpose(1, 2).flatten(2, 3) @ matrix
+        return product.unflatten(2, (self.lane, -1)).transpose(1, 2).flatten(0, 1)
 
 
 @dataclass
@@ -48,25 +112,21 @@ class _Decode:
     slots: Tensor
     positions: Tensor
     masks: dict[int | None, Tensor]
+    split: _Split | None
 
     def __call__(self, layer: Any, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
-        layer.slot_keys[self.slots, :, self.positions] = key[:, :, 0]
-        layer.slot_values[self.slots, :, self.positions] = value[:, :, 0]
+        keys, values = layer.slot_keys, layer.slot_values
+        keys[self.slots, :, self.positions] = key[:, :, 0]
+        values[self.slots, :, self.positions] = value[:, :, 0]
         # Queries that share a key head go in as one short sequence, so keys are read once, not repeated.
         grouped = query.reshape(*key.shape[:2], -1, query.shape[-1])
-        fused = torch.compiler.is_compiling() and query.device.type == "cpu"
-        attention = _pointwise_attention if fused else masked_attention
-        output = attention(grouped, layer.slot_keys, layer.slot_values, self.masks[scoring.window], scoring)
+        if self.split is not None and torch.compiler.is_compiling():
+            output = self.split(grouped, keys, values, scoring)
+        else:
+            mask = self.masks[scoring.window]
+            end = mask.shape[-1]
+            output = masked_attention(grouped, keys[:, :, :end], values[:, :, :end], mask, scoring)
         return output.reshape(*query.shape[:3], -1)
-
-
-def _pointwise_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scoring: Scoring) -> Tensor:
-    """For the compiler to fuse. With so few queries, a CPU's matrix kernels spend their time on set-up."""
-    scores = (query.float()[:, :, :, None] * key[:, :, None]).sum(-1) * scoring.scale
-    if scoring.softcap is not None:
-        scores = torch.tanh(scores / scoring.softcap) * scoring.softcap
-    weights = scores.masked_fill(~mask, -torch.inf).softmax(-1)
-    return (weights[..., None] * value[:, :, None]).sum(-2).to(value.dtype)
 
 
 @dataclass

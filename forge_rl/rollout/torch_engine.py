@@ -1,7 +1,8 @@
 """The embedded engine: a fixed pool of slots, decoded together and refilled as sequences finish."""
 
+import math
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -15,7 +16,8 @@ from forge_rl.models.logits import Projection
 from forge_rl.models.memory import MemoryPlan
 from forge_rl.models.weights import Weights, export_weights, sharing_weights
 from forge_rl.rollout.engine import Output, Request, Sampling
-from forge_rl.rollout.kv_cache import KVCache, PromptKV, prefill
+from forge_rl.rollout.kv_cache import KVCache, PromptKV, Reach, prefill
+from forge_rl.rollout.packed import PackedWeights
 from forge_rl.rollout.sampler import sample
 
 # Tokens decoded between two looks at the results. A look makes a GPU wait for the host, and costs a CPU
@@ -36,7 +38,7 @@ class Embedded:
                 own[name].copy_(tensor)
 
     def sleep(self) -> None:
-        """Its cache stays, because the CUDA graph holds the addresses."""
+        """It has nothing to give back."""
 
     def close(self) -> None:
         """It holds nothing but tensors."""
@@ -46,6 +48,7 @@ class Embedded:
 class _Sequence:
     output: Output
     random: random.Random
+    prompt: tuple[int, ...]
     token: int  # the next input, at `position`
     position: int
 
@@ -63,7 +66,12 @@ class TorchEngine(Embedded):
         self._last_position = plan.sequence_tokens - 1
         # Prompts come in every shape, so they run eager, on `model`. Decoding has one shape.
         self._decoder = sharing_weights(model)
-        self._cache = KVCache(self._decoder, plan.sequences, plan.sequence_tokens)
+        self._lane = math.gcd(plan.sequences, sampling.group_size)
+        self._cache = KVCache(self._decoder, plan.sequences, plan.sequence_tokens, self._lane)
+        # The compiler tunes its kernels for the first sizes that it sees.
+        typical = Reach(plan.sequence_tokens // 3, plan.sequence_tokens // 2 + 1)
+        self._reach = typical if model.device.type == "cpu" else None
+        self._packed = PackedWeights(self._decoder, plan.sequences)
         self._inputs = torch.zeros(2, plan.sequences, dtype=torch.long, device=model.device)
         self._uniforms = torch.zeros(plan.sequences, device=model.device)
         self._temperature = torch.ones((), device=model.device)
@@ -74,19 +82,31 @@ class TorchEngine(Embedded):
             self._decode()
             self._step = role.capture(self._decode, model.device)
 
+    def load_weights(self, weights: Weights) -> None:
+        super().load_weights(weights)
+        self._packed.refresh()
+
+    def sleep(self) -> None:
+        """The cache stays, because the CUDA graph holds its addresses."""
+        self._packed.release()
+
     @torch.no_grad()
     def generate(self, requests: Sequence[Request], temperature: float) -> list[Output]:
         self._temperature.fill_(temperature)
         outputs: list[Output] = []
         waiting = self._prefilled(requests, outputs)
         running: dict[int, _Sequence] = {}
+        held = [_Sequence(Output(), random.Random(), (), 0, 0)] * self._slots  # each slot's latest
         while self._admit(waiting, running):
-            tokens, logprobs = (tensor.T.tolist() for tensor in self._burst(running))
+            held = [running.get(slot, sequence) for slot, sequence in enumerate(held)]
+            tokens, logprobs = (tensor.T.tolist() for tensor in self._burst(running, held))
             for slot, sequence in list(running.items()):
-                sequence.token, sequence.position = tokens[slot][-1], sequence.position + len(tokens[slot])
                 pairs = zip(tokens[slot], logprobs[slot], strict=True)
                 if any(sequence.output.add(token, logprob, self._sampling) for token, logprob in pairs):
                     del running[slot]
+                else:
+                    sequence.token = tokens[slot][-1]
+                    sequence.position += len(tokens[slot])
         return outputs
 
     def _prefilled(
@@ -100,8 +120,8 @@ class TorchEngine(Embedded):
                 for seed in request.seeds:
                     outputs.append(Output())
                     # Decoding starts from the prompt's last token, so every token is sampled in one place.
-                    last = len(request.prompt) - 1
-                    yield _Sequence(outputs[-1], random.Random(seed), request.prompt[last], last), kv
+                    prompt = request.prompt
+                    yield _Sequence(outputs[-1], random.Random(seed), prompt, prompt[-1], len(prompt) - 1), kv
 
     def _admit(self, waiting: Iterator[tuple[_Sequence, PromptKV]], running: dict[int, _Sequence]) -> bool:
         """Fill the free slots, and say whether anything is left to decode."""
@@ -114,15 +134,18 @@ class TorchEngine(Embedded):
             self._cache.write(slots, kv)
         return bool(running)
 
-    def _burst(self, running: dict[int, _Sequence]) -> tuple[Tensor, Tensor]:
-        """Tokens and log-probs [steps, slots]. A free slot decodes from position 0, to no purpose."""
+    def _burst(self, running: dict[int, _Sequence], held: list[_Sequence]) -> tuple[Tensor, Tensor]:
+        """Tokens and log-probs [steps, slots]. A free slot repeats its last step, which spares its prompt."""
         left = self._sampling.max_new_tokens - min(len(s.output.token_ids) for s in running.values())
         steps, device = min(left, BURST[self._inputs.device.type]), self._inputs.device
-        inputs, uniforms = [(0, 0)] * self._slots, [[0.0] * steps] * self._slots
+        uniforms = [[0.0] * steps] * self._slots
         for slot, sequence in running.items():
-            inputs[slot] = sequence.token, sequence.position
             uniforms[slot] = [sequence.random.random() for _ in range(steps)]
-        self._inputs.copy_(upload(torch.tensor(inputs), device).T)
+        self._inputs.copy_(upload(torch.tensor([(s.token, s.position) for s in held]), device).T)
+        if self._reach is not None:
+            pairs = ((s.prompt, held[slot - slot % self._lane].prompt) for slot, s in running.items())
+            shared = min(len(prompt) - 1 if prompt is first else 0 for prompt, first in pairs)
+            self._reach = Reach(shared, min(max(s.position for s in held) + steps, self._last_position + 1))
         results = []
         for draws in upload(torch.tensor(uniforms), device).T:
             self._uniforms.copy_(draws)
@@ -137,18 +160,21 @@ class TorchEngine(Embedded):
             input_ids=tokens[:, None],
             position_ids=positions[:, None],
             use_cache=False,
-            attend=self._cache.attend_at(positions),
+            attend=self._cache.attend_at(positions, self._reach),
         )[0][:, 0]
-        projection = Projection.of(self._decoder)
-        results = self._next_tokens(
-            hidden, projection, self._uniforms, self._temperature, self._sampling.top_p
-        )
+        head = self._packed.projection(), self._packed.product
+        results = self._next_tokens(hidden, *head, self._uniforms, self._temperature, self._sampling.top_p)
         tokens.copy_(results[0])
         positions.add_(1).clamp_(max=self._last_position)  # only a sequence that has ended gets that far
         return results
 
 
 def _next_tokens(
-    hidden: Tensor, projection: Projection, uniforms: Tensor, temperature: Tensor, top_p: float
+    hidden: Tensor,
+    projection: Projection,
+    product: Callable[..., Tensor],
+    uniforms: Tensor,
+    temperature: Tensor,
+    top_p: float,
 ) -> tuple[Tensor, Tensor]:
-    return sample(projection.logits(hidden), uniforms, temperature, top_p)
+    return sample(projection.logits(hidden, product), uniforms, temperature, top_p)

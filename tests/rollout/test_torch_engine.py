@@ -86,3 +86,30 @@ def test_decoding_in_bursts_as_on_a_gpu_changes_no_sample(stop, folder_of, monke
             assert (a.token_ids, a.truncated) == (b.token_ids, b.truncated)
             assert a.logprobs == pytest.approx(b.logprobs, abs=1e-4)
     assert {c.truncated for group in expected for c in group.completions} == {False, True}
+
+
+@pytest.mark.parametrize("burst", [1, 16])
+@pytest.mark.parametrize("kind", ["qwen3", "gemma2"])
+def test_reading_a_groups_prompt_once_changes_no_sample(kind, burst, folder_of, aot_eager, monkeypatch):
+    """Groups fill lanes, straddle them, or outlive a lane's first slot. One graph serves them all."""
+    monkeypatch.setitem(torch_engine.BURST, "cpu", burst)
+    folder = folder_of(kind, eos_token_id=tuple(range(256, 280)))
+    generator, _, compiler = tiny.build(folder, True)
+    extremes = [Prompt((5,) * length, "") for length in (1, 2, 3, 40)]
+    batches = [(tiny.prompts(2), 4), (tiny.prompts(5, 1), 4), (tiny.prompts(3, 2), 3), (extremes, 1)]
+    for prompts, samples in batches + [([prompt], 8) for prompt in extremes]:
+        assert tiny.sampler_gap(tiny.plain(folder), tiny.sample(generator, prompts, samples, 2.0), 2.0) < 1e-4
+    assert compiler.new_graphs() == 0
+
+
+@pytest.mark.parametrize(("kind", "compile"), [("qwen3", True), ("phi", False)])
+def test_bf16_decoding_follows_each_update(kind, compile, folder_of):
+    """On a CPU it reads packed copies of the weights, which must not go stale."""
+    generator, trainer, compiler = tiny.build(folder_of(kind), compile, trainer={"precision": "bf16"})
+    generator.sleep()
+    tiny.perturb(trainer)
+    generator.load_weights(trainer.weights(), version=1)
+    groups = tiny.sample(generator, tiny.prompts(2))
+    assert tiny.sampler_gap(tiny.plain_with_weights(folder_of(kind), trainer), groups) < 0.1
+    assert tiny.sampler_gap(tiny.plain(folder_of(kind)), groups) > 0.5
+    assert compiler.new_graphs() == 0

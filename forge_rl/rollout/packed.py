@@ -1,0 +1,62 @@
+"""Copies of the weights in the layout of a CPU's bf16 kernels.
+
+A matrix product would otherwise rearrange its weight at every call, which for one token a sequence takes
+over a third of its time.
+"""
+
+from collections.abc import Callable
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear
+from transformers import PreTrainedModel
+
+from forge_rl.models.architecture import blocks_of
+from forge_rl.models.hardware import Hardware
+from forge_rl.models.logits import Projection
+
+
+class PackedWeights:
+    """Has the linear layers of `model` use such copies, where that helps."""
+
+    def __init__(self, model: PreTrainedModel, batch: int) -> None:
+        self._model, self._batch, self._layers = model, batch, list[Any]()
+        if model.device.type == "cpu" and model.dtype == torch.bfloat16 and Hardware.of(model.device).bf16:
+            self._layers = [m for m in blocks_of(model).modules() if type(m) is nn.Linear]
+            for layer in self._layers:
+                layer.forward = MethodType(_forward, layer)
+            self._layers.append(model.get_output_embeddings())
+        self.product = _linear if self._layers else linear  # for `projection`
+        self.refresh()
+
+    def refresh(self) -> None:
+        for layer in self._layers:
+            layer.packed = torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), self._batch)
+
+    def release(self) -> None:
+        for layer in self._layers:
+            layer.packed = None
+
+    def projection(self) -> Projection:
+        projection = Projection.of(self._model)
+        return projection._replace(weight=self._layers[-1].packed) if self._layers else projection
+
+
+def _forward(layer: Any, inputs: Tensor) -> Tensor:
+    return _linear(inputs, layer.packed, layer.bias)
+
+
+def _packed(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    output: Tensor = torch.ops.mkldnn._linear_pointwise.default(inputs, weight, bias, "none", [], "")
+    return output
+
+
+# `linear`, for a weight in oneDNN's own layout. Inductor takes oneDNN's operator only with constant weights,
+# and `custom_op` would add much to a call this short.
+_library = torch.library.Library("forge_rl", "FRAGMENT")
+_library.define("packed_linear(Tensor inputs, Tensor weight, Tensor? bias) -> Tensor")
+_library.impl("packed_linear", _packed, "MkldnnCPU")
+torch.library.register_fake("forge_rl::packed_linear", lambda x, w, _: x.new_empty(*x.shape[:-1], w.shape[0]))
+_linear: Callable[[Tensor, Tensor, Tensor | None], Tensor] = torch.ops.forge_rl.packed_linear.default
