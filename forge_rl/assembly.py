@@ -13,13 +13,15 @@ from forge_rl.compilation import Compiler, Role
 from forge_rl.components import Models
 from forge_rl.config import Config
 from forge_rl.errors import SetupError
-from forge_rl.models import loading
+from forge_rl.models import loading, lora
 from forge_rl.models.architecture import Architecture, choose_attention
 from forge_rl.models.hardware import Hardware, keep_freed_memory, peak_bytes
 from forge_rl.models.memory import GIB, MemoryPlan, ModelSize, plan_memory
+from forge_rl.models.piecewise import empty_model
 from forge_rl.models.weights import export_weights, sharing_weights
 from forge_rl.profiling import Profiler
 from forge_rl.records import Metrics
+from forge_rl.rewards.model import RewardModel, RewardModelSpec
 from forge_rl.rollout.build import embedded_engine, sampling_for
 from forge_rl.rollout.engine import Engine, Sampling
 from forge_rl.rollout.generator import Generator
@@ -40,19 +42,26 @@ class Blueprint:
     device: torch.device
     dtype: torch.dtype
     plan: MemoryPlan
+    reward_models: list[RewardModelSpec]
 
     @classmethod
     def of(cls, config: Config, longest_prompt: int, engine: str, hardware: Hardware) -> "Blueprint":
         model_config = loading.load_model_config(config.model)
         _check_context(model_config, longest_prompt, config.rollout.max_new_tokens)
-        size, dtype = ModelSize.of(model_config), hardware.compute_dtype(config.trainer.precision)
+        specs = [
+            RewardModelSpec.of(reward, f"rewards.{index}", longest_prompt + config.rollout.max_new_tokens)
+            for index, reward in enumerate(config.rewards)
+            if reward.model
+        ]
+        size = ModelSize.of(model_config, config.trainer.lora, sum(spec.parameters for spec in specs))
+        dtype = hardware.compute_dtype(config.trainer.precision)
         plan = plan_memory(config, size, longest_prompt, engine, hardware)
         checkpointing = ", activation checkpointing" if plan.activation_checkpointing else ""
         log.info(
             f"{config.model}: {size.parameters / 1e6:,.0f}M parameters on {hardware.device}, "
             f"{str(dtype).removeprefix('torch.')}, rows of {plan.row_tokens} tokens{checkpointing}"
         )
-        return cls(config, model_config, engine, hardware.device, dtype, plan)
+        return cls(config, model_config, engine, hardware.device, dtype, plan, specs)
 
     def sampling(self) -> Sampling:
         tokenizer = loading.load_tokenizer(self.config.model)
@@ -85,16 +94,20 @@ class Blueprint:
             architecture,
             config.trainer,
             config.algorithm,
+            config.rollout,
             plan=self.plan,
             layout=layout,
-            temperature=config.rollout.temperature,
             steps=config.steps,
+            seed=config.seed,
             compiler=compiler,
         )
 
+    def reward_model(self, spec: RewardModelSpec, compiler: Compiler) -> RewardModel:
+        return RewardModel(spec, self.device, self.dtype, compiler.role(f"reward/{spec.config.label}"))
+
 
 def build_here(blueprint: Blueprint, compiler: Compiler, cleanup: ExitStack) -> Models:
-    device = blueprint.device
+    config, device = blueprint.config, blueprint.device
     compiler.preflight(device)
     log.info("loading and warming up")
     engine: Engine | None = None
@@ -102,11 +115,17 @@ def build_here(blueprint: Blueprint, compiler: Compiler, cleanup: ExitStack) -> 
     if blueprint.engine == "vllm":
         # First, while the GPU is empty. It is asleep before the trainer takes any memory.
         engine = cleanup.enter_context(closing(blueprint.vllm(sampling, role)))
-    model = loading.load_model(blueprint.config.model, device)
-    architecture = choose_attention(model)
+    if config.trainer.lora is None:
+        model = loading.load_model(config.model, device)
+        architecture = choose_attention(model)
+    else:  # in fp32 the whole base might not fit
+        model, architecture, files = empty_model(config.model, blueprint.model_config, device)
+        lora.add_adapters(model, config.trainer.lora, blueprint.dtype)
+        files.fill(model, device)
     unwrapped = sharing_weights(model)
     trainer = blueprint.trainer(model, architecture, Layout(device, blueprint.dtype), compiler)
     engine = engine or embedded_engine(unwrapped, architecture, sampling, blueprint.plan, role)
+    rewards = {s.config.label: blueprint.reward_model(s, compiler).score for s in blueprint.reward_models}
     generator = blueprint.generator(engine, sampling)
     keep_freed_memory(device)
     return Models(
@@ -116,6 +135,7 @@ def build_here(blueprint: Blueprint, compiler: Compiler, cleanup: ExitStack) -> 
         compiler.report(),
         partial(vitals, compiler, device),
         _start_tracing,
+        dict(rewards),
     )
 
 

@@ -10,14 +10,23 @@ class Batches:
     def __init__(self, config: Config, prompts: Prompts, generator: Generator, sampled: Sampled) -> None:
         self._config, self._prompts, self._generator = config, prompts, generator
         self._in_flight: list[int] = []
+        self._step = self._round = 0
         self._ready = {
             step: [Group(*pair) for pair in zip(prompts.batch(step), completions, strict=True)]
             for step, completions in sampled.items()
         }
 
     def sample(self, step: int) -> list[Group]:
-        """The step's groups. The later batches that the current weights must sample are started too."""
+        """The step's groups. The later batches that the current weights must sample are started too.
+
+        Asked again for the same step, it samples other prompts, with the current weights.
+        """
         rollout = self._config.rollout
+        self._step, self._round = step, self._round + 1 if step == self._step else 0
+        if self._round:
+            name, prompts = f"step {step} round {self._round}", self._prompts.batch(step, self._round)
+            self._generator.submit(name, prompts, rollout.group_size, rollout.temperature)
+            return self._generator.collect(name)
         self._ready.pop(step - 1, None)
         for k in range(step, min(step + rollout.max_staleness, self._config.steps) + 1):
             if k not in self._ready:

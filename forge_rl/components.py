@@ -7,6 +7,7 @@ import torch
 
 from forge_rl.models.weights import Tensors
 from forge_rl.records import Group, Metrics, Prompt
+from forge_rl.rewards.scorer import ScoringModel
 
 
 class Generator(Protocol):
@@ -22,10 +23,14 @@ class Generator(Protocol):
 
 
 class Trainer(Protocol):
+    def with_log_ratios(self, groups: Sequence[Group]) -> list[Group]: ...
+
     def step(self, groups: Sequence[Group], step: int) -> Metrics: ...
 
     def weights(self) -> Any:
         """What the generator that was built with this trainer takes in `load_weights`."""
+
+    def policy_weights(self) -> Tensors: ...
 
     def master_weights(self) -> Tensors: ...
 
@@ -42,3 +47,4 @@ class Models(NamedTuple):
     compile_report: dict[str, dict[str, Any]]
     vitals: Callable[[], Metrics]  # the graphs compiled since the last call, and peak memory
     start_tracing: Callable[[], Callable[[], dict[str, bytes]]]  # its result stops it, and gives named traces
+    reward_models: dict[str, ScoringModel]  # by label

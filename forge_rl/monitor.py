@@ -75,6 +75,8 @@ class Monitor:
 
     def after_training(self, step: int, groups: Sequence[Group], training: Metrics) -> None:
         metrics = training | reward_metrics(groups) | _rollout_metrics(groups, step) | self._timings()
+        if self._config.algorithm.dynamic_rounds:
+            metrics |= _dynamic_sampling_metrics(groups, self._config.rollout)
         self._run.log_rollouts(step, groups)
         try:
             _check_sampler(metrics, self._config.rollout)
@@ -116,11 +118,24 @@ class Monitor:
 
 def _rollout_metrics(groups: Sequence[Group], step: int) -> Metrics:
     completions = [completion for group in groups for completion in group.completions]
-    return {
-        "tokens/completion": sum(len(completion.token_ids) for completion in completions),
+    metrics = {
+        "tokens/completion": sum(completion.sampled for completion in completions),
+        "rollout/length": fmean(completion.sampled for completion in completions),
         "rollout/truncated": fmean(completion.truncated for completion in completions),
         "rollout/staleness": max(step - 1 - completion.version for completion in completions),
     }
+    if turns := [sum(turn["role"] == "assistant" for turn in c.turns) for c in completions if c.turns]:
+        metrics |= {"episode/turns": fmean(turns), "episode/errors": sum(c.errors for c in completions)}
+    return metrics
+
+
+def _dynamic_sampling_metrics(groups: Sequence[Group], config: RolloutConfig) -> Metrics:
+    if not (kept := sum(group.kept for group in groups)):
+        log.warning(
+            f"The rewards are equal within each of {len(groups)} groups, so this step trained on nothing. If "
+            "that goes on, the task is too easy or too hard."
+        )
+    return {"rollout/rounds": len(groups) // config.prompts_per_step, "rollout/kept_groups": kept}
 
 
 def _check_sampler(metrics: Metrics, config: RolloutConfig) -> None:

@@ -17,6 +17,9 @@ class Prompt:
     messages: tuple[Message, ...] = ()
     answer: str | None = None
     row: Mapping[str, Any] = field(default_factory=dict)
+    source: str = "data"  # or its name in `data.mix` or `eval.sets`
+    conversational: bool = False  # the data gave it as messages, not as text
+    spent: int = 0  # of `max_new_tokens`, by the earlier turns with which it ends
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,14 @@ class Completion:
     text: str
     truncated: bool  # cut off by the token limit
     version: int  # training steps behind the weights that sampled it
+    # Only for an episode of several turns, whose last gives `text`:
+    turns: tuple[Message, ...] = ()  # all that follows the prompt
+    environment_reward: float | None = None  # summed over the turns; None if the environment failed
+    errors: int = 0  # calls that were malformed or failed
+
+    @property
+    def sampled(self) -> int:
+        return sum(self.loss_mask)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +53,8 @@ class Sample:
     row: Mapping[str, Any] = field(default_factory=dict)
     completion_tokens: int = 0
     truncated: bool = False
+    source: str = "data"
+    environment_reward: float | None = None
 
 
 @dataclass(frozen=True)
@@ -61,17 +74,26 @@ class Group:
     completions: tuple[Completion, ...]
     scores: tuple[Score, ...] = ()
     advantages: tuple[float | None, ...] = ()  # None: not trained on
+    kept: bool = True  # by dynamic sampling
+    # For each sampled token of each completion, and only where the KL term is in the reward:
+    log_ratios: tuple[tuple[float, ...], ...] = ()  # log(pi / pi_reference)
+    token_advantages: tuple[tuple[float, ...], ...] = ()  # if they differ; `advantages` has the first's
 
     def samples(self) -> list[Sample]:
         return [
             Sample(
                 prompt=self.prompt.text,
                 completion=completion.text,
-                messages=[*self.prompt.messages, {"role": "assistant", "content": completion.text}],
+                messages=[
+                    *self.prompt.messages,
+                    *(completion.turns or [{"role": "assistant", "content": completion.text}]),
+                ],
                 answer=self.prompt.answer,
                 row=self.prompt.row,
-                completion_tokens=len(completion.token_ids),
+                completion_tokens=completion.sampled,
                 truncated=completion.truncated,
+                source=self.prompt.source,
+                environment_reward=completion.environment_reward,
             )
             for completion in self.completions
         ]

@@ -19,8 +19,8 @@ from tests import tiny
 
 EVAL = {"every": 2, "limit": 8, "sets": {"test": {"split": "test"}}}
 STEP_METRICS = """step loss grad_norm lr kl entropy reward/mean reward/regex reward/unscored reward/errors
-tokens/completion tokens/padding rollout/truncated rollout/staleness rollout/logprob_gap compile/new_graphs
-time/step time/generate time/score time/train time/sync memory/peak_gb"""
+tokens/completion tokens/padding rollout/length rollout/truncated rollout/staleness rollout/logprob_gap
+compile/new_graphs time/step time/generate time/score time/train time/sync memory/peak_gb"""
 
 
 def lines(path):
@@ -140,18 +140,6 @@ def test_a_gpu_recipe_without_a_gpu_stops_before_any_download(name, tmp_path, mo
     assert not list(tmp_path.iterdir())
 
 
-def test_the_recipe_with_a_reward_function_runs(folder_of, tmp_path):
-    overrides = [
-        f"model='{folder_of()}'",
-        f"output_dir='{tmp_path}'",
-        "compile=false",
-        "steps=2",
-        "eval.limit=2",
-    ]
-    metrics = forge_rl.train(forge_rl.load_config("brief_answers", [*overrides, "device=cpu"])).metrics
-    assert metrics["reward/mean"] == pytest.approx(metrics["reward/math"] + 0.2 * metrics["reward/brevity"])
-
-
 def test_a_signal_ends_a_run_without_a_traceback(folder_of, tmp_path):
     (tmp_path / "r.yaml").write_text(
         dump_config(tiny.config(folder_of(), steps=10_000, output_dir=str(tmp_path / "run")))
@@ -196,3 +184,8 @@ def test_each_batch_comes_from_exactly_the_weights_that_staleness_names(stalenes
         (k, max(0, k - 1 - staleness)) for k in range(1, 6)
     }
     assert [step["rollout/logprob_gap"] > 0.01 for step in metrics] == [False] + [True] * 4
+
+
+def test_start_up_lists_what_departs_from_the_preset(folder_of, tmp_path, capsys):
+    train(folder_of(), tmp_path, steps=1, algorithm={"name": "dapo", "clip_high": 0.28, "dynamic_rounds": 1})
+    assert "algorithm: dapo, with dynamic_rounds=1\n" in capsys.readouterr().err

@@ -27,12 +27,13 @@ def run(config, folder, *overrides):
     assert not any(step.get("compile/new_graphs") for step in metrics)
     report = json.loads((folder / "compile.json").read_text())
     compiled = {consumer: observed["compiled"] for consumer, observed in report.items()}
-    assert compiled == dict.fromkeys(["trainer", "reference", "generator"], "compile=false" not in overrides)
+    consumers = ["trainer", "reference", "generator", *["reward/sentiment"] * ("sentiment" in config)]
+    assert compiled == dict.fromkeys(consumers, "compile=false" not in overrides)
     return metrics
 
 
 def gaps(metrics):
-    return [step["rollout/logprob_gap"] for step in metrics if step["step"]]
+    return [step["rollout/logprob_gap"] for step in metrics if "rollout/logprob_gap" in step]
 
 
 def accuracy_in_plain_transformers(name):
@@ -79,6 +80,30 @@ def test_the_quick_start_learns(override, untrained_accuracy, tmp_path, tmp_path
     print(f"{override}: eval/reward {curve}; in plain transformers {untrained_accuracy} to {accuracy}")
     assert curve[-1] - curve[0] >= 0.25
     assert accuracy - untrained_accuracy >= 0.25
+
+
+@pytest.mark.parametrize(
+    ("config", "override"),
+    [
+        ("smollm2_135m.yaml", "algorithm.name=dr_grpo"),
+        ("smollm2_135m.yaml", "algorithm.name=dapo trainer.minibatches=2"),
+        ("smollm2_135m.yaml", "algorithm.name=gspo trainer.minibatches=2"),
+        ("smollm2_135m.yaml", "algorithm.name=cispo trainer.minibatches=2"),
+        ("smollm2_135m.yaml", "algorithm.name=rloo"),
+        ("smollm2_135m.yaml", "algorithm.name=reinforce_pp"),
+        ("smollm2_135m.yaml", "trainer.lora.rank=16 trainer.lr=2e-4"),
+        ("../recipes/sentiment.yaml", ""),
+        ("../recipes/two_sums.yaml", ""),
+    ],
+)
+def test_each_method_learns(config, override, tmp_path):
+    metrics = run(config, tmp_path, "steps=10", "checkpoint.every=null", *override.split())
+    before, after = metrics[0]["eval/reward"], metrics[-1]["eval/reward"]
+    print(f"{config} {override}: eval/reward {before:.3f} to {after:.3f}, largest gap {max(gaps(metrics)):.3f}")
+    assert after - before >= 0.15
+    if "lora" in override:
+        print(f"merged, in plain transformers: {(merged := accuracy_in_plain_transformers(tmp_path / 'model'))}")
+        assert merged - before >= 0.15
 
 
 def run_scaled_down(folder, *overrides):

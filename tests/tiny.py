@@ -51,15 +51,24 @@ KINDS = {
     "gpt_oss": _LLAMA | {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 6},
 }
 VARIED_REWARD = [{"builtin": "regex", "args": {"pattern": "^[ -~]"}}]  # met by about a third
+# Like Qwen3's, it lists tools, writes calls as JSON, and drops the thinking of earlier turns.
+CHAT_TEMPLATE = """\
+{% if tools %}tools: {{ tools | tojson }}<|endoftext|>
+{% endif %}
+{% for m in messages %}
+{{ m.role }}: {{ m.content if loop.last else m.content.split('</think>')[-1] }}\
+{% for call in m.tool_calls or [] %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}<|endoftext|>
+{% endfor %}
+{% if add_generation_prompt %}assistant: {{ '<think></think>' if enable_thinking is false }}{% endif %}"""
 
 
-def tokenizer():
+def tokenizer(template=None):
     """One token for each byte."""
     vocabulary = {symbol: i for i, symbol in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}
     backend = Tokenizer(models.BPE(vocabulary, []))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<|endoftext|>")
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<|endoftext|>", chat_template=template)
 
 
 def model(kind="qwen3", seed=0, **settings):
@@ -69,9 +78,18 @@ def model(kind="qwen3", seed=0, **settings):
     return transformers.AutoModelForCausalLM.from_config(config).eval()
 
 
-def save(folder, kind="qwen3", **settings):
+def save(folder, kind="qwen3", template=None, **settings):
     model(kind, **settings).save_pretrained(folder)
-    tokenizer().save_pretrained(folder)
+    tokenizer(template).save_pretrained(folder)
+    return str(folder)
+
+
+def save_classifier(folder, kind, template=None, **settings):
+    torch.manual_seed(0)
+    own = KINDS.get(kind) or {"dim": 32, "hidden_dim": 64, "n_layers": 2, "n_heads": 2}
+    config = transformers.AutoConfig.for_model(kind, **_COMMON | own | (settings or {"num_labels": 1}))
+    transformers.AutoModelForSequenceClassification.from_config(config).save_pretrained(folder)
+    tokenizer(template).save_pretrained(folder)
     return str(folder)
 
 
@@ -108,10 +126,10 @@ def save_trained(trainer, source, folder):
     ModelWriter(str(source)).save(folder, trainer.master_weights())
 
 
-def completion(token_ids, logprobs=None, loss_mask=None):
+def completion(token_ids, logprobs=None, loss_mask=None, text=""):
     count = len(token_ids)
     return Completion(
-        tuple(token_ids), tuple(logprobs or [-6.0] * count), tuple(loss_mask or [True] * count), "", False, 0
+        tuple(token_ids), tuple(logprobs or [-6.0] * count), tuple(loss_mask or [True] * count), text, False, 0
     )
 
 
@@ -185,8 +203,9 @@ def worst_relative_error(found, expected):
 
 @torch.no_grad()
 def perturb(trainer, scale=0.1):
-    """A large change to every weight that the trainer exports."""
-    for i, (_, tensor) in enumerate(trainer.weights().items()):
+    """A large change to every weight that the trainer exports, or to its adapters."""
+    weights = trainer.weights()
+    for i, tensor in enumerate((weights if isinstance(weights, dict) else trainer.optimizer.master).values()):
         noise = torch.randn(tensor.shape, generator=torch.Generator().manual_seed(i))
         tensor.add_(scale * noise.to(tensor))
 

@@ -1,1 +1,1 @@
-"""The maths of GRPO, as plain functions."""
+"""The maths of GRPO and its relatives, as plain functions."""

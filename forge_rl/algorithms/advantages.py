@@ -1,25 +1,54 @@
-"""How much better each completion is than its siblings."""
+"""How much better each completion is than expected. `Rewards` holds a list for each group."""
 
 import statistics
 from collections.abc import Sequence
-from dataclasses import replace
 
-from forge_rl.records import Group
+import torch
+from torch import Tensor
 
-EPSILON = 1e-6
+from forge_rl.config import AlgorithmConfig
+
+Rewards = Sequence[Sequence[float]]
 
 
-def group_advantages(rewards: Sequence[float | None]) -> tuple[float | None, ...]:
-    """A_i = (r_i - mean(r)) / (std(r) + 1e-6), from GRPO (Shao et al., 2024, section 4.1.2).
+def overlong_penalty(config: AlgorithmConfig, tokens: int, limit: int) -> float:
+    """Rises from 0 to `overlong_penalty` over the last `overlong_fraction` of the limit (DAPO, eq. 13)."""
+    ramp = config.overlong_fraction * limit
+    return config.overlong_penalty * max(0.0, tokens - (limit - ramp)) / ramp if ramp else 0.0
 
-    `std` is the sample standard deviation. An unscored completion takes no part and gets no advantage.
+
+def centred(config: AlgorithmConfig, rewards: Sequence[float]) -> list[float]:
+    """r_i less the mean of its group (GRPO), less the mean of the others (RLOO), or as it is.
+
     `statistics` works in exact fractions, so equal rewards give exact zeros, not amplified rounding.
     """
-    scored = [reward for reward in rewards if reward is not None]
-    mean = statistics.mean(scored) if scored else 0.0
-    std = statistics.stdev(scored) if len(scored) > 1 else 0.0
-    return tuple(None if reward is None else (reward - mean) / (std + EPSILON) for reward in rewards)
+    if config.baseline == "none" or not rewards:
+        return list(rewards)
+    mean, n = statistics.mean(rewards), len(rewards)
+    factor = n / max(n - 1, 1) if config.baseline == "leave_one_out" else 1
+    return [factor * (reward - mean) for reward in rewards]
 
 
-def with_advantages(groups: Sequence[Group]) -> list[Group]:
-    return [replace(g, advantages=group_advantages([score.total for score in g.scores])) for g in groups]
+def divisors(config: AlgorithmConfig, rewards: Rewards) -> list[float]:
+    """For each group: the sample standard deviation of its rewards or of the batch's, plus epsilon; or 1."""
+
+    def spread(values: Sequence[float]) -> float:
+        return (statistics.stdev(values) if len(values) > 1 else 0.0) + config.std_epsilon
+
+    if config.scale == "group":
+        return [spread(group) for group in rewards]
+    return [spread([r for group in rewards for r in group]) if config.scale == "batch" else 1.0] * len(rewards)
+
+
+def penalties_before(penalties: Tensor) -> Tensor:
+    """What a token's return does not owe: A_t = r - sum over s >= t of the penalties (REINFORCE++)."""
+    return penalties.cumsum(0) - penalties
+
+
+def whitened(config: AlgorithmConfig, advantages: Sequence[Tensor]) -> list[Tensor]:
+    """(A - mean) / (std + epsilon), over all the tokens of the batch (REINFORCE++)."""
+    flat = torch.cat([*advantages, torch.empty(0, dtype=torch.float64)])
+    if len(flat) < 2 or flat.min() == flat.max():
+        return [torch.zeros_like(each) for each in advantages]
+    mean, divisor = flat.mean(), flat.std() + config.std_epsilon
+    return [(each - mean) / divisor for each in advantages]

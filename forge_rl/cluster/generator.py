@@ -61,7 +61,8 @@ class RemoteGenerator:
     def submit(self, batch: str, prompts: Sequence[Prompt], samples: int, temperature: float) -> None:
         self._batches[batch] = prompts, {}
         for replica in self.replicas[: len(prompts)]:
-            share = {i: prompts[i].token_ids for i in range(replica.index, len(prompts), len(self.replicas))}
+            places = range(replica.index, len(prompts), len(self.replicas))
+            share = {i: Prompt(prompts[i].token_ids, "", spent=prompts[i].spent) for i in places}
             _start(replica, (batch, share, samples, temperature))
 
     def collect(self, batch: str) -> list[Group]:

@@ -1,8 +1,10 @@
 """From a recipe's `cluster` block to a trainer and a generator made of actors."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import ray
@@ -13,13 +15,15 @@ from forge_rl.cluster.generator import RemoteGenerator
 from forge_rl.cluster.placement import bundle_sizes, by_node, check_size, reserve
 from forge_rl.cluster.session import ray_session
 from forge_rl.cluster.trainer import RemoteTrainer
-from forge_rl.cluster.workers import GeneratorWorker, TrainerWorker
+from forge_rl.cluster.waiting import Call, error_of, explained, first_finished
+from forge_rl.cluster.workers import GeneratorWorker, RewardWorker, TrainerWorker
 from forge_rl.compilation import Compiler
 from forge_rl.components import Models
 from forge_rl.config import Config
 from forge_rl.errors import SetupError
 from forge_rl.models.hardware import Hardware
-from forge_rl.records import Metrics
+from forge_rl.records import Metrics, Sample
+from forge_rl.rewards.scorer import ScoringModel
 from forge_rl.rollout.build import choose_engine
 from forge_rl.training.mesh import tensor_parallel_plan
 
@@ -33,11 +37,11 @@ class Cluster:
         assert config.cluster is not None
         self._config, self._sizes = config, config.cluster
         if config.device == "cuda" and self._sizes.address is None:
-            check_size(self._sizes, "GPU", [torch.cuda.device_count()])
-        cleanup.enter_context(ray_session(self._sizes.address, sum(bundle_sizes(self._sizes))))
+            check_size(config, "GPU", [torch.cuda.device_count()])
+        cleanup.enter_context(ray_session(self._sizes.address, sum(bundle_sizes(config))))
         gpus = config.device == "cuda" or (config.device == "auto" and any(by_node("GPU")))
         self._device = torch.device("cuda" if gpus else "cpu")
-        self._placement = cleanup.enter_context(reserve(self._sizes, gpus))
+        self._placement = cleanup.enter_context(reserve(config, gpus))
         self._engine = choose_engine(config.rollout, self._device)
         if self._engine == "torch" and self._sizes.generator.tensor_parallel > 1:
             raise SetupError(
@@ -45,8 +49,9 @@ class Cluster:
                 key="cluster.generator.tensor_parallel",
             )
         trainers = [self._spawn(TrainerWorker, options) for options in self._placement.trainers]
-        self.trainer = RemoteTrainer(trainers, self._sizes.timeout)
+        self.trainer = RemoteTrainer(trainers, self._sizes.timeout, config.algorithm.kl_in_reward)
         self._generators = [self._spawn_generator(index) for index in range(self._sizes.generator.replicas)]
+        self._scorers = [self._spawn(RewardWorker, options) for options in self._placement.reward_models]
 
     def build(self, compiler: Compiler, longest_prompt: int) -> Models:
         trainer, sizes = self.trainer, self._sizes
@@ -61,12 +66,17 @@ class Cluster:
         )
         trainer.connect()
         building = trainer.start("build", blueprint, compiler)
+        scorers = list(zip(blueprint.reward_models, self._scorers, strict=True))
+        scorers_building = [actor.build.remote(blueprint, spec, compiler) for spec, actor in scorers]
         generator = RemoteGenerator(self._generators, self._spawn_generator, trainer, blueprint, compiler)
-        generator_report = generator.build()
+        report = generator.build()
         trainer_report, generator.manifest = trainer.results(building)[0]
+        for each in (trainer_report, *map(self._from_scorer, scorers_building)):
+            report |= each
 
         def vitals() -> Metrics:
             workers = trainer.results(trainer.start("vitals")) + generator.vitals()
+            workers += [self._from_scorer(actor.vitals.remote()) for actor in self._scorers]
             return {
                 "compile/new_graphs": sum(worker["compile/new_graphs"] for worker in workers),
                 "memory/peak_gb": max(worker["memory/peak_gb"] for worker in workers),
@@ -81,9 +91,17 @@ class Cluster:
             parts: dict[str, Any] = {"trainer": trainer, "generator": generator}
             return {name: trace for name, part in parts.items() if (trace := part.ask_first("stop_tracing"))}
 
-        return Models(
-            generator, trainer, blueprint.dtype, generator_report | trainer_report, vitals, start_tracing
-        )
+        rewards: dict[str, ScoringModel] = {s.config.label: partial(self._score, actor) for s, actor in scorers}
+        return Models(generator, trainer, blueprint.dtype, report, vitals, start_tracing, rewards)
+
+    def _score(self, actor: Any, samples: Sequence[Sample]) -> list[float]:
+        return list(self._from_scorer(actor.score.remote([replace(sample, row={}) for sample in samples])))
+
+    def _from_scorer(self, call: Call) -> Any:
+        """If a reward model fails, the run ends."""
+        if error := error_of(first_finished([call], "a reward model", self._sizes.timeout, self.trainer.watch)):
+            raise explained(error, "a reward model")
+        return ray.get(call)
 
     def _spawn_generator(self, index: int) -> Any:
         return self._spawn(GeneratorWorker, self._placement.generators[index])

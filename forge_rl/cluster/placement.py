@@ -8,29 +8,33 @@ import ray
 from ray.util.placement_group import PlacementGroup, placement_group, placement_group_table
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from forge_rl.config import ClusterConfig
+from forge_rl.config import ClusterConfig, Config
 from forge_rl.errors import SetupError
 
 _PATIENCE = 60.0  # seconds for devices that exist but are in use
 
 
-def bundle_sizes(config: ClusterConfig) -> list[int]:
-    """Devices that must share a node: the trainer's tensor-parallel groups, then the generator replicas."""
-    trainer, generator = config.trainer, config.generator
+def bundle_sizes(config: Config) -> list[int]:
+    """Devices that must share a node: the trainer's tensor-parallel groups, replicas, and reward models."""
+    assert config.cluster is not None
+    trainer, generator = config.cluster.trainer, config.cluster.generator
     groups = [trainer.tensor_parallel] * (trainer.replicas * trainer.shards)
-    return groups + [generator.tensor_parallel] * generator.replicas
+    return groups + [generator.tensor_parallel] * generator.replicas + [1 for r in config.rewards if r.model]
 
 
-def check_size(config: ClusterConfig, resource: str, nodes: list[int]) -> None:
+def check_size(config: Config, resource: str, nodes: list[int]) -> None:
     """`nodes` holds the number of `resource` (GPU or CPU) on each node."""
+    assert config.cluster is not None
     sizes, free = bundle_sizes(config), list(nodes)
+    training, scoring = config.cluster.trainer.workers, sum(bool(reward.model) for reward in config.rewards)
     for size in sorted(sizes, reverse=True):
         roomy = [i for i, count in enumerate(free) if count >= size]
         if not roomy:
             together = f", up to {max(sizes)} of them on one node" if max(sizes) > 1 else ""
+            rewards = f", and {scoring} for reward models" if scoring else ""
             raise SetupError(
-                f"This recipe needs {sum(sizes)} {resource}s ({config.trainer.workers} to train and "
-                f"{sum(sizes) - config.trainer.workers} to generate){together}. The cluster has "
+                f"This recipe needs {sum(sizes)} {resource}s ({training} to train and "
+                f"{sum(sizes) - training - scoring} to generate{rewards}){together}. The cluster has "
                 f"{sum(nodes)}, by node {nodes}. Add nodes, or lower the sizes under cluster.",
                 key="cluster",
             )
@@ -54,6 +58,7 @@ class Placement:
         self.generators = [
             self._options(count + i, generator.tensor_parallel) for i in range(generator.replicas)
         ]
+        self.reward_models = [self._options(b, 1) for b in range(count + generator.replicas, len(nodes))]
 
     def _options(self, bundle: int, devices: int) -> dict[str, Any]:
         strategy = PlacementGroupSchedulingStrategy(self._group, bundle)
@@ -61,19 +66,20 @@ class Placement:
 
 
 @contextmanager
-def reserve(config: ClusterConfig, gpus: bool) -> Iterator[Placement]:
+def reserve(config: Config, gpus: bool) -> Iterator[Placement]:
+    assert config.cluster is not None
     resources = ["GPU", "CPU"] if gpus else ["CPU"]
     for resource in resources:
         check_size(config, resource, by_node(resource))
     group = placement_group([dict.fromkeys(resources, size) for size in bundle_sizes(config)], "PACK")
     try:
-        if not group.wait(min(_PATIENCE, config.timeout)):
+        if not group.wait(min(_PATIENCE, config.cluster.timeout)):
             free = ray.available_resources().get(resources[0], 0)
             raise SetupError(
                 f"This recipe needs {sum(bundle_sizes(config))} {resources[0]}s, and only {free:g} are free. "
                 "Wait for the cluster's other jobs, or lower the sizes under cluster.",
                 key="cluster",
             )
-        yield Placement(group, config, gpus)
+        yield Placement(group, config.cluster, gpus)
     finally:
         ray.util.remove_placement_group(group)  # which ends every actor in it

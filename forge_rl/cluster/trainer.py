@@ -18,8 +18,8 @@ _GRACE = 2.0  # seconds for Ray to notice a death that the other ranks felt firs
 
 
 class RemoteTrainer:
-    def __init__(self, actors: Sequence[Any], timeout: float) -> None:
-        self.actors, self._timeout = actors, timeout
+    def __init__(self, actors: Sequence[Any], timeout: float, kl_in_reward: bool = False) -> None:
+        self.actors, self._timeout, self.kl_in_reward = actors, timeout, kl_in_reward
         self.version = 0  # of its weights
         self._running: list[Call] = []
 
@@ -29,16 +29,23 @@ class RemoteTrainer:
             [a.join.remote(address, rank, size, self._timeout) for rank, a in enumerate(self.actors)]
         )
 
+    def with_log_ratios(self, groups: Sequence[Group]) -> list[Group]:
+        if not self.kl_in_reward:
+            return list(groups)
+        found = self.results(self.start("log_ratios", _bare(groups)))[0]
+        return [replace(group, log_ratios=each) for group, each in zip(groups, found, strict=True)]
+
     def step(self, groups: Sequence[Group], step: int) -> Metrics:
-        # The data rows stay here: they may be large, and only rewards read them.
-        bare = [replace(group, prompt=Prompt(group.prompt.token_ids, "")) for group in groups]
-        metrics: Metrics = self.results(self.start("step", ray.put(bare), step))[0]
+        metrics: Metrics = self.results(self.start("step", _bare(groups), step))[0]
         self.version = step
         return metrics
 
     def weights(self) -> Self:
         """The weights never pass through the driver. A `RemoteGenerator` asks the workers to send them."""
         return self
+
+    def policy_weights(self) -> Iterator[tuple[str, Tensor]]:
+        return self._export("policy_weights")
 
     def master_weights(self) -> Iterator[tuple[str, Tensor]]:
         return self._export("master_weights")
@@ -90,3 +97,8 @@ class RemoteTrainer:
         self.results(self.start("start_export", what))
         while (bucket := self.results(self.start("next_export"))[0]) is not None:
             yield from safetensors.torch.load(bucket).items()
+
+
+def _bare(groups: Sequence[Group]) -> Any:
+    """The data rows stay here: they may be large, and only rewards read them."""
+    return ray.put([replace(group, prompt=Prompt(group.prompt.token_ids, "")) for group in groups])

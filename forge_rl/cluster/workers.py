@@ -16,16 +16,15 @@ from forge_rl.assembly import Blueprint, vitals
 from forge_rl.cluster import gloo
 from forge_rl.compilation import Compiler
 from forge_rl.errors import SetupError
-from forge_rl.models import loading, rendezvous, transfer
-from forge_rl.models.architecture import Architecture
+from forge_rl.models import lora, rendezvous, transfer
 from forge_rl.models.hardware import Hardware, explain_out_of_memory, keep_freed_memory
-from forge_rl.models.piecewise import WeightFiles, allocate, probe_first_blocks
-from forge_rl.models.weights import frozen_copy, in_buckets
+from forge_rl.models.piecewise import allocate, empty_model
+from forge_rl.models.weights import export_weights, frozen_copy, in_buckets, whole
 from forge_rl.profiling import Profiler
-from forge_rl.records import Completion, Group, Metrics
+from forge_rl.records import Completion, Group, Metrics, Prompt, Sample
+from forge_rl.rewards.model import RewardModelSpec
 from forge_rl.rollout.build import embedded_engine
 from forge_rl.rollout.engine import Engine
-from forge_rl.training.layout import whole
 from forge_rl.training.mesh import MeshLayout
 
 Report = dict[str, dict[str, Any]]
@@ -48,26 +47,17 @@ class _Worker:
     def stop_tracing(self) -> bytes:
         return self._profiler.stop()
 
-    def _prepare(self, blueprint: Blueprint, compiler: Compiler) -> None:
-        model = Path(blueprint.config.model)
+    def _prepare(self, name: str, compiler: Compiler, key: str = "model") -> None:
+        model = Path(name)
         if model.is_absolute() and not model.is_dir():
             raise SetupError(
                 f"The node {ray.util.get_node_ip_address()} has no folder {model}. Put the model at that "
                 "path on every node, or name one on the hub.",
-                key="model",
+                key,
             )
         self._compiler = compiler
         compiler.preflight(self._device)
         keep_freed_memory(self._device)
-
-    def _skeleton(
-        self, blueprint: Blueprint
-    ) -> tuple[transformers.PreTrainedModel, Architecture, WeightFiles]:
-        files = WeightFiles(blueprint.config.model, blueprint.model_config)
-        architecture = probe_first_blocks(files, blueprint.model_config, self._device)
-        model = loading.skeleton(blueprint.model_config)
-        model.set_attn_implementation(architecture.attention)
-        return model, architecture, files
 
 
 class TrainerWorker(_Worker):
@@ -88,15 +78,19 @@ class TrainerWorker(_Worker):
 
     def build(self, blueprint: Blueprint, compiler: Compiler) -> tuple[Report, transfer.Manifest]:
         assert blueprint.config.cluster is not None
-        self._prepare(blueprint, compiler)
-        model, architecture, files = self._skeleton(blueprint)
+        self._prepare(blueprint.config.model, compiler)
+        model, architecture, files = empty_model(blueprint.config.model, blueprint.model_config, self._device)
+        weights, parameters = export_weights(model), dict(model.named_parameters())
+        self._dtypes = {n: blueprint.dtype if n in parameters else t.dtype for n, t in weights.items()}
+        if blueprint.config.trainer.lora is not None:
+            lora.add_adapters(model, blueprint.config.trainer.lora, blueprint.dtype)
         layout = MeshLayout(blueprint.config.cluster, files, self._device, blueprint.dtype)
         self.trainer = blueprint.trainer(model, architecture, layout, compiler)
-        weights, parameters = self.trainer.weights(), self.trainer.optimizer.master
-        self._dtypes = {
-            name: blueprint.dtype if name in parameters else t.dtype for name, t in weights.items()
-        }
         return compiler.report(), transfer.manifest_of(weights, self._dtypes)
+
+    def log_ratios(self, groups: Sequence[Group]) -> list[Any]:
+        with self._compiler.explain_failures(), explain_out_of_memory():
+            return [group.log_ratios for group in self.trainer.with_log_ratios(groups)]
 
     def step(self, groups: Sequence[Group], step: int) -> Metrics:
         with self._compiler.explain_failures(), explain_out_of_memory():
@@ -134,13 +128,13 @@ class GeneratorWorker(_Worker):
     """One replica. It starts without weights."""
 
     def build(self, blueprint: Blueprint, compiler: Compiler) -> Report:
-        self._prepare(blueprint, compiler)
+        self._prepare(blueprint.config.model, compiler)
         engine: Engine
         sampling, role = blueprint.sampling(), compiler.role("generator")
         if blueprint.engine == "vllm":
             engine = blueprint.vllm(sampling, role)
         else:
-            model, architecture, _ = self._skeleton(blueprint)
+            model, architecture, _ = empty_model(blueprint.config.model, blueprint.model_config, self._device)
             model = frozen_copy(model, blueprint.dtype)
             allocate(model, self._device)
             engine = embedded_engine(model, architecture, sampling, blueprint.plan, role)
@@ -151,7 +145,20 @@ class GeneratorWorker(_Worker):
         self.generator.load_weights(weights, version)
 
     def complete(
-        self, batch: str, prompts: Mapping[int, tuple[int, ...]], samples: int, temperature: float
+        self, batch: str, prompts: Mapping[int, Prompt], samples: int, temperature: float
     ) -> dict[int, tuple[Completion, ...]]:
         with self._compiler.explain_failures(), explain_out_of_memory():
             return self.generator.complete(batch, prompts, samples, temperature)
+
+
+class RewardWorker(_Worker):
+    """One reward model."""
+
+    def build(self, blueprint: Blueprint, spec: RewardModelSpec, compiler: Compiler) -> Report:
+        self._prepare(str(spec.config.model), compiler, f"{spec.key}.model")
+        self._model = blueprint.reward_model(spec, compiler)
+        return compiler.report()
+
+    def score(self, samples: Sequence[Sample]) -> list[float]:
+        with self._compiler.explain_failures(), explain_out_of_memory():
+            return self._model.score(samples)

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import FunctionType, MethodType
 from typing import Any, TypeVar, cast
 
@@ -46,7 +46,7 @@ class _Part:
 
 
 class Role:
-    """The trainer, the reference model or the generator. With the flag off, most methods do nothing."""
+    """One consumer of the flag, such as the trainer. With the flag off, most methods do nothing."""
 
     def __init__(self, name: str, enabled: bool, backend: str) -> None:
         self._name = name
@@ -139,6 +139,20 @@ class Role:
                 raise self._refusal(
                     f"{part.name} ran eager. Is TORCHDYNAMO_DISABLE or TORCH_COMPILE_DISABLE set?"
                 )
+
+    @contextmanager
+    def warm_up_on(self, owner: "Role") -> Iterator[None]:
+        """For a consumer that runs the owner's own modules in another mode. It reports what it ran."""
+        before = [replace(part) for part in owner._parts]
+        with self.warm_up():
+            yield
+            self._parts = [
+                replace(now, graphs=now.graphs - then.graphs, runs=now.runs - then.runs)
+                for now, then in zip(owner._parts, before, strict=True)
+                if now.runs > then.runs
+            ]
+        for now, then in zip(owner._parts, before, strict=True):
+            now.graphs = then.graphs
 
     @property
     def late_graphs(self) -> int:

@@ -139,12 +139,13 @@ def drop_inherited_source(tree: Node, is_new: Callable[[Node], bool]) -> list[st
     for name in SOURCE_KEYS:
         if name in data and not is_new(data[name]) and not data.pop(name).is_null:
             dropped.append(f"data.{name}")
-    sets = tree.get("eval", "sets")
-    for name, overlay in list(sets.entries.items()) if sets else []:
-        own_source = any(not node.is_null for key, node in overlay.children() if key in ("path", "task"))
-        if sets and not own_source and not any(is_new(node) for _, node in overlay.walk()):
-            del sets.entries[name]
-            dropped.append(f"eval.sets.{name}")
+    for parent in keys.OVERLAYS:
+        sets = tree.get(*parent)
+        for name, overlay in list(sets.entries.items()) if sets else []:
+            own_source = any(not node.is_null for key, node in overlay.children() if key in ("path", "task"))
+            if sets and not own_source and not any(is_new(node) for _, node in overlay.walk()):
+                del sets.entries[name]
+                dropped.append(".".join([*parent, name]))
     if not dropped:
         return []
     return [f"{source.place} names other data, so these inherited keys are dropped: {', '.join(dropped)}."]

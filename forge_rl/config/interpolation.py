@@ -13,6 +13,7 @@ from omegaconf.errors import GrammarParseError, OmegaConfBaseException
 
 from forge_rl.config import keys
 from forge_rl.config.origin import Key, Problem, RecipeError
+from forge_rl.config.presets import PRESETS
 from forge_rl.config.tree import Node
 from forge_rl.config.values import convert, escape
 
@@ -124,4 +125,5 @@ def _with_defaults(value: Any, key: Key) -> Any:
     if section is None or not isinstance(value, dict):
         return value
     given = {name: _with_defaults(child, (*key, name)) for name, child in value.items()}
-    return section.model_construct().model_dump() | given
+    preset = PRESETS.get(str(given.get("name")), {}) if key == ("algorithm",) else {}
+    return section.model_construct().model_dump() | preset | given

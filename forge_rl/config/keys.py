@@ -9,6 +9,7 @@ from forge_rl.config.origin import Key, dotted
 from forge_rl.config.rules import SECOND_SWITCH, is_compile_switch
 from forge_rl.config.schema import Config, DataConfig, Section
 
+OVERLAYS = (("eval", "sets"), ("data", "mix"))  # named sets, each with the keys of `data`
 _UNSUPPORTED_SAMPLING = ("top_k", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
 _WORDS = {str: "text", int: "a whole number", float: "a number", bool: "true or false", NoneType: "null"}
 
@@ -25,9 +26,9 @@ def expected(key: Key) -> list[Any]:
     """The types allowed at `key`: `[Any]` among free-form arguments, and none where there is no such key."""
     if not key:
         return [Config]
-    if len(key) == 3 and key[:2] == ("eval", "sets") and isinstance(key[2], str):
+    if len(key) == 3 and key[:2] in OVERLAYS and isinstance(key[2], str):
         return [DataConfig]
-    if key[0] == "rewards" and key[2:] == ("args", "pattern"):
+    if key[0] == "rewards" and key[2:] in (("args", "pattern"), ("args", "label")):
         return [str]
     if section := section_at(key[:-1]):
         field = section.model_fields.get(str(key[-1]))

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from pydantic import ValidationError
@@ -91,21 +91,92 @@ def unseen_rows(training: Mapping[str, Any], evaluation: Mapping[str, Any]) -> F
         yield (), f"would evaluate on the training rows. Give it another {other}, or use `eval.holdout`."
 
 
-def reward(builtin: str | None, function: str | None, args: Mapping[str, Any]) -> Faults:
-    if builtin is None and function is None:
-        yield (), "needs `builtin` (math, exact or regex) or `function` (file.py:name)."
-    elif builtin is not None and function is not None:
-        yield ("function",), "cannot stand beside `builtin`. Make them two entries of `rewards`."
-    elif function is not None:
-        if not re.fullmatch(r"(.+\.py|[^\W\d]\w*(\.\w+)*):[^\W\d]\w*", function):
-            yield ("function",), f"must be `file.py:name` or `package.module:name`, not {function!r}."
+def mix(sets: Mapping[str, Mapping[str, Any]]) -> Faults:
+    for name, overlay in sets.items():
+        if "mix" in overlay:
+            yield ("mix", name, "mix"), "mixes do not nest. List every set under `data.mix`."
+        elif not {"path", "task", "subset", "split"} & set(overlay):
+            yield ("mix", name), "would be the same rows as `data`. Give it a `path`, `subset` or `split`."
+
+
+def _function(key: Key, spec: str | None) -> Faults:
+    if spec is not None and not re.fullmatch(r"(.+\.py|[^\W\d]\w*(\.\w+)*):[^\W\d]\w*", spec):
+        yield key, f"must be `file.py:name` or `package.module:name`, not {spec!r}."
+
+
+def reward(given: Mapping[str, Any]) -> Faults:
+    """`given` holds the keys that are not at their defaults."""
+    kinds, args = [kind for kind in ("builtin", "function", "model") if kind in given], given.get("args", {})
+    if not kinds:
+        yield (), "needs `builtin` (such as math), `function` (file.py:name) or `model` (a classifier)."
+    elif len(kinds) > 1:
+        yield (kinds[1],), f"cannot stand beside `{kinds[0]}`. Make them two entries of `rewards`."
+    elif "function" in given:
+        yield from _function(("function",), given["function"])
+    elif "style" in given:
+        yield ("style",), "says how to call a `function`, and this reward has none. Remove it."
+    elif "model" in given:
+        yield from _reward_model(given, args)
     else:
+        builtin = given["builtin"]
         takes = "only `pattern`" if builtin == "regex" else "no arguments"
         for name in args:
             if (builtin, name) != ("regex", "pattern"):
                 yield ("args", name), f"the built-in `{builtin}` takes {takes}. Remove this key."
         if builtin == "regex":
             yield from _pattern(args.get("pattern"))
+
+
+def _reward_model(given: Mapping[str, Any], args: Mapping[str, Any]) -> Faults:
+    for name in ("timeout", "concurrency"):
+        if name in given:
+            yield (name,), "has no effect on a reward model, which runs in batches. Remove it."
+    for name, value in args.items():
+        if name not in ("label", "text", "max_tokens"):
+            yield ("args", name), "a reward model takes `label`, `text` and `max_tokens`. Remove this key."
+        elif name == "text" and value not in ("conversation", "completion"):
+            yield ("args", name), f"must be `conversation` or `completion`, not {value!r}."
+        elif name == "max_tokens" and not (type(value) is int and value >= 8):
+            yield ("args", name), f"must be a whole number of at least 8, not {value!r}."
+
+
+def episodes(tools: list[str], environment: str | None, args: Mapping[str, Any], max_turns: int) -> Faults:
+    if not tools and environment is None:
+        yield (), "needs `tools` or an `environment`. For one turn, remove this section."
+    if args and environment is None:
+        yield ("args",), "are for an `environment`, and there is none. Remove them."
+    if tools and max_turns == 1:
+        yield ("max_turns",), "leaves no turn in which to read a tool's result. Use at least 2."
+    yield from _function(("environment",), environment)
+    for index, tool in enumerate(tools):
+        yield from _function(("tools", index), tool)
+
+
+def environment_reward(used: bool, environment: object) -> Faults:
+    if used and not environment:
+        yield (), "the reward `builtin: environment` needs `episodes.environment`. Set it, or remove that."
+
+
+def algorithm(values: Mapping[str, Any], departures: Mapping[str, Any]) -> Faults:
+    replaced = {
+        "advantage_function": ("baseline", "scale", "std_epsilon"),
+        "loss_function": ("ratio", "clip", "clip_low", "clip_high"),
+    }
+    for function, names in replaced.items():
+        yield from _function((function,), values[function])
+        for name in names:
+            if values[function] and name in departures:
+                yield (name,), f"has no effect beside `{function}`. Remove one of the two."
+    if values["kl_coef"] and (values["kl_estimator"], values["kl_in"]) == ("k1", "loss"):
+        yield (
+            ("kl_estimator",),
+            "in the loss, `k1` has a gradient of zero on average. Use `k2` or `k3`, or `kl_in: reward`.",
+        )
+
+
+def lora(used: bool, precision: str) -> Faults:
+    if used and precision == "fp8":
+        yield ("precision",), "`fp8` cannot be combined with `lora`. Use `bf16`."
 
 
 def _pattern(pattern: object) -> Faults:
@@ -174,12 +245,14 @@ def minibatches(count: int, prompts_per_step: int) -> Faults:
         )
 
 
-def evaluation(sets: Iterable[str], holdout: int | None, samples: int, temperature: float) -> Faults:
+def evaluation(sets: Mapping[str, Mapping[str, Any]], holdout: int | None, samples: int, temperature: float) -> Faults:
     if 0 < temperature < 0.01:
         yield ("temperature",), "is too low to sample at. Use 0 for greedy decoding, or at least 0.01."
     if samples > 1 and temperature == 0:
         yield ("samples",), "greedy samples are all alike. Use 1, or raise `eval.temperature`."
     for name in sets:
+        for key in {"weight", "mix"} & set(sets[name]):
+            yield ("sets", name, key), "is for training data. Remove it; each set is evaluated by itself."
         if not re.fullmatch(r"[^/\s][^/]*", name):
             yield ("sets", name), "becomes part of `eval/<set>/<reward>`. Use a name without a slash."
         elif name == "holdout" and holdout is not None:

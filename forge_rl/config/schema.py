@@ -15,6 +15,7 @@ from pydantic import (
 
 from forge_rl.config import rules
 from forge_rl.config.origin import Origin
+from forge_rl.config.presets import PRESETS
 
 Text = Annotated[str, Field(min_length=1)]
 SOURCE_KEYS = ("path", "task", "subset", "split")
@@ -42,24 +43,52 @@ class DataConfig(Section):
     max_prompt_tokens: int = Field(default=1024, ge=1)
     """Longer prompts are dropped, with a count."""
     shuffle: bool = True
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    """Variables for the model's chat template, such as `enable_thinking`."""
+    weight: float = Field(default=1.0, gt=0)
+    """This data's share of the prompts, against the weights in `mix`."""
+    mix: dict[str, dict[str, Any]] = Field(default_factory=dict)
+    """Further data to train on, by name. Each overlays `data`, and has a `weight`."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         rules.enforce(rules.data_source(self.path, self.task, self.subset, self.split))
+        rules.enforce(rules.mix(self.mix))
+        self.check_overlays("mix", self.mix)
         return self
 
     def overlaid(self, overlay: dict[str, Any]) -> "DataConfig":
-        """These settings under an evaluation set's. One that names a source inherits no other."""
+        """These settings under another set's. One that names a source inherits no other."""
         source = set(SOURCE_KEYS) if overlay.get("path") or overlay.get("task") else set()
-        return DataConfig(**self.model_dump(exclude=source) | overlay)
+        return DataConfig(**self.model_dump(exclude={*source, "weight", "mix"}) | overlay)
+
+    def check_overlays(self, key: str, overlays: dict[str, dict[str, Any]], unseen: bool = False) -> None:
+        errors = []
+        for name, overlay in overlays.items():
+            try:
+                overlaid = self.overlaid(overlay)
+                for trained in self.training_sets().values() if unseen else ():
+                    rules.enforce(rules.unseen_rows(trained.model_dump(), overlaid.model_dump()))
+            except ValidationError as error:
+                errors += rules.nested(error, key, name)
+        if errors:
+            raise ValidationError.from_exception_data("recipe", errors)
+
+    def training_sets(self) -> dict[str, "DataConfig"]:
+        """By their keys in the recipe."""
+        return {"data": self} | {f"data.mix.{name}": self.overlaid(each) for name, each in self.mix.items()}
 
 
 class RewardConfig(Section):
-    builtin: Literal["math", "exact", "regex"] | None = None
+    builtin: Literal["math", "exact", "regex", "environment"] | None = None
     function: str | None = None
     """`file.py:name` or `package.module:name`."""
+    style: Literal["forge_rl", "trl", "verl"] = "forge_rl"
+    """The framework for which `function` was written."""
+    model: Text | None = None
+    """A sequence classifier: a hub name or a folder."""
     name: Text | None = None
-    """The name in metrics; by default the built-in's or the function's."""
+    """The name in metrics; by default the built-in's, the function's or the model's."""
     args: dict[str, Any] = Field(default_factory=dict)
     """Keyword arguments for each call."""
     weight: float = 1.0
@@ -72,11 +101,12 @@ class RewardConfig(Section):
 
     @property
     def label(self) -> str:
-        return self.name or self.builtin or str(self.function).rpartition(":")[2]
+        own = self.function.rpartition(":")[2] if self.function else str(self.model).rpartition("/")[2]
+        return self.name or self.builtin or own
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        rules.enforce(rules.reward(self.builtin, self.function, self.args))
+        rules.enforce(rules.reward(self.model_dump(exclude_defaults=True)))
         return self
 
 
@@ -104,15 +134,95 @@ class RolloutConfig(Section):
         return self
 
 
+class EpisodesConfig(Section):
+    tools: list[Text] = Field(default_factory=list)
+    """Typed functions that the model may call, each as `file.py:name` or `package.module:name`."""
+    environment: Text | None = None
+    """A class with `reset` and `step`, named in the same way. It answers each turn that calls no tool."""
+    args: dict[str, Any] = Field(default_factory=dict)
+    """Keyword arguments for the environment's constructor."""
+    max_turns: int = Field(default=4, ge=1)
+    """Of the model."""
+    max_reply_tokens: int = Field(default=256, ge=1)
+    """A longer reply of a tool or the environment is cut short."""
+    timeout: float = Field(default=10.0, gt=0)
+    """Seconds for one call."""
+    concurrency: int = Field(default=1, ge=1)
+    """Calls that may run at once."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        rules.enforce(rules.episodes(self.tools, self.environment, self.args, self.max_turns))
+        return self
+
+
 class AlgorithmConfig(Section):
-    name: Literal["grpo"] = "grpo"
+    name: Literal["grpo", "dr_grpo", "dapo", "gspo", "cispo", "rloo", "reinforce_pp"] = "grpo"
+    """A preset, which changes the defaults of the keys below."""
+    baseline: Literal["group", "leave_one_out", "none"] = "group"
+    """What is subtracted from a reward: its group's mean, the mean of the others, or nothing."""
+    scale: Literal["group", "batch", "whiten", "none"] = "group"
+    """Whose standard deviation divides the advantage. `whiten` also centres it, over all tokens."""
+    std_epsilon: float = Field(default=1e-6, gt=0)
+    """Added to that standard deviation."""
+    ratio: Literal["token", "sequence"] = "token"
+    """The policy ratio of each token, or its geometric mean over the completion."""
+    clip: Literal["objective", "weight"] = "objective"
+    """What is clipped: the objective, as in PPO, or a weight without gradient, as in CISPO."""
     clip_low: float = Field(default=0.2, ge=0, le=1)
+    """The policy ratio is clipped at 1 - `clip_low`."""
     clip_high: float = Field(default=0.2, ge=0)
-    """The policy ratio is clipped to [1 - clip_low, 1 + clip_high]."""
+    """The policy ratio is clipped at 1 + `clip_high`."""
+    aggregation: Literal["sequence", "token", "constant", "sum"] = "sequence"
+    """What divides a completion's summed loss: its length, the mean length, the token limit, or nothing."""
     kl_coef: float = Field(default=0.0, ge=0)
     """The weight of the KL term. 0 loads no reference model."""
+    kl_estimator: Literal["k1", "k2", "k3"] = "k3"
+    """Of each token's KL divergence from the reference."""
+    kl_in: Literal["loss", "reward", "returns"] = "loss"
+    """Where the KL term goes: the loss, the completion's reward, or each token's reward to go."""
+    entropy_coef: float = Field(default=0.0, ge=0)
+    """The weight of the entropy bonus."""
     max_importance_weight: float | None = Field(default=2.0, ge=1)
     """The cap on a token's trainer-to-sampler probability ratio. Null turns the correction off."""
+    dynamic_rounds: int = Field(default=0, ge=0)
+    """The most batches sampled to fill a step with groups whose rewards differ. 0 keeps every group."""
+    overlong_fraction: float = Field(default=0.0, ge=0, le=1)
+    """The last part of `rollout.max_new_tokens`, over which a penalty rises."""
+    overlong_penalty: float = Field(default=1.0, gt=0)
+    """What it reaches at the limit."""
+    advantage_function: Text | None = None
+    """Your own, in place of `baseline` and `scale`: `file.py:name` or `package.module:name`."""
+    loss_function: Text | None = None
+    """Your own, in place of `ratio` and the clipping."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def with_preset(cls, values: Any) -> Any:
+        return PRESETS.get(str(values.get("name")), {}) | values if isinstance(values, dict) else values
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        rules.enforce(rules.algorithm(self.model_dump(), self.departures()))
+        return self
+
+    @property
+    def kl_in_reward(self) -> bool:
+        return self.kl_coef > 0 and self.kl_in != "loss"
+
+    def departures(self) -> dict[str, Any]:
+        """The keys that differ from the preset."""
+        preset = type(self).model_construct(name=self.name, **PRESETS[self.name]).model_dump()
+        return {key: value for key, value in self.model_dump().items() if value != preset[key]}
+
+
+class LoraConfig(Section):
+    rank: int = Field(default=16, ge=1)
+    """Of each adapter."""
+    alpha: float = Field(default=32.0, gt=0)
+    """An adapter's output is multiplied by `alpha` / `rank`."""
+    targets: list[Text] = Field(default_factory=list)
+    """Names of linear layers in the blocks, such as `q_proj`. Empty is all of them."""
 
 
 class TrainerConfig(Section):
@@ -132,10 +242,13 @@ class TrainerConfig(Section):
     row_tokens: int | Literal["auto"] = "auto"
     """The length of a packed row: a multiple of 128, at least the longest sequence."""
     activation_checkpointing: bool | Literal["auto"] = "auto"
+    lora: LoraConfig | None = None
+    """Null trains every weight."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         rules.enforce(rules.row_tokens(self.row_tokens))
+        rules.enforce(rules.lora(self.lora is not None, self.precision))
         return self
 
 
@@ -224,6 +337,8 @@ class Config(Section):
     data: DataConfig
     rewards: list[RewardConfig] = Field(min_length=1)
     rollout: RolloutConfig = RolloutConfig()
+    episodes: EpisodesConfig | None = Field(default=None, validate_default=True)
+    """Null is one turn: a prompt and its completion."""
     algorithm: AlgorithmConfig = AlgorithmConfig()
     trainer: TrainerConfig = TrainerConfig()
     eval: EvalConfig = EvalConfig()
@@ -290,14 +405,12 @@ class Config(Section):
     @classmethod
     def _check_sets(cls, section: EvalConfig, info: ValidationInfo) -> EvalConfig:
         data = info.data.get("data")
-        errors = []
-        for name, overlay in section.sets.items():
-            try:
-                overlaid = (data or DataConfig(path="unknown")).overlaid(overlay)
-                if data:
-                    rules.enforce(rules.unseen_rows(data.model_dump(), overlaid.model_dump()))
-            except ValidationError as error:
-                errors += rules.nested(error, "sets", name)
-        if errors:
-            raise ValidationError.from_exception_data("recipe", errors)
+        (data or DataConfig(path="unknown")).check_overlays("sets", section.sets, unseen=data is not None)
+        return section
+
+    @field_validator("episodes")
+    @classmethod
+    def _check_environment(cls, section: EpisodesConfig | None, info: ValidationInfo) -> EpisodesConfig | None:
+        used = any(reward.builtin == "environment" for reward in info.data.get("rewards", ()))
+        rules.enforce(rules.environment_reward(used, section and section.environment))
         return section

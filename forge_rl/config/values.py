@@ -11,6 +11,10 @@ from forge_rl.config.origin import Key, Problem
 from forge_rl.config.tree import Node
 
 BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_CODE = (
+    *(("algorithm", "advantage_function"), ("algorithm", "loss_function")),
+    *(("episodes", "tools"), ("episodes", "environment")),
+)
 _DIGITS = r"[0-9]+(?:_[0-9]+)*"
 _INTEGER = re.compile(rf"[-+]?{_DIGITS}")
 _FLOAT = re.compile(rf"[-+]?(?:{_DIGITS}(?:\.(?:{_DIGITS})?)?|\.{_DIGITS})(?:[eE][-+]?[0-9]+)?")
@@ -97,10 +101,10 @@ def _absolute(text: str, key: Key, folder: Path) -> str:
         return text
     if key == ("output_dir",):
         return beside(text)
-    if key[0] == "rewards" and key[2:] == ("function",):
+    if (key[0] == "rewards" and key[2:] == ("function",)) or key[:2] in _CODE:
         file, _, name = text.rpartition(":")
         return f"{beside(file)}:{name}" if file.endswith(".py") else text
-    if key == ("model",) or (key[-1] == "path" and key[0] in ("data", "eval")):
+    if (key[0] == "rewards" and key[2:] == ("model",)) or key == ("model",) or (key[-1] == "path" and key[0] in ("data", "eval")):
         like_hub_name = _HUB_NAME.fullmatch(text) and not _DATA_FILE.search(text)
         remote = "://" in text or (like_hub_name and not os.path.exists(beside(text)))  # noqa: PTH110
         return text if remote else beside(text)

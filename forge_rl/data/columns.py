@@ -28,6 +28,7 @@ class Example(NamedTuple):
     text: str
     answer: str | None
     row: Row
+    conversational: bool
 
     def has_lost_backslash(self) -> bool:
         text = f"{self.text} {self.answer}"
@@ -77,7 +78,10 @@ class Columns:
         if not _LOST_BACKSLASH.match(answer):  # stripping would hide it
             answer = answer.strip()
         missing = not answer or answer in _SPREADSHEET_ERRORS
-        return Example(messages, question["content"], None if missing else answer, row), own.strip()
+        given = row.get(self.data.prompt_field)
+        conversational = bool(system or isinstance(given, list) or _MESSAGES_AS_TEXT.match(str(given)))
+        example = Example(messages, question["content"], None if missing else answer, row, conversational)
+        return example, own.strip()
 
     def _answer(self, row: Row) -> tuple[bool, Any]:
         """Whether the row has the answer's column, and its value. Dots reach into nested values."""

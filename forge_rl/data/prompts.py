@@ -4,16 +4,16 @@ import hashlib
 import itertools
 import json
 import logging
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from forge_rl.config.schema import Config
+from forge_rl.data.order import Indices, Stream, dealt, permutation
 from forge_rl.data.table import Table
 from forge_rl.data.tokens import Encoder
-from forge_rl.errors import RunError, SetupError
+from forge_rl.errors import SetupError
 from forge_rl.records import Prompt
 
 if TYPE_CHECKING:
@@ -21,97 +21,70 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-Indices = NDArray[np.int64]
-
 MEASURE_ALL_ROWS = 50_000  # Tokenising more would hold up the start.
 CHUNK = 500
 MEASURED_CHUNKS = 40
-REPLACEMENT_DRAWS = 10_000
 
 
-def load_prompts(config: Config, tokenizer: "PreTrainedTokenizerBase", needs_answer: bool) -> "Prompts":
+def load_prompts(
+    config: Config, tokenizer: "PreTrainedTokenizerBase", needs_answer: bool, tools: Sequence[Any] = ()
+) -> "Prompts":
     """Reads and checks the training data and every evaluation set."""
-    encode = Encoder(tokenizer)
-    table = Table(config.data, "data", needs_answer)
-    lengths = _measure(table, encode)
-    rows = np.flatnonzero(lengths <= config.data.max_prompt_tokens)
-    longest = int(lengths[rows].max()) if lengths.all() else config.data.max_prompt_tokens
+    encode, sources, longest = Encoder(tokenizer, tools), [], 0
+    for key, data in config.data.training_sets().items():
+        table = Table(data, key, needs_answer)
+        lengths = _measure(table, encode)
+        rows = np.flatnonzero(lengths <= data.max_prompt_tokens)
+        longest = max(longest, int(lengths[rows].max()) if lengths.all() else data.max_prompt_tokens)
+        sources.append((table, rows))
+    trained = np.concatenate([table.identities[rows] for table, rows in sources])
     eval_sets = {}
     for name, data in config.eval_sets().items():
         other = Table(data, f"eval.sets.{name}", needs_answer)
         # The inherited `shuffle` is about training; only the set's own changes which rows it has.
-        order = (
-            _permutation(len(other), 0) if config.eval.sets[name].get("shuffle") else np.arange(len(other))
-        )
+        order = permutation(len(other), 0) if config.eval.sets[name].get("shuffle") else np.arange(len(other))
         chosen = _first_that_fit(other, order, config.eval.limit, encode)
-        _check_unseen(other.identities[list(chosen)], table.identities[rows], other)
+        _check_unseen(other.identities[list(chosen)], trained, other)
         eval_sets[name] = list(chosen.values())
     if config.eval.holdout:
-        held = _first_that_fit(table, rows[_permutation(len(rows), 0)], config.eval.holdout, encode)
-        rows = _without(rows, list(held), table)
+        table, rows = sources[0]
+        held = _first_that_fit(table, rows[permutation(len(rows), 0)], config.eval.holdout, encode)
+        identities = table.identities[list(held)]
+        sources = [(t, _without(r, identities, t, len(held) * (t is table))) for t, r in sources]
         eval_sets["holdout"] = list(held.values())[: config.eval.limit]
+    count = sum(len(rows) for _, rows in sources)
     sizes = "".join(f"; {name}: {len(prompts):,}" for name, prompts in eval_sets.items())
-    log.info("Prompts: %s to train on%s", f"{len(rows):,}", sizes)
-    if len(rows) < config.rollout.prompts_per_step:
+    log.info("Prompts: %s to train on%s", f"{count:,}", sizes)
+    if count < config.rollout.prompts_per_step:
         log.warning("data: there are fewer rows than rollout.prompts_per_step, so each step repeats some")
     longest = max([longest, *(len(prompt.token_ids) for prompts in eval_sets.values() for prompt in prompts)])
-    return Prompts(config, table, encode, rows, eval_sets, longest)
+    streams = [Stream(table, rows, encode, config.seed, longest) for table, rows in sources]
+    return Prompts(streams, config.rollout.prompts_per_step, eval_sets, longest)
 
 
 class Prompts:
     """Training prompts by step, and the evaluation sets. No prompt has more than `longest` tokens."""
 
     def __init__(
-        self,
-        config: Config,
-        table: Table,
-        encode: Encoder,
-        rows: Indices,
-        eval_sets: dict[str, list[Prompt]],
-        longest: int,
+        self, streams: list[Stream], batch_size: int, eval_sets: dict[str, list[Prompt]], longest: int
     ) -> None:
         self.eval_sets, self.longest = eval_sets, longest
-        self._table, self._encode, self._rows = table, encode, rows
-        self._seed, self._batch_size = config.seed, config.rollout.prompts_per_step
-        self._limit = min(longest, config.data.max_prompt_tokens)
-        self._epoch, self._order = -1, rows
+        self._streams, self._batch_size = streams, batch_size
 
     def __len__(self) -> int:
-        return len(self._rows)
+        return sum(map(len, self._streams))
 
-    def batch(self, step: int) -> list[Prompt]:
-        """The prompts of a step, counted from 1. They depend on the data, the seed and `step` alone."""
-        positions = range((step - 1) * self._batch_size, step * self._batch_size)
-        prompts = self._encode(self._table, [self._row_at(position) for position in positions])
-        return [
-            prompt if len(prompt.token_ids) <= self._limit else self._replacement(position)
-            for position, prompt in zip(positions, prompts, strict=True)
-        ]
+    def batch(self, step: int, round_: int = 0) -> list[Prompt]:
+        """The prompts of a step, counted from 1. They depend on the data, the seed and these two alone."""
+        weights = [stream.weight for stream in self._streams]
+        start, end = (dealt(weights, n * self._batch_size) for n in (step - 1, step))
+        spans = zip(self._streams, start, end, strict=True)
+        return [prompt for stream, *span in spans for prompt in stream.take(range(*span), round_)]
 
     def digest(self) -> str:
         """Changes with the number of rows and with the first batch, so it tells most edits of the data."""
         first = [(prompt.token_ids, prompt.answer) for prompt in self.batch(1)]
         return hashlib.sha256(json.dumps([len(self), first]).encode()).hexdigest()
-
-    def _row_at(self, position: int) -> int:
-        epoch, offset = divmod(position, len(self))
-        if self._table.data.shuffle and epoch != self._epoch:
-            self._epoch, self._order = epoch, self._rows[_permutation(len(self), self._seed, epoch, 1)]
-        return int(self._order[offset])
-
-    def _replacement(self, position: int) -> Prompt:
-        """Stands in for an over-long row that was not measured. Skipping it would shift all later steps."""
-        log.warning("data: replaced a prompt of over %d tokens with another row", self._limit)
-        for draw in np.random.PCG64([self._seed, position, 2]).random_raw(REPLACEMENT_DRAWS).tolist():
-            (prompt,) = self._encode(self._table, [int(self._rows[draw % len(self)])])
-            if len(prompt.token_ids) <= self._limit:
-                return prompt
-        raise RunError(f"Nearly every prompt has over {self._limit} tokens. Raise data.max_prompt_tokens.")
-
-
-def _permutation(size: int, *seed: int) -> Indices:
-    # NumPy keeps the raw stream the same between releases, unlike `Generator.permutation`.
-    return np.random.PCG64(seed).random_raw(size).argsort(kind="stable")
 
 
 def _chunks(indices: Indices) -> Iterator[list[int]]:
@@ -172,11 +145,11 @@ def _check_unseen(identities: Indices, trained: Indices, table: Table) -> None:
         log.warning("%s: %d of its %d prompts are also training prompts", table.key, seen, len(identities))
 
 
-def _without(rows: Indices, held: list[int], table: Table) -> Indices:
+def _without(rows: Indices, held: Indices, table: Table, own: int) -> Indices:
     """The rows left to train on. A copy of a held-out prompt would leak it, so copies go too."""
-    left = rows[~np.isin(table.identities[rows], table.identities[held])]
+    left = rows[~np.isin(table.identities[rows], held)]
     if not len(left):
         raise SetupError(f"This leaves none of the {len(rows):,} rows to train on. Lower it.", "eval.holdout")
-    if copies := len(rows) - len(left) - len(held):
-        log.warning("data: dropped rows: %s that repeat a held-out prompt", f"{copies:,}")
+    if copies := len(rows) - len(left) - own:
+        log.warning("%s: dropped rows: %s that repeat a held-out prompt", table.key, f"{copies:,}")
     return left

@@ -23,6 +23,7 @@ class Table:
 
     def __init__(self, data: DataConfig, key: str, needs_answer: bool) -> None:
         self.data, self.key = data, key
+        self.name = key.removeprefix("data.mix.").removeprefix("eval.sets.")
         self.source_key = f"{key}.{'task' if data.path is None else 'path'}"
         self._offsets = array("q", [0])
         try:

@@ -1,6 +1,8 @@
 """Turns conversations into token ids, with the beginning-of-sequence token exactly once."""
 
 import logging
+import re
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from forge_rl.data.columns import Example
@@ -13,24 +15,35 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+_OURS = ("messages", "tools", "add_generation_prompt")
+
 
 class Encoder:
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase", tools: Sequence[Any] = ()) -> None:
+        """`tools` are JSON Schemas, for the chat template to list."""
         self._tokenizer: Any = tokenizer
+        self._tools = list(tools) or None
         self._bos = self._tokenizer.bos_token_id
         # Many tokenizers name such a token although their models never start with it.
         self._adds_bos = self._tokenizer("a")["input_ids"][:1] == [self._bos]
         self._warned = False
 
     def __call__(self, table: Table, indices: list[int]) -> list[Prompt]:
+        self._check_variables(table)
         examples = [table[index] for index in indices]
         texts = [self._render(example, table) for example in examples]
         # The tokenizer's own special tokens would repeat the template's, or end the prompt with EOS.
         encoded = self._tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
         return [
-            Prompt(self._one_bos(ids), example.text, tuple(example.messages), example.answer, example.row)
+            Prompt(self._one_bos(ids), example.text, tuple(example.messages), example.answer, example.row, table.name, example.conversational)
             for ids, example in zip(encoded, examples, strict=True)
         ]
+
+    def _check_variables(self, table: Table) -> None:
+        for name in table.data.chat_template_kwargs:
+            if name in _OURS or not re.search(rf"\b{re.escape(name)}\b", str(self._tokenizer.chat_template)):
+                cause = "forge-rl sets this" if name in _OURS else "The model has no chat template that reads this"
+                raise SetupError(f"{cause}. Remove it.", f"{table.key}.chat_template_kwargs.{name}")
 
     def _one_bos(self, ids: list[int]) -> tuple[int, ...]:
         start = next((index for index, token in enumerate(ids) if token != self._bos), len(ids))
@@ -45,7 +58,7 @@ class Encoder:
             return "\n\n".join(message["content"] for message in messages)
         try:
             text: str = self._tokenizer.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=True
+                messages, self._tools, tokenize=False, add_generation_prompt=True, **table.data.chat_template_kwargs
             )
             system = messages[0]["content"].strip() if messages[0]["role"] == "system" else ""
             # Some templates take switches such as /no_think out of it, so one word stands for the whole.

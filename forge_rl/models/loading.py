@@ -24,24 +24,29 @@ def load_model_config(name: str) -> PreTrainedConfig:
     return config
 
 
-def load_tokenizer(name: str) -> PreTrainedTokenizerBase:
-    with reading(name):
+def load_tokenizer(name: str, key: str = "model") -> PreTrainedTokenizerBase:
+    with reading(name, key):
         tokenizer: PreTrainedTokenizerBase = transformers.AutoTokenizer.from_pretrained(
             name, trust_remote_code=False
         )
     # Without tokenizer files, transformers builds an empty tokenizer of the model's class.
     if len(tokenizer) <= len(tokenizer.all_special_ids):
-        raise SetupError(f"{name} has no tokenizer. Save the model's tokenizer there too.", key="model")
+        raise SetupError(f"{name} has no tokenizer. Save the model's tokenizer there too.", key)
     return tokenizer
 
 
-def load_model(name: str, device: torch.device) -> PreTrainedModel:
-    """The model in fp32. It stays in eval mode for good, which keeps dropout off."""
-    loader: Any = transformers.AutoModelForCausalLM
-    with reading(name):
+def load_model(
+    name: str,
+    device: torch.device,
+    dtype: torch.dtype = torch.float32,
+    loader: Any = transformers.AutoModelForCausalLM,
+    key: str = "model",
+) -> PreTrainedModel:
+    """It stays in eval mode for good, which keeps dropout off."""
+    with reading(name, key):
         model, info = loader.from_pretrained(
             name,
-            dtype=torch.float32,
+            dtype=dtype,
             trust_remote_code=False,
             output_loading_info=True,
             key_mapping={r"_orig_mod\.": ""},  # what torch.compile(model) leaves in a checkpoint
@@ -49,8 +54,8 @@ def load_model(name: str, device: torch.device) -> PreTrainedModel:
     if missing := sorted(info["missing_keys"]):
         raise SetupError(
             f"{name} lacks {len(missing)} of the model's weights, such as {missing[0]}, which would start "
-            "random. Name a complete checkpoint of a causal language model.",
-            key="model",
+            f"random. Name a complete checkpoint of a {type(model).__name__}.",
+            key,
         )
     _bypass_kernel_routing(model)
     loaded: PreTrainedModel = model.to(device).eval()
@@ -106,12 +111,12 @@ def without_progress_bars() -> Iterator[None]:
 
 
 @contextmanager
-def reading(name: str) -> Iterator[None]:
+def reading(name: str, key: str = "model") -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError, SafetensorError) as error:
         raise SetupError(
             f"Cannot load {name}: {str(error).strip().splitlines()[0]}\n"
             "Name a model on the Hugging Face hub that you have access to, or a folder that holds one.",
-            key="model",
+            key,
         ) from error

@@ -4,11 +4,12 @@ from dataclasses import dataclass
 
 from transformers import PreTrainedConfig
 
-from forge_rl.config import ClusterConfig, Config
+from forge_rl.config import ClusterConfig, Config, LoraConfig
 from forge_rl.errors import SetupError
 from forge_rl.models.architecture import blocks_of
 from forge_rl.models.hardware import Hardware
 from forge_rl.models.loading import skeleton
+from forge_rl.models.lora import target_layers
 
 GIB = 2**30
 ROW_MULTIPLE = 128  # FlexAttention's block
@@ -37,9 +38,11 @@ class ModelSize:
     vocabulary: int
     saved_per_layer: int  # numbers that one token keeps for backward in one block
     kv_per_token: int  # numbers that one token takes in a KV cache
+    adapter_parameters: int = 0
+    reward_parameters: int = 0  # of the reward models
 
     @classmethod
-    def of(cls, model_config: PreTrainedConfig) -> "ModelSize":
+    def of(cls, model_config: PreTrainedConfig, lora: LoraConfig | None = None, rewards: int = 0) -> "ModelSize":
         config = model_config.get_text_config()
         hidden, layers = config.hidden_size, config.num_hidden_layers
         heads = getattr(config, "num_attention_heads", None) or 1
@@ -57,6 +60,8 @@ class ModelSize:
             vocabulary=config.vocab_size,
             saved_per_layer=4 * inner + 6 * hidden + 2 * (heads * width + kv),
             kv_per_token=layers * kv,
+            adapter_parameters=lora.rank * sum(sum(m.weight.shape) for m in target_layers(model, lora).values()) if lora else 0,
+            reward_parameters=rewards,
         )
 
 
@@ -95,7 +100,8 @@ def plan_memory(
         wanted = min(wanted, sizes.sequences)
 
     state, working = _trainer_bytes(config, size, width)
-    working += size.vocabulary * (12 * sizes.head_chunk + 6 * size.hidden)
+    working += size.vocabulary * (12 * sizes.head_chunk + 6 * size.hidden * (config.trainer.lora is None))
+    state += shared * size.reward_parameters * width
     workspace = sizes.vllm_workspace * (engine == "vllm")
     own_weights = 0 if shared and engine == "torch" else size.parameters * width // generators.tensor_parallel
     # Beside a trainer, vLLM gives its weights and cache back between batches, but only on a GPU.
@@ -131,6 +137,8 @@ def plan_memory(
 def _trainer_bytes(config: Config, size: ModelSize, width: int) -> tuple[int, int]:
     """What a trainer's device holds all the time, and what more during an update, activations apart."""
     reference = config.algorithm.kl_coef > 0
+    if config.cluster is None and size.adapter_parameters:
+        return size.parameters * width + size.adapter_parameters * (12 + width), 4 * size.adapter_parameters
     if config.cluster is None:
         # fp32 master weights and Adam's two moments, then the compute copy and the reference model.
         return size.parameters * (12 + width * ((width != 4) + reference)), 4 * size.parameters

@@ -14,7 +14,7 @@ from transformers.utils.hub import cached_file
 from forge_rl.errors import SetupError
 from forge_rl.models.architecture import Architecture, blocks_of, choose_attention
 from forge_rl.models.loading import reading, skeleton
-from forge_rl.models.weights import Tensors, as_on_disk, export_weights, placed_like
+from forge_rl.models.weights import Tensors, as_on_disk, export_weights, is_adapter, placed_like
 
 
 class WeightFiles:
@@ -33,7 +33,7 @@ class WeightFiles:
             )
             paths = [cached_file(name, file) for file in sorted(names)]
             if None in paths:
-                raise OSError("a cluster reads weights from safetensors files, and it has none.")
+                raise OSError("LoRA and clusters read weights from safetensors files, and it has none.")
             files: list[Any] = [safe_open(str(path), "pt") for path in paths]
         self._places = {key.replace("_orig_mod.", ""): (f, key) for f in files for key in f.keys()}  # noqa: SIM118
 
@@ -42,7 +42,8 @@ class WeightFiles:
         """Give the model memory and its weights. Of a sharded tensor, this worker keeps its own part."""
         allocate(model, device)
         for name, own in export_weights(model).items():
-            own.copy_(placed_like(own, self._read(name, own.shape)))
+            if not is_adapter(name):
+                own.copy_(placed_like(own, self._read(name, own.shape)))
 
     def tensors(self) -> Tensors:
         """All of the model's, whole, under the names that they have in memory."""
@@ -88,3 +89,14 @@ def probe_first_blocks(files: WeightFiles, config: PreTrainedConfig, device: tor
     del blocks[max(map(kinds.index, kinds)) + 1 :]
     files.fill(model, device)
     return choose_attention(model)
+
+
+def empty_model(
+    name: str, config: PreTrainedConfig, device: torch.device
+) -> tuple[PreTrainedModel, Architecture, WeightFiles]:
+    """A model on the meta device with its attention chosen, and the files that will fill it."""
+    files = WeightFiles(name, config)
+    architecture = probe_first_blocks(files, config, device)
+    model = skeleton(config)
+    model.set_attn_implementation(architecture.attention)
+    return model, architecture, files

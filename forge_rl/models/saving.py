@@ -9,7 +9,8 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from transformers import GenerationConfig
 
-from forge_rl.models import loading
+from forge_rl.config import LoraConfig
+from forge_rl.models import loading, lora
 from forge_rl.models.weights import Tensors, as_on_disk, in_buckets
 
 FILE_BYTES = 4 * 10**9
@@ -19,7 +20,7 @@ class ModelWriter:
     """Writes weights with the config and tokenizer of the model `name`, for `from_pretrained` and vLLM."""
 
     def __init__(self, name: str) -> None:
-        self._skeleton = loading.skeleton(loading.load_model_config(name))
+        self._name, self._skeleton = name, loading.skeleton(loading.load_model_config(name))
         self._skeleton.config.architectures = [type(self._skeleton).__name__]
         self.tokenizer = loading.load_tokenizer(name)
         self._generation = loading.load_generation_config(name, self._skeleton.config)
@@ -45,6 +46,9 @@ class ModelWriter:
         for part in (self._skeleton.config, self._generation, self.tokenizer):
             part.save_pretrained(folder)
         save_tensors(folder, "model", as_on_disk(self._skeleton, weights))
+
+    def save_adapter(self, folder: Path, config: LoraConfig, tensors: Tensors) -> None:
+        lora.save_adapter(folder, self._skeleton, self._name, config, tensors)
 
 
 def save_tensors(folder: Path, stem: str, tensors: Tensors) -> None:

@@ -1,6 +1,7 @@
 """The one way out for weights, and second module trees on the same model."""
 
 import copy
+import re
 from collections.abc import Collection, Iterable, Iterator
 from typing import Protocol
 
@@ -21,12 +22,26 @@ class Weights(Protocol):
     def items(self) -> Tensors: ...
 
 
+def plain_name(name: str) -> str:
+    """Without what peft adds to a layer that it wraps, as in its own files."""
+    return re.sub(r"(?<=\.lora_[AB])\.default|\.base_layer", "", name)
+
+
+def is_adapter(name: str) -> bool:
+    return ".lora_A." in name or ".lora_B." in name
+
+
 def export_weights(model: nn.Module) -> dict[str, Tensor]:
     """Every saved tensor under the plain model's name, tied ones once. For syncing and for saving."""
     first_names: dict[int, tuple[str, Tensor]] = {}
     for name, tensor in model.state_dict(keep_vars=True).items():
-        first_names.setdefault(id(tensor), (name, tensor.detach()))
+        first_names.setdefault(id(tensor), (plain_name(name), tensor.detach()))
     return dict(first_names.values())
+
+
+def whole(tensor: Tensor) -> Tensor:
+    """Gathers a sharded tensor, for which every worker must call it."""
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
 def as_on_disk(skeleton: PreTrainedModel, tensors: Tensors) -> Iterator[tuple[str, Tensor]]:

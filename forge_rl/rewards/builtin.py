@@ -1,4 +1,4 @@
-"""The built-in rewards. They run in workers, like users' functions, and score 1 or 0."""
+"""The built-in rewards. They run in workers, like users' functions."""
 
 import re
 
@@ -23,3 +23,9 @@ def exact(sample: Sample) -> bool:
 
 def regex(sample: Sample, pattern: str) -> bool:
     return re.search(pattern, sample.completion) is not None
+
+
+def environment(sample: Sample) -> float:
+    if sample.environment_reward is None:
+        raise ValueError("The environment failed in this episode.")
+    return sample.environment_reward

@@ -10,9 +10,10 @@ import threading
 from collections.abc import Callable
 from fractions import Fraction
 
+from forge_rl.plugins.process import CallError, Worker, off_the_clock
 from forge_rl.records import Sample
+from forge_rl.rewards import calling
 from forge_rl.rewards.answers import LONGEST, final_answers, gold_answer, plain_number
-from forge_rl.rewards.process import CallError, Worker, off_the_clock
 
 logger = logging.getLogger(__name__)
 
@@ -30,7 +31,7 @@ def math_equal(completion: str, answer: str) -> bool:
     verdict = plain_verdict(*read(completion, answer))
     if verdict is not None:
         return verdict
-    fresh = (threading.Lock(), Worker("forge_rl.rewards.builtin:math", {}))
+    fresh = (threading.Lock(), Worker("math", calling.own, "forge_rl.rewards.builtin:math", {}))
     lock, worker = _workers.setdefault(os.getpid(), fresh)
     with lock:
         try:

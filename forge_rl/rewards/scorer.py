@@ -3,30 +3,33 @@
 import logging
 import math
 import queue
-from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from itertools import islice
 from statistics import fmean
-from typing import Self
+from typing import Any, Self
 
 from forge_rl.config.schema import RewardConfig
 from forge_rl.errors import RunError, SetupError
+from forge_rl.plugins.process import CallError, LoadError, Worker
 from forge_rl.records import Group, Metrics, Sample, Score
+from forge_rl.rewards import calling
 from forge_rl.rewards.builtin import NEED_ANSWER
-from forge_rl.rewards.process import CallError, LoadError, Worker
 
 logger = logging.getLogger(__name__)
 
 Outcome = float | CallError | None
+ScoringModel = Callable[[Sequence[Sample]], list[float]]
 
 
 class Scorer:
-    """Runs each reward in its own worker processes. Building one loads and checks every function."""
+    """Runs each function in its own worker processes. Building one loads and checks every function."""
 
-    def __init__(self, configs: Sequence[RewardConfig]) -> None:
+    def __init__(self, configs: Sequence[RewardConfig], steps: int = 0) -> None:
         self.needs_answer = any(config.builtin in NEED_ANSWER for config in configs)
-        self._rewards = [_Reward(config) for config in configs]
+        self.models: Mapping[str, ScoringModel] = {}  # by label. They are built later, beside the policy
+        self._rewards, self._steps = [_Reward(config) for config in configs], steps
         try:
             for index, reward in enumerate(self._rewards):
                 reward.start(key=f"rewards.{index}.{'args' if reward.config.builtin else 'function'}")
@@ -36,10 +39,14 @@ class Scorer:
 
     def score(self, groups: Sequence[Group]) -> list[Group]:
         """Returns the groups with their scores. If it is interrupted, the scorer closes."""
-        samples = [sample for group in groups for sample in group.samples()]
+        items = [
+            (sample, calling.Extras(c.token_ids, g.prompt.conversational, len(g.prompt.messages), c.version, self._steps))
+            for g in groups
+            for sample, c in zip(g.samples(), g.completions, strict=True)
+        ]
         try:
-            calls = [[reward.submit(sample) for sample in samples] for reward in self._rewards]
-            outcomes = [[call.result() for call in reward_calls] for reward_calls in calls]
+            waits = [reward.submit(items, self.models) for reward in self._rewards]
+            outcomes = [wait() for wait in waits]
         except BaseException:
             self.close()
             raise
@@ -92,7 +99,9 @@ class _Reward:
     def __init__(self, config: RewardConfig) -> None:
         self.config = config
         function = config.function or f"forge_rl.rewards.builtin:{config.builtin}"
-        self._workers = [Worker(function, config.args) for _ in range(config.concurrency)]
+        prepare: Any = {"forge_rl": calling.own, "trl": calling.trl, "verl": calling.verl}[config.style]
+        count = 0 if config.model else config.concurrency
+        self._workers = [Worker(function, prepare, function, config.args) for _ in range(count)]
         self._idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
         for worker in self._workers:
             self._idle.put(worker)
@@ -102,13 +111,32 @@ class _Reward:
     def start(self, key: str) -> None:
         try:
             # One goes first, so that a broken file fails once and a download happens once.
-            self._workers[0].start()
-            list(self._threads.map(Worker.start, self._workers[1:]))
+            for workers in (self._workers[:1], self._workers[1:]):
+                list(self._threads.map(Worker.start, workers))
         except LoadError as error:
             raise SetupError(str(error), key=key) from None
 
-    def submit(self, sample: Sample) -> Future[Outcome]:
-        return self._threads.submit(self._call, sample)
+    def submit(self, items: calling.Items, models: Mapping[str, ScoringModel]) -> Callable[[], list[Outcome]]:
+        """Starts the calls, and returns what waits for them."""
+        samples, no_number = [sample for sample, _ in items], CallError("gave no finite number")
+        if self.config.model:
+            return lambda: [s if math.isfinite(s) else no_number for s in models[self.config.label](samples)]
+        if self.config.style == "trl":
+            whole = self._threads.submit(self._call, items)
+            return lambda: self._or_one_by_one(whole.result(), items)
+        calls = [self._threads.submit(self._call, sample) for sample in samples]
+        return lambda: [call.result() for call in calls]
+
+    def _or_one_by_one(self, result: Any, items: calling.Items) -> list[Outcome]:
+        """TRL's functions take the whole batch, and one completion must not cost all the others."""
+        if not isinstance(result, CallError):
+            return list(result)
+        if "batch" not in self._shown:
+            self._shown.add("batch")
+            note = "A batch of reward `%s` failed, so such a batch is scored one completion at a time. It %s"
+            logger.warning(note, self.config.label, result.summary)
+        singles = self._threads.map(self._call, [[item] for item in items])
+        return [each if isinstance(each, CallError) else each[0] for each in singles]
 
     def report(self, outcomes: Sequence[Outcome]) -> None:
         """Stops the run if every call failed, and otherwise shows the first failure of each kind."""
@@ -137,10 +165,10 @@ class _Reward:
         for worker in self._workers:
             worker.stop()
 
-    def _call(self, sample: Sample) -> Outcome:
+    def _call(self, message: object) -> Any:
         worker = self._idle.get()
         try:
-            return worker.call(sample, self.config.timeout)
+            return worker.call(message, self.config.timeout)
         except CallError as error:
             return error
         except LoadError as error:

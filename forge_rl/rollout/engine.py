@@ -30,6 +30,7 @@ class Sampling:
 class Request:
     prompt: tuple[int, ...]
     seeds: tuple[int, ...]  # one for each completion
+    limit: int  # on the tokens of each
 
 
 @dataclass
@@ -38,12 +39,12 @@ class Output:
     logprobs: list[float] = field(default_factory=list)
     stopped: bool = False  # by an end token or a stop text, not by the limit
 
-    def add(self, token: int, logprob: float, sampling: Sampling) -> bool:
+    def add(self, token: int, logprob: float, sampling: Sampling, limit: int) -> bool:
         """Append a token, and say whether the completion is finished."""
         self.token_ids.append(token)
         self.logprobs.append(logprob)
         self.stopped = sampling.ends(self.token_ids)
-        return self.stopped or len(self.token_ids) == sampling.max_new_tokens
+        return self.stopped or len(self.token_ids) == limit
 
 
 class Engine(Protocol):

@@ -34,22 +34,22 @@ class GenerateEngine(Embedded):
         role.modules(layers, "feed-forward layers")
         self._sample = role.function(sample, "sampler")
         with role.warm_up():
-            self._generate_batch([((0,), 0)], temperature=1.0, min_tokens=2)
+            self._generate_batch([((0,), 0, 1)], temperature=1.0, min_tokens=2)
 
     def generate(self, requests: Sequence[Request], temperature: float) -> list[Output]:
-        sequences = [(request.prompt, seed) for request in requests for seed in request.seeds]
+        sequences = [(request.prompt, seed, request.limit) for request in requests for seed in request.seeds]
         starts = range(0, len(sequences), self._slots)
         return [o for i in starts for o in self._generate_batch(sequences[i : i + self._slots], temperature)]
 
     def _generate_batch(
-        self, sequences: list[tuple[tuple[int, ...], int]], temperature: float, min_tokens: int = 1
+        self, sequences: list[tuple[tuple[int, ...], int, int]], temperature: float, min_tokens: int = 1
     ) -> list[Output]:
         device, outputs = self._model.device, [Output() for _ in sequences]
         running = dict(enumerate(outputs))
         sequences = sequences + sequences[:1] * (self._slots - len(sequences))
-        randoms = [random.Random(seed) for _, seed in sequences]
-        longest = max(len(prompt) for prompt, _ in sequences)
-        padded = torch.tensor([[-1] * (longest - len(p)) + list(p) for p, _ in sequences], device=device)
+        randoms = [random.Random(seed) for _, seed, _ in sequences]
+        longest = max(len(prompt) for prompt, *_ in sequences)
+        padded = torch.tensor([[-1] * (longest - len(p)) + list(p) for p, *_ in sequences], device=device)
         temperature_ = torch.tensor(float(temperature), device=device)
         prefill = ExitStack()
 
@@ -58,7 +58,7 @@ class GenerateEngine(Embedded):
             uniforms = torch.tensor([r.random() for r in randoms], device=device)
             tokens, logprobs = self._sample(logits, uniforms, temperature_, self._sampling.top_p)
             for slot, (token, logprob) in enumerate(zip(tokens.tolist(), logprobs.tolist(), strict=True)):
-                if slot in running and running[slot].add(token, logprob, self._sampling):
+                if slot in running and running[slot].add(token, logprob, self._sampling, sequences[slot][2]):
                     del running[slot]
             return torch.zeros_like(logits).scatter_(1, tokens[:, None], 1.0)  # `generate` takes the largest
 
@@ -72,7 +72,7 @@ class GenerateEngine(Embedded):
             self._model.generate(  # type: ignore[operator]
                 input_ids=padded.clamp(min=0),
                 attention_mask=(padded >= 0).long(),
-                max_new_tokens=max(min_tokens, self._sampling.max_new_tokens),
+                max_new_tokens=max(min_tokens, *(limit for *_, limit in sequences)),
                 do_sample=False,
                 use_cache=True,
                 logits_processor=[choose],

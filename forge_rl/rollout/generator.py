@@ -18,21 +18,21 @@ class Generator:
 
     def submit(self, batch: str, prompts: Sequence[Prompt], samples: int, temperature: float) -> None:
         """Sample with the current weights. The name `batch` seeds the samples, and collects them."""
-        found = self.complete(batch, dict(enumerate(p.token_ids for p in prompts)), samples, temperature)
+        found = self.complete(batch, dict(enumerate(prompts)), samples, temperature)
         self._batches[batch] = [Group(prompt, found[i]) for i, prompt in enumerate(prompts)]
 
     def collect(self, batch: str) -> list[Group]:
         return self._batches.pop(batch)
 
     def complete(
-        self, batch: str, prompts: Mapping[int, tuple[int, ...]], samples: int, temperature: float
+        self, batch: str, prompts: Mapping[int, Prompt], samples: int, temperature: float
     ) -> dict[int, tuple[Completion, ...]]:
         """Any part of a batch, by place in it. How a batch is divided does not change its seeds."""
         version = self._version
         if version is None:
             raise RunError("The generator was asked for samples while it held no known weights.")
         requests = [
-            Request(prompt, tuple(_hash(self._seed, batch, i, n) for n in range(samples)))
+            Request(prompt.token_ids, tuple(_hash(self._seed, batch, i, n) for n in range(samples)), self._sampling.max_new_tokens - prompt.spent)
             for i, prompt in prompts.items()
         ]
         completions = (self._completion(o, version) for o in self._engine.generate(requests, temperature))

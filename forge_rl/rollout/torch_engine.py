@@ -13,6 +13,7 @@ from forge_rl.compilation import Role
 from forge_rl.models.architecture import blocks_of
 from forge_rl.models.hardware import upload
 from forge_rl.models.logits import Projection
+from forge_rl.models.lora import adapted_layers
 from forge_rl.models.memory import MemoryPlan
 from forge_rl.models.weights import Weights, export_weights, sharing_weights
 from forge_rl.rollout.engine import Output, Request, Sampling
@@ -29,9 +30,11 @@ class Embedded:
     """An engine on a transformers model. Given the trainer's own parameters, it has nothing to copy."""
 
     def __init__(self, model: PreTrainedModel) -> None:
-        self._model = model
+        self._model, self._adapted = model, bool(adapted_layers(model))
 
     def load_weights(self, weights: Weights) -> None:
+        if self._adapted:
+            return  # it runs the trainer's own adapters. Merged weights would overwrite their base
         own = export_weights(self._model)
         for name, tensor in weights.items():
             if own[name].data_ptr() != tensor.data_ptr():
@@ -49,6 +52,7 @@ class _Sequence:
     output: Output
     random: random.Random
     prompt: tuple[int, ...]
+    limit: int
     token: int  # the next input, at `position`
     position: int
 
@@ -96,13 +100,13 @@ class TorchEngine(Embedded):
         outputs: list[Output] = []
         waiting = self._prefilled(requests, outputs)
         running: dict[int, _Sequence] = {}
-        held = [_Sequence(Output(), random.Random(), (), 0, 0)] * self._slots  # each slot's latest
+        held = [_Sequence(Output(), random.Random(), (), 0, 0, 0)] * self._slots  # each slot's latest
         while self._admit(waiting, running):
             held = [running.get(slot, sequence) for slot, sequence in enumerate(held)]
             tokens, logprobs = (tensor.T.tolist() for tensor in self._burst(running, held))
             for slot, sequence in list(running.items()):
                 pairs = zip(tokens[slot], logprobs[slot], strict=True)
-                if any(sequence.output.add(token, logprob, self._sampling) for token, logprob in pairs):
+                if any(sequence.output.add(*pair, self._sampling, sequence.limit) for pair in pairs):
                     del running[slot]
                 else:
                     sequence.token = tokens[slot][-1]
@@ -120,8 +124,8 @@ class TorchEngine(Embedded):
                 for seed in request.seeds:
                     outputs.append(Output())
                     # Decoding starts from the prompt's last token, so every token is sampled in one place.
-                    prompt = request.prompt
-                    yield _Sequence(outputs[-1], random.Random(seed), prompt, prompt[-1], len(prompt) - 1), kv
+                    prompt, draws = request.prompt, random.Random(seed)
+                    yield _Sequence(outputs[-1], draws, prompt, request.limit, prompt[-1], len(prompt) - 1), kv
 
     def _admit(self, waiting: Iterator[tuple[_Sequence, PromptKV]], running: dict[int, _Sequence]) -> bool:
         """Fill the free slots, and say whether anything is left to decode."""
@@ -136,7 +140,7 @@ class TorchEngine(Embedded):
 
     def _burst(self, running: dict[int, _Sequence], held: list[_Sequence]) -> tuple[Tensor, Tensor]:
         """Tokens and log-probs [steps, slots]. A free slot repeats its last step, which spares its prompt."""
-        left = self._sampling.max_new_tokens - min(len(s.output.token_ids) for s in running.values())
+        left = max(s.limit - len(s.output.token_ids) for s in running.values())
         steps, device = min(left, BURST[self._inputs.device.type]), self._inputs.device
         uniforms = [[0.0] * steps] * self._slots
         for slot, sequence in running.items():

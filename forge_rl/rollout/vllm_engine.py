@@ -88,7 +88,7 @@ class VllmEngine:
             SamplingParams(
                 temperature=temperature,
                 top_p=sampling.top_p,
-                max_tokens=sampling.max_new_tokens,
+                max_tokens=request.limit,
                 seed=seed,
                 stop_token_ids=sorted(sampling.end_token_ids),
                 stop=list(sampling.stop),

@@ -27,9 +27,10 @@ class Checkpoints:
         wandb_id: str,
         save_policy: Callable[[Path], None],
         save_state: Callable[[Path], None],
+        save_adapter: Callable[[Path], None] | None = None,
     ) -> None:
         self._config, self._folder, self._wandb_id = config, run_folder, wandb_id
-        self._save_policy, self._save_state = save_policy, save_state
+        self._save_policy, self._save_state, self._save_adapter = save_policy, save_state, save_adapter
         self._saved_at = time.monotonic()
 
     def after_step(self, progress: Progress, last: bool) -> None:
@@ -40,6 +41,8 @@ class Checkpoints:
             self.save(progress)
         if config.export_every is not None and step % config.export_every == 0:
             publish(self._folder / "exports" / f"step_{step}", self._save_policy)
+        if last and self._save_adapter:
+            publish(self._folder / "adapter", self._save_adapter)
         if last:
             publish(self._folder / "model", self._save_policy)
             log.info(f"saved the model to {self._folder / 'model'}")

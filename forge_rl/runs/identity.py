@@ -19,6 +19,7 @@ FILE = "run.json"
 MAY_CHANGE = (
     *("steps", "compile", "cluster", "checkpoint", "logging", "profile", "output_dir"),
     *(f"eval.{name}" for name in ("every", "limit", "sets", "samples", "temperature")),
+    "episodes.concurrency",
     *("trainer.row_tokens", "trainer.activation_checkpointing", "rollout.max_logprob_gap"),
     *(f"rollout.vllm.{name}" for name in ("gpu_memory_utilization", "kv_cache_memory_bytes")),
     *(f"rollout.vllm.{name}" for name in ("max_num_seqs", "max_num_batched_tokens")),
@@ -63,7 +64,7 @@ def earlier_run(config: Config) -> Identity | None:
 
 def refusal(folder: Path, cause: str) -> SetupError:
     remedy = "To start again, set output_dir to a new folder."
-    if saved := [path for path in (folder / "model", *newest_first(folder)) if path.is_dir()]:
+    if saved := [path for path in (folder / "model", *newest_first(folder)) if (path / "config.json").is_file()]:
         newest = max(saved, key=lambda path: path.stat().st_mtime)
         override = shlex.quote(f"model={newest}")
         remedy = f"To start a new run from its weights, pass {override} and a new output_dir."

@@ -69,10 +69,12 @@ def rollout_rows(step: int, index: int, group: Group) -> list[dict[str, Any]]:
             "rewards": score.terms,
             "failed": sorted(score.failed),
             "advantage": advantage,
-            "tokens": len(completion.token_ids),
+            "tokens": completion.sampled,
             "truncated": completion.truncated,
             "version": completion.version,
+            "source": group.prompt.source,
         }
+        | ({"messages": list(completion.turns)} if completion.turns else {})
         for completion, score, advantage in zip(group.completions, scores, advantages, strict=True)
     ]
     return [_strict(row) for row in rows]
@@ -89,6 +91,8 @@ def _strict(value: Any) -> Any:
     """Strict readers, such as Arrow's, refuse a whole file for one NaN or one lone surrogate."""
     if isinstance(value, Mapping):
         return {key: _strict(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_strict(item) for item in value]
     if isinstance(value, str):
         return _SURROGATE.sub("\ufffd", value)
     if isinstance(value, float) and not math.isfinite(value):

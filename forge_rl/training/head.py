@@ -13,14 +13,15 @@ from forge_rl.training.optimizer import gradient_sum
 
 
 class LogprobHead:
-    def __init__(self, chunk: int, temperature: float, role: Role, trainable: bool) -> None:
+    def __init__(self, chunk: int, temperature: float, role: Role, trainable: bool, entropy_gradient: bool = False) -> None:
+        self.entropy_gradient = entropy_gradient
         self.chunk = chunk
         self.temperature = temperature
         self.forward = role.function(_chunk_forward, "log-prob head")
         self.backward = role.function(_chunk_backward, "its gradient") if trainable else _chunk_backward
 
     def __call__(self, hidden: Tensor, targets: Tensor, projection: Projection) -> tuple[Tensor, Tensor]:
-        """[N, E], [N] -> log-probs [N] at the sampling temperature, and entropies [N] without gradient."""
+        """[N, E], [N] -> log-probs [N] at the sampling temperature, and entropies [N]."""
         logprobs, entropy = _Chunked.apply(self, hidden, targets, *projection)  # type: ignore[no-untyped-call]
         return logprobs, entropy
 
@@ -48,21 +49,25 @@ class _Chunked(torch.autograd.Function):
         results = [head.forward(h, t, projection, head.temperature) for h, t in head.chunks(hidden, targets)]
         logprobs, entropy, normaliser = (torch.cat(r)[: len(targets)] for r in zip(*results, strict=True))
         ctx.head, ctx.shape, ctx.parameter = head, shape, weight
-        ctx.save_for_backward(hidden, targets, normaliser, weight, bias)
-        ctx.mark_non_differentiable(entropy)
-        return logprobs.clone(), entropy  # FSDP warns of a view
+        ctx.save_for_backward(hidden, targets, normaliser, entropy, weight, bias)
+        logprobs, entropy = logprobs.clone(), entropy.clone()  # FSDP warns of a view
+        if not head.entropy_gradient:
+            ctx.mark_non_differentiable(entropy)
+        return logprobs, entropy
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, targets, normaliser, weight, bias = ctx.saved_tensors
+        hidden, targets, normaliser, entropy, weight, bias = ctx.saved_tensors
         head, projection = ctx.head, Projection(weight, bias, *ctx.shape)
         # Straight into the optimiser's sum where there is one, which saves three tensors of this size.
-        total = gradient_sum(ctx.parameter)
-        grad_weight = torch.zeros_like(weight, dtype=torch.float32) if total is None else total
-        grad_bias = None if bias is None else torch.zeros_like(bias, dtype=torch.float32)
+        grad_weight = total = gradient_sum(ctx.parameter)
+        if total is None and ctx.needs_input_grad[3]:
+            grad_weight = torch.zeros_like(weight, dtype=torch.float32)
+        grad_bias = torch.zeros_like(bias, dtype=torch.float32) if ctx.needs_input_grad[4] else None
+        of_entropy = (entropy, grads[1]) if head.entropy_gradient else ()
         grad_hidden = [
-            head.backward(*chunk, grad_weight, grad_bias, projection, head.temperature)
-            for chunk in head.chunks(hidden, targets, normaliser, grads[0])
+            head.backward(grad_weight, grad_bias, projection, head.temperature, *chunk)
+            for chunk in head.chunks(hidden, targets, normaliser, grads[0], *of_entropy)
         ]
         unsummed = grad_weight if total is None else None
         return None, torch.cat(grad_hidden)[: len(targets)], None, unsummed, grad_bias, None, None
@@ -78,25 +83,31 @@ def _chunk_forward(
 
 
 def _chunk_backward(
+    grad_weight: Tensor | None,
+    grad_bias: Tensor | None,
+    projection: Projection,
+    temperature: float,
     hidden: Tensor,
     targets: Tensor,
     normaliser: Tensor,
     grad: Tensor,
-    grad_weight: Tensor,
-    grad_bias: Tensor | None,
-    projection: Projection,
-    temperature: float,
+    entropy: Tensor | None = None,
+    grad_entropy: Tensor | None = None,
 ) -> Tensor:
-    """d logprob / d logits = (onehot(target) - softmax) / temperature, then back through cap and scale."""
+    """By the logits, d logprob = onehot(target) - p and d entropy = -p (log p + entropy)."""
     logits, weight = projection.logits(hidden), projection.weight
     # The clamp is for padding, whose normaliser is 0.
-    probabilities = (logits / temperature - normaliser[:, None]).clamp(max=0).exp()
+    logprobs = (logits / temperature - normaliser[:, None]).clamp(max=0)
     chosen = torch.arange(len(weight), device=targets.device) == targets[:, None]
-    grad_logits = (chosen.float() - probabilities) * (grad * projection.scale / temperature)[:, None]
+    factor = projection.scale / temperature
+    grad_logits = (chosen.float() - logprobs.exp()) * (grad * factor)[:, None]
+    if entropy is not None and grad_entropy is not None:
+        grad_logits -= logprobs.exp() * (logprobs + entropy[:, None]) * (grad_entropy * factor)[:, None]
     if projection.softcap is not None:
         grad_logits = grad_logits * (1 - (logits / projection.softcap) ** 2)
     if grad_bias is not None:
         grad_bias += grad_logits.sum(0)
     grad_logits = grad_logits.to(weight.dtype)
-    grad_weight += grad_logits.T @ hidden.to(weight.dtype)
+    if grad_weight is not None:
+        grad_weight += grad_logits.T @ hidden.to(weight.dtype)
     return grad_logits @ weight

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
 
@@ -36,8 +35,3 @@ class Layout:
     def sum(self, tensor: Tensor) -> Tensor:
         """Over the ranks."""
         return tensor
-
-
-def whole(tensor: Tensor) -> Tensor:
-    """Gathers a sharded tensor, for which every worker must call it."""
-    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor

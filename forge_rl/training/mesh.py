@@ -106,5 +106,16 @@ class MeshLayout(Layout):
         plan = tensor_parallel_plan(model.config, self.ways)
         modules = model.get_decoder().named_modules()
         return {
-            m: style for name, m in modules for pattern, style in plan.items() if fnmatchcase(name, pattern)
+            part: style
+            for name, module in modules
+            for pattern, style in plan.items()
+            if fnmatchcase(name, pattern)
+            for part in _split_parts(module, style)
         }
+
+
+def _split_parts(layer: Any, style: str) -> list[nn.Module]:
+    """Of an adapter, the matrix on the side that is split. The other one is whole on every worker."""
+    if not hasattr(layer, "lora_A"):
+        return [layer]
+    return [layer.base_layer, (layer.lora_B if style == "colwise" else layer.lora_A)["default"]]

@@ -8,8 +8,7 @@ from torch import Tensor, nn
 
 from forge_rl.config import TrainerConfig
 from forge_rl.errors import RunError
-from forge_rl.models.weights import placed_like
-from forge_rl.training.layout import whole
+from forge_rl.models.weights import placed_like, plain_name, whole
 
 
 def learning_rate(config: TrainerConfig, step: int, steps: int) -> float:
@@ -22,14 +21,14 @@ def learning_rate(config: TrainerConfig, step: int, steps: int) -> float:
 
 
 class Optimizer:
-    """Takes an fp32 model and casts its parameters to `dtype`, keeping the originals as master weights.
+    """Casts a model's trainable fp32 parameters to `dtype`, keeping the originals as master weights.
 
     An update of 1e-6 is far below bf16's resolution near 1, so it has to land in fp32.
     """
 
     def __init__(self, model: nn.Module, config: TrainerConfig, dtype: torch.dtype) -> None:
         self._max_grad_norm = config.max_grad_norm or math.inf
-        self._compute = dict(model.named_parameters())
+        self._compute = {plain_name(name): p for name, p in model.named_parameters() if p.requires_grad}
         self.master = dict(self._compute)
         if dtype != torch.float32:
             for name, parameter in self._compute.items():

@@ -43,6 +43,7 @@ def wrap(
     role: Role,
     layout: Layout,
     fp8: bool = False,
+    entropy_gradient: bool = False,
 ) -> RowModel:
     """The one order: FP8, tensor parallelism, activation checkpointing, FSDP, and compilation last.
 
@@ -53,7 +54,7 @@ def wrap(
     blocks, attention = list(blocks_of(model)), None
     if architecture.shares_rows:
         attention = RowAttention(architecture.windows, role, flex=layout.device.type == "cuda")
-    root = RowModel(model, attention, LogprobHead(plan.head_chunk, temperature, role, trainable))
+    root = RowModel(model, attention, LogprobHead(plan.head_chunk, temperature, role, trainable, entropy_gradient))
     if fp8:
         convert_to_fp8(blocks, layout)
     layout.split(model)

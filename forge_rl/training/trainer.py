@@ -1,37 +1,30 @@
 """One training step: pack the groups into rows, and make the updates."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from statistics import fmean
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from forge_rl.algorithms.grpo import grpo_loss, kl_estimate
+from forge_rl.algorithms.loss import Tokens, kl_estimate, own_policy_loss, token_losses, token_shares
 from forge_rl.compilation import Compiler
-from forge_rl.config import AlgorithmConfig, TrainerConfig
+from forge_rl.config import AlgorithmConfig, RolloutConfig, TrainerConfig
+from forge_rl.models import lora
 from forge_rl.models.architecture import Architecture
 from forge_rl.models.hardware import upload
 from forge_rl.models.memory import MemoryPlan
-from forge_rl.models.weights import Tensors, export_weights, frozen_copy, placed_like
+from forge_rl.models.weights import Tensors, Weights, export_weights, frozen_copy, placed_like, whole
 from forge_rl.records import Completion, Group, Metrics
 from forge_rl.training.fp8 import FP8_MULTIPLE
-from forge_rl.training.layout import Layout, whole
+from forge_rl.training.layout import Layout
 from forge_rl.training.optimizer import Optimizer, learning_rate
 from forge_rl.training.packing import Row, Tree, pack
-from forge_rl.training.row_model import RowModel, wrap
+from forge_rl.training.row_batch import RowBatch, Targets
+from forge_rl.training.row_model import wrap
 
-
-@dataclass
-class RowBatch:
-    """A row, with what stays fixed about its N targets during a step."""
-
-    row: Row
-    advantages: Tensor
-    shares: Tensor  # of the update's loss: 1 / (tokens in the completion x completions in the update)
-    reference_logprobs: Tensor | None = None
-    old_logprobs: Tensor | None = None
+Model = Callable[[Row], tuple[Tensor, Tensor]]
 
 
 class Trainer:
@@ -41,46 +34,56 @@ class Trainer:
         architecture: Architecture,
         config: TrainerConfig,
         algorithm: AlgorithmConfig,
+        rollout: RolloutConfig,
         *,
         plan: MemoryPlan,
         layout: Layout,
-        temperature: float,
         steps: int,
+        seed: int,
         compiler: Compiler,
     ) -> None:
+        """With `config.lora`, the model comes with its adapters."""
         self._config, self._algorithm, self._steps = config, algorithm, steps
-        self._model, self._layout = model, layout
-        self._share_rows = architecture.shares_rows
+        self._model, self._layout, self._adapted = model, layout, lora.adapted_layers(model)
+        self._share_rows, self._max_new_tokens = architecture.shares_rows, rollout.max_new_tokens
+        self._own_loss = own_policy_loss(algorithm)
         # The reference is in FP8 too, or the KL term would measure the rounding.
         fp8 = config.precision == "fp8"
         one_sequence = plan.sequence_tokens + fp8 * (-plan.sequence_tokens % FP8_MULTIPLE)
         self._row_tokens = plan.row_tokens if self._share_rows else one_sequence
         self._several_updates = config.minibatches * config.epochs > 1
-        frozen = frozen_copy(model, layout.dtype) if algorithm.kl_coef > 0 else None
+        self._kl_in_loss = algorithm.kl_coef > 0 and not algorithm.kl_in_reward
+        frozen = frozen_copy(model, layout.dtype) if algorithm.kl_coef > 0 and not self._adapted else None
         (row,) = pack([Tree((0,), {0: Completion((0,), (0.0,), (True,), "", False, 0)})], self._row_tokens)
         assert row is not None
-        self._blank = row = row.to(layout.device)
+        self._blank, row = row, row.to(layout.device)
 
-        role = compiler.role("trainer")
-        self.policy = wrap(model, architecture, plan, temperature, role, layout, fp8)
+        role, entropy = compiler.role("trainer"), bool(algorithm.entropy_coef or self._own_loss)
+        self.policy = wrap(model, architecture, plan, rollout.temperature, role, layout, fp8, entropy)
         layout.load(model)
+        lora.initialise(model, seed)
         self.optimizer = Optimizer(model, config, layout.parameter_dtype)
         with role.warm_up():
             self.policy(row)[0].sum().backward()
             self.optimizer.zero_grad()
-            if self._several_updates:
+            if self._several_updates or algorithm.kl_in_reward:
                 _logprobs(self.policy, row)
 
-        self.reference = None
+        self.reference: Model | None = None
         if frozen is not None:
             role = compiler.role("reference")
-            self.reference = wrap(frozen, architecture, plan, temperature, role, layout, fp8)
+            self.reference = wrap(frozen, architecture, plan, rollout.temperature, role, layout, fp8)
             layout.load(frozen)
             with role.warm_up():
+                _logprobs(self.reference, row)
+        elif algorithm.kl_coef > 0:
+            self.reference = self._without_adapters
+            with compiler.role("reference").warm_up_on(role):
                 _logprobs(self.reference, row)
 
     def step(self, groups: Sequence[Group], step: int) -> Metrics:
         lr, count = learning_rate(self._config, step, self._steps), self._config.minibatches
+        groups = [group for group in groups if group.kept]
         minibatches = [self.prepare(groups[i::count]) for i in range(count)]
         totals, norms = torch.zeros(5, device=self._layout.device), []
         for minibatch in filter(None, minibatches * self._config.epochs):
@@ -92,39 +95,47 @@ class Trainer:
         metrics = {"loss": loss / len(norms), "grad_norm": fmean(norms), "lr": lr}
         metrics |= {"entropy": entropy / tokens, "rollout/logprob_gap": gap / tokens}
         metrics |= self._padding([batch.row for minibatch in minibatches for batch in minibatch[:-1]])
-        return metrics if self.reference is None else metrics | {"kl": kl / tokens}
+        if log_ratios := [each for group in groups for tokens in group.log_ratios for each in tokens]:
+            return metrics | {"kl": kl_estimate(torch.tensor(log_ratios)).mean().item()}
+        return metrics | {"kl": kl / tokens} if self._kl_in_loss else metrics
+
+    def with_log_ratios(self, groups: Sequence[Group]) -> list[Group]:
+        """The groups as they are, unless the KL term is in the reward."""
+        if not self._algorithm.kl_in_reward or self.reference is None:
+            return list(groups)
+        targets, device = Targets(groups, lambda group, _: group.kept), self._layout.device
+        found = torch.zeros(sum(targets.lengths), device=device)
+        for packed in self._pack(targets.trees):
+            row = (packed or self._blank).to(device)
+            log_ratios = _logprobs(self.policy, row) - _logprobs(self.reference, row)
+            if packed is not None:
+                found[upload(targets.places(packed), device)] = log_ratios
+        pieces = iter(self._layout.sum(found).cpu().split(targets.lengths))
+        return [
+            replace(g, log_ratios=tuple(tuple(next(pieces).tolist()) for _ in g.completions)) if g.kept else g
+            for g in groups
+        ]
 
     def prepare(self, groups: Sequence[Group]) -> list[RowBatch]:
         """This rank's rows of one update. No row comes back when no token has anything to learn from."""
-        trees, advantages, lengths = [], list[float](), []
-        for group in groups:
-            branches = {}
-            for completion, advantage in zip(group.completions, group.advantages, strict=True):
-                if advantage is not None and any(completion.loss_mask):
-                    branches[len(advantages)] = completion
-                    advantages.append(advantage)
-                    lengths.append(sum(completion.loss_mask))
-            if branches:
-                trees.append(Tree(group.prompt.token_ids, branches))
-        if self.reference is None:
-            # Without a KL term these have no gradient. They stay in the divisor, and if all are alike one
-            # is still computed, so that the sampler is checked on every step.
-            trees = [tree for tree in trees if any(advantages[i] for i in tree.branches)] or trees[:1]
-        device = self._layout.device
-        advantage_of = upload(torch.tensor(advantages), device)
-        share_of = upload(1 / (len(lengths) * torch.tensor(lengths)), device)
-        batches = []
-        for packed in pack(trees, self._row_tokens, self._share_rows, self._layout.rank, self._layout.ranks):
-            row = self._blank if packed is None else packed.to(device)
-            batches.append(
-                RowBatch(
-                    row,
-                    advantage_of[row.samples],
-                    share_of[row.samples] * (packed is not None),
-                    reference_logprobs=None if self.reference is None else _logprobs(self.reference, row),
-                    old_logprobs=_logprobs(self.policy, row) if self._several_updates else None,
-                )
-            )
+        targets = Targets(groups, lambda group, i: group.advantages[i] is not None)
+        trees, advantages = targets.trees, targets.advantages()
+        if not trees:
+            return []
+        if not (self._kl_in_loss or self.policy.head.entropy_gradient):
+            # Then these have no gradient. They stay in the divisor, and if all are alike one is still
+            # computed, so that the sampler is checked on every step.
+            trees = [tree for tree in trees if any(advantages[i].any() for i in tree.branches)] or trees[:1]
+        shares = token_shares(self._algorithm, torch.tensor(targets.lengths), self._max_new_tokens)
+        flat, batches = torch.cat(advantages), []
+        for packed in self._pack(trees):
+            row = packed or self._blank
+            batch = RowBatch.of(row, flat[targets.places(row)], shares[row.samples] * (packed is not None), self._layout.device)
+            if self._kl_in_loss and self.reference is not None:
+                batch.reference_logprobs = _logprobs(self.reference, batch.row)
+            if self._several_updates:
+                batch.old_logprobs = _logprobs(self.policy, batch.row)
+            batches.append(batch)
         return batches
 
     def backward(self, minibatch: Sequence[RowBatch]) -> Tensor:
@@ -133,25 +144,25 @@ class Trainer:
         for batch in minibatch:
             self._layout.before_row(self.policy, last=batch is minibatch[-1])
             logprobs, entropy = self.policy(batch.row)
-            now = logprobs.detach()
+            now, reference = logprobs.detach(), batch.reference_logprobs
             # Until the first update, the policy is the old policy: no forward of its own is needed.
-            old_logprobs = now if batch.old_logprobs is None else batch.old_logprobs
-            token_losses = grpo_loss(
-                self._algorithm,
-                logprobs=logprobs,
-                old_logprobs=old_logprobs,
-                sampler_logprobs=batch.row.sampler_logprobs,
-                reference_logprobs=batch.reference_logprobs,
-                advantages=batch.advantages,
-            )
-            losses = token_losses * batch.shares
+            old, sampler = now if batch.old_logprobs is None else batch.old_logprobs, batch.row.sampler_logprobs
+            tokens = Tokens(logprobs, old, sampler, reference, batch.advantages, entropy, batch.completions)
+            losses = token_losses(self._algorithm, tokens, self._own_loss) * batch.shares
             losses.sum().backward()
-            gap = (old_logprobs - batch.row.sampler_logprobs).abs()
-            kl = kl_estimate(now, now if batch.reference_logprobs is None else batch.reference_logprobs)
-            by_token = torch.stack([losses.detach(), torch.ones_like(now), entropy, gap, kl])
+            kl = kl_estimate(now - (now if reference is None else reference))
+            by_token = torch.stack([losses, torch.ones_like(now), entropy, (old - sampler).abs(), kl]).detach()
             sums.append((by_token * (batch.shares > 0)).sum(1))
         self._layout.after_rows(self._model)
         return torch.stack(sums).sum(0)
+
+    def _pack(self, trees: Sequence[Tree]) -> list[Row | None]:
+        return pack(trees, self._row_tokens, self._share_rows, self._layout.rank, self._layout.ranks)
+
+    def _without_adapters(self, row: Row) -> tuple[Tensor, Tensor]:
+        with lora.adapters_off(self._adapted):
+            result: tuple[Tensor, Tensor] = self.policy(row)
+        return result
 
     def _padding(self, rows: Sequence[Row]) -> Metrics:
         if not rows:
@@ -159,12 +170,18 @@ class Trainer:
         used = self._layout.sum(torch.stack([row.sources.max() + 1 for row in rows]).sum()).item()
         return {"tokens/padding": 1 - used / (len(rows) * self._layout.ranks * self._row_tokens)}
 
-    def weights(self) -> dict[str, Tensor]:
-        """The policy's own tensors, for a generator. On a cluster they are shards."""
-        return export_weights(self._model)
+    def weights(self) -> Weights:
+        """For a generator: the policy's own tensors, which on a cluster are shards, or merged copies."""
+        own = export_weights(self._model)
+        return lora.Merged(own | self.optimizer.master, self._adapted) if self._adapted else own
+
+    def policy_weights(self) -> Tensors:
+        """Whole, and under the plain model's names."""
+        return self.weights().items() if self._adapted else self.master_weights()
 
     def master_weights(self) -> Tensors:
-        return _one_by_one(self.weights() | self.optimizer.master)
+        """All that training has changed: with LoRA, the adapters alone."""
+        return _one_by_one(({} if self._adapted else export_weights(self._model)) | self.optimizer.master)
 
     def optimizer_state(self) -> Tensors:
         return _one_by_one(self.optimizer.state())
@@ -172,7 +189,7 @@ class Trainer:
     @torch.no_grad()
     def restore(self, step: int, tensors: Tensors) -> None:
         """The reference is not among them: it stays the model that the run began with."""
-        weights, master = self.weights(), self.optimizer.master
+        weights, master = export_weights(self._model), self.optimizer.master
         for name, tensor in tensors:
             if name not in weights:
                 self.optimizer.restore(name, tensor)
@@ -187,6 +204,5 @@ def _one_by_one(tensors: Mapping[str, Tensor]) -> Tensors:
 
 
 @torch.no_grad()
-def _logprobs(model: RowModel, row: Row) -> Tensor:
-    logprobs: Tensor = model(row)[0]
-    return logprobs
+def _logprobs(model: Model, row: Row) -> Tensor:
+    return model(row)[0]

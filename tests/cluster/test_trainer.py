@@ -14,7 +14,7 @@ from forge_rl.cluster.workers import TrainerWorker
 from forge_rl.compilation import Compiler
 from forge_rl.models.hardware import Hardware
 from forge_rl.models.piecewise import allocate
-from forge_rl.training.layout import whole
+from forge_rl.models.weights import whole
 from tests import tiny
 
 pytestmark = pytest.mark.cluster

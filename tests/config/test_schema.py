@@ -52,6 +52,22 @@ COMPILATION = "rollout: {vllm: {compilation_config: {%s}}}"
         ("rewards: [{function: 'a:b', args: {strict: no}}]", "rewards.0.args.strict", "text or a boolean"),
         ("rewards: [{builtin: math, on_error: skp}]", "rewards.0.on_error", "Did you mean `skip`?"),
         ("rollout: {stop: [a, '']}", "rollout.stop.1", "must not be empty"),
+        ("rewards: [{builtin: math, style: trl}]", "rewards.0.style", "has none"),
+        ("rewards: [{model: a/b, timeout: 3}]", "rewards.0.timeout", "no effect"),
+        ("rewards: [{model: a/b, args: {lable: x}}]", "rewards.0.args.lable", "takes `label`"),
+        ("rewards: [{builtin: environment}]", "episodes", "needs `episodes.environment`"),
+        ("episodes: {max_turns: 3}", "episodes", "needs `tools` or an `environment`"),
+        ("episodes: {tools: [calc.py]}", "episodes.tools.0", "file.py:name"),
+        ("episodes: {tools: ['a:b'], args: {x: 1}}", "episodes.args", "there is none"),
+        ("algorithm: {name: drgrpo}", "algorithm.name", "Did you mean `dr_grpo`?"),
+        ("algorithm: {kl_coef: 0.1, kl_estimator: k1}", "algorithm.kl_estimator", "zero on average"),
+        ("algorithm: {loss_function: 'a:b', clip_high: 1}", "algorithm.clip_high", "no effect"),
+        ("trainer: {lora: {rank: 4}, precision: fp8}", "trainer.precision", "cannot be combined"),
+        ("trainer: {lora: {r: 4}}", "trainer.lora.r", "rank, alpha, targets"),
+        ("data: {path: a/b, mix: {c: {weight: 2}}}", "data.mix.c", "same rows"),
+        ("data: {path: a/b, mix: {c: {path: c/d, weight: 0}}}", "data.mix.c.weight", "greater than 0"),
+        ("data: {path: a/b, mix: {c: {path: c/d}}}\neval: {sets: {a: {path: c/d}}}", "eval.sets.a", "training rows"),
+        ("eval: {sets: {a: {split: test, weight: 2}}}", "eval.sets.a.weight", "for training data"),
         ("rollout: {stop: a}", "rollout.stop", "must be a list"),
         ("rollout: {top_k: 5}", "rollout.top_k", "biased"),
         ("rollout: {repetition_penalty: 1.1}", "rollout.repetition_penalty", "biased"),
@@ -75,7 +91,7 @@ COMPILATION = "rollout: {vllm: {compilation_config: {%s}}}"
 )
 def test_one_mistake_gives_one_line(recipe, refusal, text, key, words):
     [line] = refusal(recipe(text))
-    assert line.startswith(f"r.yaml:1: {key}: ")
+    assert re.match(rf"r.yaml:[12]: {re.escape(key)}: ", line)
     assert words in line
 
 

@@ -63,7 +63,7 @@ def test_each_gpu_config_fits_the_cards_that_it_names(path, engine):
     usable = 0.98 * named  # a card reports a little less than its name says
     found, config = plan(path, usable, engine), load_config(path)
     model, cluster = MODELS[config.model], config.cluster or ClusterConfig()
-    assert cards == (sum(bundle_sizes(cluster)) if config.cluster else 1)
+    assert cards == (sum(bundle_sizes(config)) if config.cluster else 1)
     assert bool(tensor_parallel_plan(model, cluster.trainer.tensor_parallel)) == ("32b" in path.stem)
     # Master weights, gradients and two moments in fp32, and the reference in bf16.
     least = 18 * ModelSize.of(model).parameters / cluster.trainer.workers

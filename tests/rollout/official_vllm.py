@@ -112,7 +112,7 @@ def drive(folder, compile):
     with mock.patch("vllm.LLM", construct):
         engine = VllmEngine(folder, sampling, {}, plan=plan, role=role, **where)
     engine.load_weights(dict(tiny.plain(folder).named_parameters()))
-    outputs = engine.generate([Request((1, 2), (7, 2**63 - 1))], 1.0)
+    outputs = engine.generate([Request((1, 2), (7, 2**63 - 1), 8)], 1.0)
     engine.sleep()
     engine.close()
     return seen | {

@@ -1,4 +1,4 @@
-"""A reward function in a process of its own, where a call can be killed. The other end is worker.py.
+"""Users' code in a process of its own, where a call can be killed. The other end is worker.py.
 
 The process is a new interpreter. A fork would copy CUDA and OpenMP state, and multiprocessing's spawn
 would run the user's script again.
@@ -10,21 +10,20 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
 from forge_rl.errors import RunError
-from forge_rl.records import Sample
 
-_LOAD_SECONDS = 600.0  # a reward file may download a model when it is imported
-_BOOT = "import sys; sys.path[:] = sys.argv[3:]; from forge_rl.rewards.worker import main; main()"
+_LOAD_SECONDS = 600.0  # a file may download a model when it is imported
+_BOOT = "import sys; sys.path[:] = sys.argv[3:]; from forge_rl.plugins.worker import main; main()"
 
 caller: Connection | None = None  # in a worker, the line to the process that started it
 
 
 class CallError(Exception):
-    """A call gave no score. `summary` ends the sentence "The function ...", alike for like failures."""
+    """A call gave no result. `summary` ends the sentence "The function ...", alike for like failures."""
 
     def __init__(self, summary: str, detail: str = "") -> None:
         super().__init__(f"{summary}:\n{detail}" if detail else summary)
@@ -49,11 +48,13 @@ def off_the_clock() -> Iterator[None]:
 
 
 class Worker:
-    """Makes one call at a time, and starts again after being killed. Only `cancel` is thread-safe."""
+    """Makes one call at a time, and starts again after being killed. Only `cancel` is thread-safe.
 
-    def __init__(self, function: str, args: Mapping[str, Any]) -> None:
-        self._function = function
-        self._args = dict(args)
+    In the new process, `prepare(*args)` imports the code called `name`, and returns what takes the calls.
+    """
+
+    def __init__(self, name: str, prepare: Callable[..., Callable[[Any], Any]], *args: Any) -> None:
+        self._function, self._preparation = name, (prepare, args)
         self._lock = threading.Lock()
         self._cancelled = False
         self._process: subprocess.Popen[bytes] | None = None
@@ -76,19 +77,18 @@ class Worker:
                 )
         try:
             with off_the_clock():
-                problem = self._request((self._function, self._args), _LOAD_SECONDS)
+                problem = self._request(self._preparation, _LOAD_SECONDS)
         except CallError as error:
             problem = f"Importing {self._function} {error}"
         if problem:
             self.stop()
             raise LoadError(problem)
 
-    def call(self, sample: Sample, timeout: float) -> float | None:
+    def call(self, message: object, timeout: float) -> Any:
         # An idle worker says nothing, so a readable line means that it has died since its last call.
         if self._process is None or self._line.poll():
             self.start()
-        score: float | None = self._request(sample, timeout)
-        return score
+        return self._request(message, timeout)
 
     def cancel(self) -> None:
         """Ends the call in progress, and refuses later ones."""

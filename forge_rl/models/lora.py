@@ -1,0 +1,131 @@
+"""LoRA, through peft: adapters in a model's blocks, and the plain model's weights with them merged in."""
+
+import hashlib
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from forge_rl.config import LoraConfig
+from forge_rl.errors import SetupError
+from forge_rl.models.architecture import blocks_of
+from forge_rl.models.weights import Tensors, export_weights, is_adapter, placed_like, whole
+
+STEM, PREFIX = "adapter_model", "base_model.model."  # of peft's file, and of the names in it
+
+
+def target_layers(model: PreTrainedModel, config: LoraConfig) -> dict[str, nn.Linear | Conv1D]:
+    """Of a model without adapters. The embedding and the head never get one."""
+    inside = set(blocks_of(model).modules())
+    layers = {n: m for n, m in model.named_modules() if m in inside and type(m) in (nn.Linear, Conv1D)}
+    for target in config.targets or ():
+        if not any(name.endswith(f".{target}") for name in layers):
+            known = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in layers))
+            raise SetupError(
+                f"The model's blocks have no linear layer {target!r}. Choose from: {known}.",
+                "trainer.lora.targets",
+            )
+    suffixes = tuple(f".{target}" for target in config.targets or ()) or ""
+    return {name: layer for name, layer in layers.items() if name.endswith(suffixes)}  # type: ignore[misc]
+
+
+def _peft_config(model: PreTrainedModel, config: LoraConfig, **settings: Any) -> Any:
+    import peft
+
+    layers = target_layers(model, config)
+    return peft.LoraConfig(
+        r=config.rank,
+        lora_alpha=config.alpha,
+        target_modules=list(layers),
+        fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in layers.values()),
+        **settings,
+    )
+
+
+def add_adapters(model: PreTrainedModel, config: LoraConfig, dtype: torch.dtype) -> None:
+    """To an fp32 model on the meta device. The base is frozen in `dtype`, and only adapters stay in fp32."""
+    import peft
+
+    peft.inject_adapter_in_model(_peft_config(model, config), model, low_cpu_mem_usage=True).eval()
+    for parameter in model.parameters():
+        if not parameter.requires_grad:
+            parameter.data = parameter.data.to(dtype)
+    # Or the first block, whose input needs no gradient, would have a graph of its own.
+    model.enable_input_require_grads()
+
+
+@torch.no_grad()
+def initialise(model: PreTrainedModel, seed: int) -> None:
+    """B is zero already. A is uniform, as peft has it, but the same under any layout."""
+    for name, own in export_weights(model).items():
+        if ".lora_A." in name:
+            values = torch.rand(own.shape, generator=_generator(torch.device("cpu"), seed, name))
+            own.copy_(placed_like(own, (2 * values - 1) / math.sqrt(own.shape[1])))
+
+
+def adapted_layers(model: nn.Module) -> dict[str, Any]:
+    return {name: module for name, module in model.named_modules() if hasattr(module, "lora_A")}
+
+
+@contextmanager
+def adapters_off(layers: Mapping[str, Any]) -> Iterator[None]:
+    """peft's own switch would also freeze the adapters, under FSDP's feet."""
+    try:
+        for layer in layers.values():
+            layer._disable_adapters = True
+        yield
+    finally:
+        for layer in layers.values():
+            layer._disable_adapters = False
+
+
+@dataclass(frozen=True)
+class Merged:
+    """W + scaling B A under the plain model's names: one tensor at a time, and never written into W."""
+
+    tensors: Mapping[str, Tensor]  # the base's and the adapters'
+    layers: Mapping[str, Any]
+
+    def keys(self) -> list[str]:
+        return [name for name in self.tensors if not is_adapter(name)]
+
+    def items(self) -> Iterator[tuple[str, Tensor]]:
+        for name in self.keys():
+            tensor, prefix = whole(self.tensors[name].detach()), name.removesuffix(".weight")
+            if layer := self.layers.get(prefix):
+                a, b = (whole(self.tensors[f"{prefix}.lora_{x}.weight"].detach()).float() for x in "AB")
+                change = layer.scaling["default"] * b @ a
+                tensor = _rounded(tensor.float() + (change.T if layer.fan_in_fan_out else change), tensor, name)
+            yield name, tensor
+
+
+def _rounded(tensor: Tensor, like: Tensor, name: str) -> Tensor:
+    """Up or down at random, so as to be right on average.
+
+    W lies on bf16's grid and most of B A is below half its spacing, so the nearest value would be W again.
+    """
+    if like.dtype != torch.bfloat16:
+        return tensor
+    bits = tensor.contiguous().view(torch.int32)
+    noise = torch.empty_like(bits).random_(2**16, generator=_generator(bits.device, name))
+    return (bits + noise).bitwise_and_(-(2**16)).view(torch.float32).to(like.dtype)
+
+
+def _generator(device: torch.device, *parts: object) -> torch.Generator:
+    seed = int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=4).digest())
+    return torch.Generator(device).manual_seed(seed)
+
+
+def save_adapter(folder: Path, base: PreTrainedModel, name: str, config: LoraConfig, tensors: Tensors) -> None:
+    """As peft's `PeftModel.from_pretrained` reads it. `base` is the skeleton of the model `name`."""
+    _peft_config(base, config, task_type="CAUSAL_LM", base_model_name_or_path=name).save_pretrained(folder)
+    saved = {PREFIX + key: tensor.cpu().contiguous() for key, tensor in tensors}
+    save_file(saved, folder / f"{STEM}.safetensors", {"format": "pt"})

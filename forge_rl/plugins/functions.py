@@ -1,0 +1,108 @@
+"""Importing a function that a recipe names."""
+
+import importlib
+import importlib.util
+import inspect
+import sys
+import traceback
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from forge_rl.errors import RunError, SetupError
+
+
+def load(spec: str) -> Callable[..., Any]:
+    """`file.py:name` or `package.module:name`."""
+    source, _, name = spec.rpartition(":")
+    if not source or not name:
+        raise SetupError(f"{spec!r} names no function. Write `file.py:name` or `package.module:name`.")
+    if source.endswith(".py") and not Path(source).is_file():
+        raise SetupError(
+            f"There is no file {Path(source).absolute()}. A relative path starts at the recipe that gives "
+            "it, or at the working folder in an override."
+        )
+    try:
+        module = _import(source)
+    except (Exception, SystemExit) as error:
+        raise SetupError(
+            f"Importing {source} failed. Correct it, or install what it needs.\n{own_traceback(error)}"
+        ) from None
+    function: Callable[..., Any] | None = getattr(module, name, None)
+    if not callable(function):
+        own = [
+            key
+            for key, value in vars(module).items()
+            if (inspect.isfunction(value) or inspect.isclass(value)) and value.__module__ == module.__name__
+        ]
+        raise SetupError(f"{source} has no function {name!r}. It defines: {', '.join(own) or 'none'}.")
+    return function
+
+
+def check_call(spec: str, function: Callable[..., Any], form: str, *args: str, **kwargs: object) -> None:
+    """Refuse a function that cannot take such a call. `form` says what it should take."""
+    try:
+        inspect.signature(function).bind(*args, **kwargs)
+    except TypeError as error:
+        call = ", ".join([*args, *(f"{key}=..." for key in kwargs)])
+        name = spec.rpartition(":")[2]
+        raise SetupError(f"{spec} cannot be called as {name}({call}): {error}. {form}") from None
+    except ValueError:
+        pass  # a compiled function may have no signature to check
+
+
+def taken_by(function: Callable[..., Any], offered: Sequence[str]) -> list[str]:
+    parameters = inspect.signature(function).parameters
+    everything = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    return [name for name in offered if everything or name in parameters]
+
+
+def by_keywords(spec: str | None, offered: Sequence[str], key: str) -> Callable[..., Any] | None:
+    """The function at the recipe's `key`, in this process. It gets those of `offered` that it names."""
+    if spec is None:
+        return None
+    try:
+        function = load(spec)
+        taken = taken_by(function, offered)
+        check_call(spec, function, f"It may take any of: {', '.join(offered)}.", **dict.fromkeys(taken))
+    except SetupError as error:
+        raise SetupError(str(error), key) from None
+
+    def call(**values: Any) -> Any:
+        try:
+            return function(**{name: values[name] for name in taken})
+        except Exception as error:
+            raise RunError(f"{key} failed. Correct it, and run again.\n{own_traceback(error)}") from error
+
+    return call
+
+
+def own_traceback(error: BaseException) -> str:
+    """Starts at the user's code."""
+    report = traceback.TracebackException.from_exception(error)
+    ours = (str(Path(__file__).parent), importlib.__file__, "<frozen importlib")
+    report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(ours)]
+    return "".join(report.format()).rstrip()
+
+
+def _import(source: str) -> ModuleType:
+    if not source.endswith(".py"):
+        sys.path.append(str(Path.cwd()))  # `forge-rl` then finds what `python -m forge_rl.main` does
+        return importlib.import_module(source)
+    path = Path(source).absolute()
+    if module := _files.get((path, code := path.read_bytes())):
+        return module
+    sys.path.insert(0, str(path.parent))
+    # Under its own name, siblings and pickle find it; but a file called math.py must not replace math.
+    name = f"{path.stem}_plugin" if path.stem in sys.modules else path.stem
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec and spec.loader
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    _files[path, code] = module
+    return module
+
+
+# So that two functions of one file share its globals, until it is edited.
+_files: dict[tuple[Path, bytes], ModuleType] = {}

@@ -1,0 +1,85 @@
+"""What runs in a worker's process. The other end is process.py."""
+
+import contextlib
+import functools
+import inspect
+import os
+import select
+import signal
+import sys
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from typing import TYPE_CHECKING, Any
+
+import psutil
+
+from forge_rl.errors import SetupError
+from forge_rl.plugins import process
+from forge_rl.plugins.functions import own_traceback
+
+if TYPE_CHECKING:
+    import asyncio
+
+
+def main() -> None:
+    """Splits into a server and its guard. A thread could not guard a call that never releases the GIL."""
+    line, parent = Connection(int(sys.argv[1])), int(sys.argv[2])
+    del sys.argv[1:]
+    os.set_inheritable(line.fileno(), False)
+    if server := os.fork():
+        line.close()
+        _guard(server, parent)
+    os.setpgid(0, 0)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    process.caller = line
+    with contextlib.suppress(EOFError, ConnectionError):
+        _serve(line)
+
+
+def _guard(server: int, parent: int) -> None:
+    """Kills the server and its children once the parent writes to stdin or dies."""
+    # A fork of the parent can hold the pipe open after its death.
+    while os.getppid() == parent and not select.select([0], [], [], 0.5)[0]:
+        pass
+    # The tree has children that left the process group; the group has those whose own parent is gone.
+    for child in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            child.kill()
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(server, signal.SIGKILL)
+    status = os.waitstatus_to_exitcode(os.waitpid(server, 0)[1])
+    os._exit(status if status >= 0 else 128 - status)
+
+
+def _serve(line: Connection) -> None:
+    prepare, args = line.recv()
+    try:
+        answer = prepare(*args)
+    except SetupError as error:
+        line.send(("done", str(error)))
+        return
+    line.send(("done", None))
+    while True:
+        message = line.recv()
+        try:
+            line.send(("done", answer(message)))
+        except process.CallError as error:
+            line.send(("error", (error.summary, error.detail)))
+
+
+def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """The result of a user's function, be it `async` or not."""
+    try:
+        result = function(*args, **kwargs)
+        return _event_loop().run_until_complete(result) if inspect.isawaitable(result) else result
+    except BaseException as error:  # sys.exit() and a cancelled task are failures like any other
+        raise process.CallError(f"raised {type(error).__name__}", own_traceback(error)) from error
+
+
+@functools.cache
+def _event_loop() -> "asyncio.AbstractEventLoop":
+    """One for all calls, because a client kept in a global is tied to the loop that first used it."""
+    with process.off_the_clock():
+        import asyncio
+
+    return asyncio.new_event_loop()

@@ -1,0 +1,118 @@
+"""A transformers sequence classifier as a reward."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+import transformers
+
+from forge_rl.compilation import Role
+from forge_rl.config import RewardConfig
+from forge_rl.errors import SetupError
+from forge_rl.models import loading
+from forge_rl.models.architecture import blocks_of
+from forge_rl.models.hardware import upload
+from forge_rl.records import Sample
+
+log = logging.getLogger(__name__)
+
+BATCH_TOKENS = {"cpu": 512, "cuda": 8192}
+SHAPES, SHORTEST = 3, 64  # each is half as long as the one before
+
+
+@dataclass(frozen=True)
+class RewardModelSpec:
+    """What can be checked without the weights."""
+
+    config: RewardConfig
+    key: str
+    parameters: int
+    label: int | None  # the class whose probability is the reward; None is the model's one output
+    tokens: int  # of the longest shape
+
+    @classmethod
+    def of(cls, config: RewardConfig, key: str, sequence_tokens: int) -> Self:
+        name = str(config.model)
+        with loading.reading(name, f"{key}.model"):
+            model_config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        if type(model_config) not in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING or not any(
+            "SequenceClassification" in each for each in model_config.architectures or ["SequenceClassification"]
+        ):
+            raise SetupError(f"{name} is not a sequence classifier. Name one.", f"{key}.model")
+        labels, label = [model_config.id2label[i] for i in range(model_config.num_labels)], None
+        if len(labels) > 1 or "label" in config.args:
+            if (chosen := config.args.get("label")) not in labels or len(labels) == 1:
+                remedy = f"Set args.label to one of {labels}" if len(labels) > 1 else "Remove args.label"
+                raise SetupError(f"{name} has {len(labels)} output(s). {remedy}.", f"{key}.args")
+            label = labels.index(chosen)
+        with torch.device("meta"):
+            skeleton = transformers.AutoModelForSequenceClassification.from_config(model_config)
+        # Another tokenizer may need many more tokens for the same text.
+        tokens = config.args.get("max_tokens") or 2 ** (2 * sequence_tokens).bit_length()
+        context = getattr(model_config.get_text_config(), "max_position_embeddings", None) or tokens
+        return cls(config, key, sum(p.numel() for p in skeleton.parameters()), label, min(tokens, context))
+
+
+class RewardModel:
+    """Texts go in batches of a few fixed shapes, each of which is compiled at start-up."""
+
+    def __init__(self, spec: RewardModelSpec, device: torch.device, dtype: torch.dtype, role: Role) -> None:
+        self._spec, self._device, self._warned = spec, device, False
+        name, key = str(spec.config.model), f"{spec.key}.model"
+        self._tokenizer: Any = loading.load_tokenizer(name, key)
+        self._tokenizer.truncation_side = "left"  # the end is what is being judged
+        self._model = loading.load_model(name, device, dtype, transformers.AutoModelForSequenceClassification, key)
+        self._model.requires_grad_(False)
+        longest = min(spec.tokens, self._tokenizer.model_max_length)
+        self._lengths = [longest >> n for n in reversed(range(SHAPES)) if not n or longest >> n >= SHORTEST]
+        role.modules(list(blocks_of(self._model)), "blocks")
+        with role.warm_up():
+            for length in self._lengths:
+                self._run([[0]], length)
+
+    def score(self, samples: Sequence[Sample]) -> list[float]:
+        encoded = [self._encode(sample) for sample in samples]
+        scores: dict[int, float] = {}
+        for length in self._lengths:
+            # With no padding at all, transformers would drop the mask, and that is another graph.
+            fitting = [i for i, ids in enumerate(encoded) if len(ids) < length and i not in scores]
+            for start in range(0, len(fitting), size := self._batch_size(length)):
+                batch = fitting[start : start + size]
+                scores |= zip(batch, self._run([encoded[i] for i in batch], length), strict=False)
+        return [scores[i] for i in range(len(samples))]
+
+    def _encode(self, sample: Sample) -> list[int]:
+        tokenizer, limit = self._tokenizer, self._lengths[-1] - 1
+        only_completion = self._spec.config.args.get("text") == "completion"
+        chat = bool(tokenizer.chat_template) and not only_completion
+        text = sample.completion if only_completion else sample.prompt + sample.completion
+        if chat:
+            text = tokenizer.apply_chat_template(sample.messages, tokenize=False)
+        ids: list[int] = tokenizer(text, add_special_tokens=not chat, verbose=False)["input_ids"]
+        if len(ids) > limit:
+            if not self._warned:
+                log.warning(f"{self._spec.key}: the model reads only the last {limit} tokens of a longer text.")
+            self._warned = True
+            ids = tokenizer(text, add_special_tokens=not chat, truncation=True, max_length=limit)["input_ids"]
+        return ids or [tokenizer.eos_token_id or 0]
+
+    def _batch_size(self, length: int) -> int:
+        return max(1, BATCH_TOKENS[self._device.type] // length)
+
+    @torch.no_grad()
+    def _run(self, texts: list[list[int]], length: int) -> list[float]:
+        texts = texts + texts[:1] * (self._batch_size(length) - len(texts))
+        config = self._model.config.get_text_config()
+        own_pad = pad = config.pad_token_id
+        if pad is None:
+            # A decoder scores the last token that is not padding, so any id that ends no text will do.
+            pad = config.pad_token_id = min(set(range(len(texts) + 1)) - {ids[-1] for ids in texts})
+        padded = upload(torch.tensor([ids + [-1] * (length - len(ids)) for ids in texts]), self._device)
+        logits = self._model(input_ids=padded.masked_fill(padded < 0, pad), attention_mask=(padded >= 0).long())
+        config.pad_token_id, outputs, label = own_pad, logits.logits.float(), self._spec.label
+        if label is None:
+            return list(outputs[:, 0].tolist())
+        independent = config.problem_type == "multi_label_classification"
+        return list((outputs.sigmoid() if independent else outputs.softmax(-1))[:, label].tolist())

@@ -1,0 +1,6 @@
+# CISPO on GSM8K: the importance weight is clipped, so every token keeps a gradient.
+compile: true
+defaults: [qwen3_0_6b]
+
+algorithm: {name: cispo, kl_coef: 0}
+trainer: {minibatches: 4}

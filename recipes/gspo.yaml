@@ -1,0 +1,6 @@
+# GSPO on GSM8K: one ratio for each completion, which is clipped whole.
+compile: true
+defaults: [qwen3_0_6b]
+
+algorithm: {name: gspo, kl_coef: 0}
+trainer: {minibatches: 4}

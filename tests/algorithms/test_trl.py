@@ -1,0 +1,70 @@
+"""Our gradient against TRL's, from the same rewards. `make test-trl` installs TRL and runs this."""
+
+import json
+import random
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from forge_rl.algorithms.estimator import Estimator
+from forge_rl.records import Group, Prompt, Score
+from tests import tiny
+
+PYTHON = Path(__file__).parents[2] / ".venv-trl" / "bin" / "python"
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not PYTHON.exists(), reason="make test-trl installs TRL")]
+
+# TRL has no dynamic sampling, and shapes by length only through a reward.
+OURS = {"dapo": {"dynamic_rounds": 0, "overlong_fraction": 0.0}, "cispo": {"clip_high": 0.5}}
+THEIRS = {
+    "grpo": {"loss_type": "grpo"},
+    "dr_grpo": {"loss_type": "dr_grpo", "scale_rewards": "none"},
+    "dapo": {"loss_type": "dapo", "epsilon_high": 0.28},
+    "gspo": {"loss_type": "grpo", "importance_sampling_level": "sequence", "epsilon": 3e-4, "epsilon_high": 4e-4},
+    "cispo": {"loss_type": "cispo", "epsilon_high": 1.5},
+}
+KL, TEMPERATURE, PROMPTS = 0.1, 0.8, ["What is 12 + 45?", "Hello", "Name a colour."]
+_rng = random.Random(0)
+COMPLETIONS = [[*_rng.choices(range(256), k=_rng.randint(0, 20)), tiny.EOS] for _ in range(12)]
+REWARDS = [1, 0, 0, 0.5, 1, 1, 1, 1, 0.01, 0, 0.02, 0]  # in the last group, epsilon matters
+
+
+@pytest.fixture(scope="module")
+def folder(folder_of, tmp_path_factory):
+    """Holds two later sets of weights, and TRL's gradients."""
+    folder, weights = tmp_path_factory.mktemp("trl"), tiny.model().state_dict()
+    for name in ("old", "new"):
+        weights = {n: w + 0.01 * torch.randn_like(w) for n, w in weights.items()}
+        save_file(weights, folder / f"{name}.safetensors")
+    task = {"model": folder_of(), "prompts": PROMPTS, "completions": COMPLETIONS, "rewards": REWARDS}
+    shared = {"beta": KL, "temperature": TEMPERATURE, "use_bias_correction_kl": False}
+    (folder / "task.json").write_text(json.dumps(task | {"settings": {n: s | shared for n, s in THEIRS.items()}}))
+    subprocess.run([PYTHON, Path(__file__).with_name("trl_gradients.py"), folder], check=True)
+    return folder
+
+
+@pytest.mark.parametrize("weights", ["old", "new"], ids=["on-policy", "off-policy"])
+@pytest.mark.parametrize("name", THEIRS)
+def test_the_gradient_is_trls(name, weights, folder, folder_of):
+    algorithm = {"name": name, "kl_coef": KL, "std_epsilon": 1e-4, "max_importance_weight": None}
+    sections = {"algorithm": algorithm | OURS.get(name, {}), "rollout": {"temperature": TEMPERATURE}}
+    config = tiny.config(folder_of(), **sections)
+    _, trainer, _ = tiny.build(folder_of(), trainer={"epochs": 2}, **sections)
+    groups = [
+        Group(
+            Prompt(tuple(tiny.tokenizer().encode(text)), text),
+            tuple(map(tiny.completion, COMPLETIONS[4 * g : 4 * g + 4])),
+            tuple(map(Score, REWARDS[4 * g : 4 * g + 4])),
+        )
+        for g, text in enumerate(PROMPTS)
+    ]
+    trainer.restore(0, load_file(folder / "old.safetensors").items())
+    rows = trainer.prepare(Estimator(config.algorithm, config.rollout).with_advantages(groups))
+    trainer.restore(0, load_file(folder / f"{weights}.safetensors").items())
+    trainer.backward(rows)
+    found = {key: parameter.grad for key, parameter in trainer.optimizer.master.items()}
+    error = tiny.worst_relative_error(found, load_file(folder / f"{name}-{weights}.safetensors"))
+    print(f"{name}, {weights}: {error:.1e}")
+    assert error < 1e-4

@@ -1,0 +1,50 @@
+"""The optional features on a private Ray, against the same run in one process."""
+
+import json
+
+import pytest
+from safetensors.torch import load_file
+
+import forge_rl
+from tests import features, tiny
+
+pytestmark = [pytest.mark.cluster, pytest.mark.usefixtures("private_ray", "aot_eager")]
+
+
+def slow(*values, vllm=False):
+    return pytest.param(*values, marks=[pytest.mark.slow, *[pytest.mark.vllm] * vllm])
+
+
+@pytest.mark.parametrize(
+    ("names", "layout", "compile", "engine"),
+    [
+        ("reinforce_pp+lora+episodes+model", {"shards": 2}, True, "torch"),
+        ("dapo+own+mix", {"replicas": 2}, False, "torch"),
+        slow("gspo+lora", {"shards": 2, "tensor_parallel": 2}, True, "torch"),
+        slow("dr_grpo+lora+episodes", {"shards": 2}, False, "vllm", vllm=True),
+    ],
+)
+def test_a_cluster_run_equals_the_run_in_one_process(names, layout, compile, engine, tmp_path):
+    def train(name, compile=False, **changes):
+        changes |= {"rollout": {"engine": engine}, "trainer": {"activation_checkpointing": compile}}
+        return forge_rl.train(features.config(names, tmp_path, compile, output_dir=str(tmp_path / name), **changes)).folder
+
+    def rows(run, pattern):
+        return [json.loads(line) for line in next(run.glob(pattern)).read_text().splitlines()]
+
+    spread, alone = train("spread", compile, cluster={"trainer": layout, "timeout": 300.0}), train("alone")
+    found, expected = ([row["completion"] for row in rows(run, "rollouts/*")] for run in (spread, alone))
+    assert found == expected
+    for found, expected in zip(rows(spread, "metrics.jsonl"), rows(alone, "metrics.jsonl"), strict=True):
+        for key in {"loss", "grad_norm", "kl", "reward/mean", "compile/new_graphs"} & set(expected):
+            assert found[key] == pytest.approx(expected[key], rel=1e-2, abs=1e-5), key
+    first = tiny.plain(tmp_path / "policy").state_dict()
+    found, expected = (
+        {n: w - first[n] for n, w in load_file(run / "model" / "model.safetensors").items() if "proj" in n}
+        for run in (spread, alone)
+    )
+    assert tiny.worst_relative_error(found, expected) < 2e-2
+    reports = [json.loads((run / "compile.json").read_text()) for run in (spread, alone)]
+    assert {name: seen["compiled"] for name, seen in reports[0].items()} == dict.fromkeys(reports[1], compile)
+    if "lora" in names:  # and one process takes the shards' checkpoint up
+        assert rows(train("spread", steps=4), "metrics.jsonl")[-1]["step"] == 4

@@ -1,0 +1,53 @@
+"""Each optional feature, as sections of a tiny recipe. The promises that hold for all are tested on these."""
+
+from pathlib import Path
+
+from tests import tiny
+
+RECIPES = Path(__file__).parents[1] / "recipes"
+ECHO = """
+class Echo:
+    def reset(self, row, seed): self.seed = seed
+    def step(self, message): return str(self.seed % 10), len(message) % 3
+"""
+NAMES = ["dr_grpo", "dapo", "gspo", "cispo", "rloo", "reinforce_pp", "own", "lora", "model", "episodes", "mix"]
+
+
+def config(names, folder, compile=False, **changes):
+    """`names` may join several with +. The model and other files go into `folder`, once."""
+    model, own = folder / "policy", f"{RECIPES}/own_algorithm.py"
+    if not model.exists():
+        tiny.save(model, eos_token_id=tuple(range(256, 290)))
+        tiny.save_classifier(folder / "judge", "distilbert")
+        (folder / "echo.py").write_text(ECHO)
+        (folder / "more.csv").write_text("prompt,answer\nOne,1\nTwo,2\nThree,3\n")
+    features = {
+        "dr_grpo": {"algorithm": {"name": "dr_grpo", "entropy_coef": 0.1}},
+        "dapo": {"algorithm": {"name": "dapo"}, "rollout": {"group_size": 2, "max_staleness": 1}},
+        "gspo": {"algorithm": {"name": "gspo"}, "trainer": {"minibatches": 2}},
+        "cispo": {"algorithm": {"name": "cispo"}, "trainer": {"epochs": 2}},
+        "rloo": {"algorithm": {"name": "rloo", "kl_coef": 0.1}},
+        "reinforce_pp": {"algorithm": {"name": "reinforce_pp", "kl_coef": 0.1}},
+        "own": {"algorithm": {"advantage_function": f"{own}:above_median", "loss_function": f"{own}:reinforce"}},
+        "lora": {"trainer": {"lora": {"rank": 4}}, "algorithm": {"kl_coef": 0.1}},
+        "model": {"rewards": [{"model": str(folder / "judge"), "args": {"max_tokens": 128}}]},
+        "episodes": {
+            "episodes": {"environment": f"{folder}/echo.py:Echo", "max_turns": 3},
+            "rewards": [{"builtin": "environment"}],
+            "rollout": {"max_staleness": 1},
+        },
+        "mix": {
+            "data": {"mix": {"more": {"path": str(folder / "more.csv"), "weight": 0.7}}},
+            "rewards": [*tiny.VARIED_REWARD, {"function": f"{RECIPES}/moving_in.py:boxed", "style": "trl"}],
+        },
+    }
+    sections = {
+        "steps": 3,
+        "rewards": tiny.VARIED_REWARD,
+        "rollout": {"prompts_per_step": 3, "max_logprob_gap": None},
+        "trainer": {"lr": 1e-3},
+        "checkpoint": {"every": 1},
+    }
+    for layer in [*(features[name] for name in names.split("+")), changes]:
+        sections |= {k: sections.get(k, {}) | v if isinstance(v, dict) else v for k, v in layer.items()}
+    return tiny.config(model, compile, **sections)

@@ -1,0 +1,53 @@
+"""With each feature on: no late graph, the same gradient in any row, and resuming equals never stopping."""
+
+import json
+
+import pytest
+from safetensors.torch import load_file
+
+import forge_rl
+from tests import features, tiny
+
+
+def lines(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+@pytest.mark.parametrize("name", features.NAMES)
+def test_the_promises_hold(name, tmp_path, aot_eager):
+    def train(output, compile=False, **changes):
+        config = features.config(name, tmp_path, compile, output_dir=str(tmp_path / output), **changes)
+        return forge_rl.train(config).folder
+
+    def outcome(run):
+        steady = [{k: v for k, v in m.items() if not k.startswith(("time/", "memory/"))} for m in lines(run / "metrics.jsonl")]
+        files = sorted([*run.glob("checkpoints/step_3/*.safetensors"), *run.glob("rollouts/*"), *run.glob("model/*.safetensors")])
+        return steady, [path.read_bytes() for path in files]
+
+    def gradient_average(run):
+        state = load_file(run / "checkpoints" / "step_3" / "optimizer.safetensors")
+        return {key: tensor for key, tensor in state.items() if key.endswith(".exp_avg")}
+
+    whole = train("whole")
+    assert any(step["grad_norm"] > 0 for step in lines(whole / "metrics.jsonl"))
+
+    # Killed after step 3 was trained, but before it was saved.
+    (resumed := train("resumed", checkpoint={"every": 2})).joinpath("checkpoints", "step_3").rename(tmp_path / "lost")
+    identity = json.loads((resumed / "run.json").read_text())
+    (resumed / "run.json").write_text(json.dumps(identity | {"finished": None}))
+    assert outcome(train("resumed")) == outcome(whole)
+
+    wide = train("wide", True, trainer={"row_tokens": 384})
+    assert [step["compile/new_graphs"] for step in lines(wide / "metrics.jsonl")] == [0, 0, 0]
+    report = json.loads((wide / "compile.json").read_text())
+    assert all(consumer["compiled"] for consumer in report.values())
+    assert ("reward/judge" in report) == (name == "model")
+    assert tiny.worst_relative_error(gradient_average(wide), gradient_average(whole)) < 1e-3
+
+
+def test_a_step_in_which_every_group_is_filtered_ends_at_its_bound(tmp_path, capsys):
+    never = [{"builtin": "regex", "args": {"pattern": "impossible"}}]
+    run, last = forge_rl.train(features.config("dapo", tmp_path, steps=1, rewards=never, output_dir=str(tmp_path / "run")))
+    assert (last["rollout/rounds"], last["rollout/kept_groups"], last["grad_norm"]) == (4, 0, 0)
+    assert "trained on nothing" in capsys.readouterr().err
+    assert [row["advantage"] for row in lines(next(run.glob("rollouts/*")))] == [None] * 4 * 3 * 2

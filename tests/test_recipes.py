@@ -1,0 +1,78 @@
+"""The files in recipes/."""
+
+import json
+import runpy
+from pathlib import Path
+
+import psutil
+import pytest
+
+import forge_rl
+from forge_rl.config import RewardConfig
+from forge_rl.records import Group, Prompt
+from forge_rl.rewards.scorer import Scorer
+from tests import tiny
+
+RECIPES = Path(__file__).parents[1] / "recipes"
+# Rows in the layouts of the hub's data sets.
+HUB = {
+    "openai/gsm8k": {"question": "Tom has 3 pears and buys 4. How many?", "answer": "3 + 4 = 7\n#### 7"},
+    "google-research-datasets/mbpp": {"text": "Write add.", "test_list": ["assert add(1, 2) == 3"], "test_setup_code": ""},
+}
+
+
+@pytest.mark.parametrize("path", sorted(RECIPES.glob("*.yaml")), ids=lambda path: path.stem)
+def test_it_runs_for_two_steps_on_a_tiny_model(path, tmp_path):
+    recipe = forge_rl.load_config(path)
+    model = tiny.save(tmp_path / "model", template=tiny.CHAT_TEMPLATE, eos_token_id=tuple(range(256, 290)))
+    overrides = [f"model='{model}'", f"output_dir='{tmp_path}/run'", "compile=false", "device=cpu", "steps=2"]
+    overrides += ["rollout={prompts_per_step:4,group_size:2,max_new_tokens:48}", "eval.limit=2", "data.max_prompt_tokens=999"]
+    if row := HUB.get(recipe.data.path):
+        (tmp_path / "data.jsonl").write_text(json.dumps(row))
+        overrides.append(f"data.path='{tmp_path}/data.jsonl'")
+    if recipe.rewards[0].model:
+        judge = tiny.save_classifier(tmp_path / "judge", "distilbert", id2label={0: "NEGATIVE", 1: "POSITIVE"})
+        overrides.append(f"rewards.0.model='{judge}'")
+    config = forge_rl.load_config(path, overrides)
+    metrics = forge_rl.train(config).metrics
+    assert (recipe.compile, metrics["step"], metrics["reward/errors"]) == (True, 2, 0)
+    total = sum(reward.weight * metrics[f"reward/{reward.label}"] for reward in config.rewards)
+    assert metrics["reward/mean"] == pytest.approx(total)
+
+
+def test_unit_tests_score_code_within_limits_and_leave_no_process(tmp_path):
+    right = "def add(a, b): return a + b\n"
+    escape = f"""
+import os
+if not os.fork():
+    os.setsid()
+    if not os.fork():
+        open({str(tmp_path / "pid")!r}, "w").write(str(os.getpid()))
+        while True: pass
+    os._exit(0)
+while True: pass
+"""
+    cases = {
+        f"First:\n```python\nx = 1 / 0\n```\nBetter:\n```python\n{right}```": 1,
+        f"{right}if __name__ == '__main__': input()": 1,
+        "def add(a, b): return a - b": 0,
+        "import os; os._exit(0)": 0,
+        f"{right}x = bytearray(2**30)": 0,
+        right + escape: 0,
+    }
+    config = RewardConfig(function=f"{RECIPES}/unit_tests.py:unit_tests", args={"seconds": 3, "megabytes": 512})
+    completions = tuple(tiny.completion([1], text=text) for text in cases)
+    with Scorer([config]) as scorer:
+        (group,) = scorer.score([Group(Prompt((1,), "", row=HUB["google-research-datasets/mbpp"]), completions)])
+        assert not psutil.pid_exists(int((tmp_path / "pid").read_text()))
+    assert [(score.total, set(score.failed)) for score in group.scores] == [(n, set()) for n in cases.values()]
+
+
+def test_the_calculator_does_arithmetic_and_nothing_else():
+    calculate = runpy.run_path(str(RECIPES / "calculator.py"))["calculate"]
+    assert list(map(calculate, [" (17 + 4) * 3 / 2", "-2 ** 3 % 5", "0.1 + 0.2"])) == ["31.5", "2", "0.3"]
+    for text in ("__import__('os').getpid()", "'a' * 3", "x", "1 << 9"):
+        with pytest.raises(ValueError, match="only numbers"):
+            calculate(text)
+    with pytest.raises(OverflowError):
+        calculate("9 ** 9 ** 9")

@@ -1,0 +1,83 @@
+"""Each objective through the packed trainer, against plain transformers on one sequence at a time."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from forge_rl.errors import RunError
+from forge_rl.records import Group
+from tests import tiny
+
+GROUPS = tiny.groups()
+PAIRS = [(g, i) for g in GROUPS for i in range(4)]
+
+
+def expected_gradients(model, loss_of):
+    sum(loss_of(model, group, i) for group, i in PAIRS).backward()
+    return {name: parameter.grad for name, parameter in model.named_parameters()}
+
+
+@pytest.mark.parametrize("kind", ["qwen3", "gemma2"])
+def test_the_entropy_bonus_has_a_gradient_though_no_advantage_does(kind, folder_of):
+    def loss_of(model, group, i):
+        logits = tiny.solo_logits(model, group.prompt, group.completions[i]) / 0.7
+        return -0.3 * torch.distributions.Categorical(logits=logits).entropy().mean() / 12
+
+    _, trainer, _ = tiny.build(folder_of(kind), algorithm={"entropy_coef": 0.3}, rollout={"temperature": 0.7})
+    found = tiny.gradients(trainer, [replace(g, advantages=(0.0,) * 4) for g in GROUPS])
+    assert tiny.worst_relative_error(found, expected_gradients(tiny.plain(folder_of(kind)), loss_of)) < 1e-4
+
+
+def test_each_token_gets_its_own_advantage(folder_of):
+    def own(completion):
+        return [(token % 7 - 3.0) for token in completion.token_ids]
+
+    def loss_of(model, group, i):
+        completion = group.completions[i]
+        return -(tiny.solo_logprobs(model, group.prompt, completion) * torch.tensor(own(completion))).sum() / 12
+
+    _, trainer, _ = tiny.build(folder_of(), algorithm={"aggregation": "sum", "max_importance_weight": None})
+    groups = [replace(g, token_advantages=tuple(tuple(own(c)) for c in g.completions)) for g in GROUPS]
+    expected = expected_gradients(tiny.plain(folder_of()), loss_of)
+    assert tiny.worst_relative_error(tiny.gradients(trainer, groups), expected) < 1e-4
+
+
+@torch.no_grad()
+def test_log_ratios_are_of_the_policy_to_the_first_model(folder_of):
+    _, trainer, _ = tiny.build(folder_of(), algorithm={"name": "rloo", "kl_coef": 0.1})
+    tiny.perturb(trainer)
+    models = tiny.plain_with_weights(folder_of(), trainer), tiny.plain(folder_of())
+    dropped, *kept = trainer.with_log_ratios([replace(GROUPS[0], kept=False), *GROUPS[1:]])
+    assert dropped.log_ratios == ()
+    for group in kept:
+        for completion, found in zip(group.completions, group.log_ratios, strict=True):
+            now, first = (tiny.solo_logprobs(model, group.prompt, completion) for model in models)
+            assert found == pytest.approx((now - first).tolist(), abs=1e-4)
+
+
+def test_groups_that_were_not_kept_take_no_minibatch(folder_of):
+    def trained(groups):
+        _, trainer, _ = tiny.build(folder_of(), trainer={"minibatches": 2, "lr": 1e-2})
+        trainer.step(groups, 1)
+        return dict(trainer.master_weights())
+
+    dropped = Group(GROUPS[0].prompt, GROUPS[0].completions, advantages=(None,) * 4, kept=False)
+    torch.testing.assert_close(trained([GROUPS[0], dropped, GROUPS[1]]), trained(GROUPS[:2]), rtol=0, atol=0)
+
+
+def test_a_users_loss_replaces_the_policy_term(folder_of, tmp_path):
+    source = "def f(logprobs, advantages): return -advantages * logprobs**2\ndef g(logprobs): return logprobs.sum()"
+    (tmp_path / "loss.py").write_text(source)
+
+    def gradients(name):
+        settings = {"loss_function": f"{tmp_path}/loss.py:{name}", "max_importance_weight": None}
+        return tiny.gradients(tiny.build(folder_of(), algorithm=settings)[1], GROUPS)
+
+    def loss_of(model, group, i):
+        logprobs = tiny.solo_logprobs(model, group.prompt, group.completions[i])
+        return -group.advantages[i] * logprobs.square().mean() / 12
+
+    assert tiny.worst_relative_error(gradients("f"), expected_gradients(tiny.plain(folder_of()), loss_of)) < 1e-4
+    with pytest.raises(RunError, match="one loss for each token"):
+        gradients("g")
