@@ -19,7 +19,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     interruption = Interruption()
     try:
         with handling(interruption):
-            return _train(arguments) if arguments.command == "train" else _lint(arguments)
+            return {"train": _train, "lint": _lint, "report": _report}[arguments.command](arguments)
     except BaseException as error:
         # Libraries wrap the interruption in errors of their own, so the signal decides and not the type.
         if interruption.signal:
@@ -27,7 +27,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             return 128 + interruption.signal
         if not isinstance(error, SetupError | RunError):
             raise
-        print(error, file=sys.stderr)
+        print(_literal(error), file=sys.stderr)
         return 2 if isinstance(error, SetupError) else 1
 
 
@@ -42,6 +42,11 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     lint = commands.add_parser("lint", help="check recipes", allow_abbrev=False)
     lint.add_argument("items", nargs="+", metavar="PATH", help="recipe files, or folders of them")
     lint.add_argument("--format", choices=("text", "json", "github"), default="text")
+    report = commands.add_parser("report", help="draw runs on one HTML page", allow_abbrev=False)
+    report.add_argument("items", nargs="+", metavar="RUN", help="run folders; several are compared")
+    report.add_argument(
+        "--output", metavar="FILE", help="default: report.html, in the run folder or, for several runs, here"
+    )
     # argparse takes positional arguments on one side of an option only.
     arguments, rest = parser.parse_known_args(argv)
     if options := [item for item in rest if item.startswith("-")]:
@@ -66,5 +71,18 @@ def _lint(arguments: argparse.Namespace) -> int:
     from forge_rl.config.lint import lint
 
     report = lint(arguments.items)
-    print(report.render(arguments.format))
+    print(_literal(report.render(arguments.format)))
     return 2 if report.problems else 0
+
+
+def _report(arguments: argparse.Namespace) -> int:
+    from forge_rl.runs.report import write_report
+
+    print(_literal(write_report(arguments.items, arguments.output)))
+    return 0
+
+
+def _literal(message: object) -> str:
+    from forge_rl.runs.console import literal
+
+    return literal(str(message))

@@ -16,18 +16,21 @@ from forge_rl.records import Metrics
 
 logger = logging.getLogger(__name__)
 
-# Control characters but tab and newline, marks that reorder text, and surrogates, which cannot be encoded.
-_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+# Control characters but tab and newline, marks that reorder text, and what UTF-8 or XML cannot hold.
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+
+
+def literal(text: str) -> str:
+    """Spells out, as Python would, the characters that a terminal or a browser would act on."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text.replace("\r\n", "\n"))
 
 
 class _ConsoleHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         try:
             level = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
-            text = self.format(record).replace("\r\n", "\n")
-            text = _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
             # Looked up for each line: a live bar replaces sys.stderr with a stream that prints above it.
-            sys.stderr.write(f"{level}{text}\n")
+            sys.stderr.write(f"{level}{literal(self.format(record))}\n")
             sys.stderr.flush()
         except Exception:
             self.handleError(record)

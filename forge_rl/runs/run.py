@@ -122,6 +122,12 @@ class Run:
         self._identity.finished = self._config.steps
         with self._writing():
             self._identity.write(self.folder)
+        try:
+            from forge_rl.runs.report import write_report
+
+            logger.info("report: %s", write_report([self.folder]))
+        except Exception as error:  # the training is done and saved, whatever went wrong here
+            logger.warning("The run has finished, but `forge-rl report` failed on it: %s", error)
 
     def _check_steps(self) -> None:
         step, finished = self.progress.step, self._identity.finished

@@ -3,8 +3,10 @@ import logging
 import math
 import sys
 
+import pytest
 from rich.text import Text
 
+from forge_rl.cli import main
 from forge_rl.runs import Run, console_logging
 
 logger = logging.getLogger("forge_rl.some.component")
@@ -22,6 +24,14 @@ def test_lines_are_literal(capsys):
         logger.info("[bold]:smile:[/oops] %s", "\x1b[2J\x9b\r\ud83d")
         logger.warning("two\r\nlines")
     assert capsys.readouterr() == ("", "[bold]:smile:[/oops] \\x1b[2J\\x9b\\r\\ud83d\nwarning: two\nlines\n")
+
+
+@pytest.mark.parametrize("command", [["report"], ["lint"], ["train", "--config"]])
+def test_what_a_command_prints_is_literal(command, capsys):
+    assert main([*command, "[red]\x1b[2J\u202e:smile:"]) == 2
+    printed = "".join(capsys.readouterr())
+    assert "[red]\\x1b[2J\\u202e:smile:" in printed
+    assert not set("\x1b\u202e") & set(printed)
 
 
 def test_lines_show_once_and_logging_is_restored(capsys, monkeypatch):
@@ -55,18 +65,18 @@ def test_without_a_terminal_each_step_is_a_plain_line(recipe, capsys, monkeypatc
 
 
 def test_on_a_terminal_lines_appear_above_a_bar(recipe, monkeypatch):
-    terminal, message = Terminal(), "[red]literal[/red] " + "and long " * 20 + "too"
+    terminal, message = Terminal(), "[red]literal[/red] [/oops] :smile: " + "and long " * 20 + "too"
     monkeypatch.setattr("os.environ", {"TERM": "xterm", "COLUMNS": "80"})
     monkeypatch.setattr(sys, "stderr", terminal)
     with console_logging(), Run(recipe(steps=2)) as run:
         run.start({})
         run.log(1, STEP)
-        logger.warning(message)
+        logger.warning(f"{message}\x1b[31m")
         run.log(2, STEP)
     assert sys.stderr is terminal
     # What stays on a line is what was written after the line was last erased.
     screen = [Text.from_ansi(line.split("\x1b[2K")[-1]).plain for line in terminal.getvalue().split("\n")]
-    assert screen[1] == f"warning: {message}"
+    assert screen[1] == f"warning: {message}\\x1b[31m"
     assert "step 2/2" in screen[2]
     assert screen[2].endswith("reward 0.500  1,250 tokens/s  4.0 s/step  0:00:00 left")
     assert terminal.getvalue().endswith("\x1b[?25h"), "the cursor is shown again"

@@ -1,0 +1,126 @@
+"""A run folder as it is now: the run may be finished, killed or still writing."""
+
+import json
+import math
+import shlex
+from array import array
+from collections import defaultdict
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from forge_rl.config import Config
+from forge_rl.errors import SetupError
+from forge_rl.runs.identity import FILE
+from forge_rl.runs.report.curve import Curve
+from forge_rl.runs.report.rows import forwards, number
+from forge_rl.runs.report.samples import Snapshot, early_and_late
+from forge_rl.runs.storage import FORMAT_VERSION
+
+
+@dataclass(frozen=True)
+class RunLog:
+    folder: Path
+    recipe: dict[str, Any]  # by dotted key, as in an override
+    finished: bool
+    step: int  # the last that was logged
+    curves: dict[str, Curve]  # by metric
+    compiled: dict[str, dict[str, Any]]
+    snapshots: list[Snapshot]
+
+
+def read_run(folder: str | Path) -> RunLog:
+    folder = Path(folder)
+    try:
+        identity = _identity(folder)
+        recipe = _dotted(_with_defaults(identity["recipe"]))
+        step, curves = _metrics(folder / "metrics.jsonl")
+        snapshots = early_and_late(folder, step)
+    except OSError as error:
+        raise SetupError(
+            f"Cannot read {error.filename or folder}: {error.strerror or error}. "
+            "Check the path and its permissions."
+        ) from error
+    _add_length(curves, recipe)
+    compiled = {name: row for name, row in _object(folder / "compile.json").items() if isinstance(row, dict)}
+    return RunLog(folder, recipe, identity.get("finished") is not None, step, curves, compiled, snapshots)
+
+
+def _identity(folder: Path) -> dict[str, Any]:
+    if not (folder / FILE).is_file():
+        raise SetupError(_why_no_run(folder))
+    identity = _object(folder / FILE)
+    version = identity.get("format")
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise SetupError(f"{folder / FILE} is of format {version}. Upgrade forge_rl.")
+    if version is None or not isinstance(identity.get("recipe"), dict):
+        raise SetupError(f"{folder / FILE} does not describe a run of forge_rl. Name a run's output_dir.")
+    return identity
+
+
+def _why_no_run(folder: Path) -> str:
+    remedy = "Name a run's output_dir, by default runs/<recipe>/<start time>."
+    if not folder.exists():
+        return f"{folder} does not exist. {remedy}"
+    below = (path.parent for depth in (1, 2, 3) for path in sorted(folder.glob("*/" * depth + FILE)))
+    if inside := [shlex.quote(str(path)) for path in islice(below, 21)]:
+        listing = "".join(f"\n  {path}" for path in inside[:20]) + "\n  ..." * (len(inside) > 20)
+        return f"{folder} is not a run, but holds runs. Name one or more of them:{listing}"
+    if around := [path for path in folder.parents if (path / FILE).is_file()]:
+        return f"{folder} is a part of a run. Name the run's folder: {shlex.quote(str(around[0]))}"
+    cause = f"it has no {FILE}" if folder.is_dir() else "it is a file"
+    return f"{folder} is not a run: {cause}. {remedy}"
+
+
+def _object(path: Path) -> dict[str, Any]:
+    with suppress(FileNotFoundError, ValueError):
+        if isinstance(value := json.loads(path.read_bytes()), dict):
+            return value
+    return {}
+
+
+def _with_defaults(recipe: dict[str, Any]) -> dict[str, Any]:
+    """So that a key that is newer than a run does not count as a difference."""
+    try:
+        return Config.model_validate(recipe).model_dump(mode="json")
+    except ValueError:
+        return recipe
+
+
+def _dotted(value: Any, key: str = "") -> dict[str, Any]:
+    if isinstance(value, list) and any(isinstance(item, dict) for item in value):
+        value = dict(enumerate(value))
+    if not (isinstance(value, dict) and value):
+        return {key: value}
+    prefix = f"{key}." if key else ""
+    return {k: v for name, item in value.items() for k, v in _dotted(item, f"{prefix}{name}").items()}
+
+
+def _metrics(path: Path) -> tuple[int, dict[str, Curve]]:
+    step = 0
+    columns: dict[str, tuple[array[int], array[float]]] = defaultdict(lambda: (array("q"), array("d")))
+    nulls: dict[str, int] = defaultdict(int)
+    for row in forwards(path):
+        step = row.pop("step")
+        for name, value in row.items():
+            steps, values = columns[name]
+            if (value := number(value)) is None:
+                nulls[name] += 1
+            else:
+                steps.append(step)
+                values.append(value)
+    return step, {name: Curve(steps, values, nulls[name]) for name, (steps, values) in columns.items()}
+
+
+def _add_length(curves: dict[str, Curve], recipe: dict[str, Any]) -> None:
+    """For the steps that were logged without `rollout/length`, which in a resumed run may be some only."""
+    completions = math.prod(
+        number(recipe.get(f"rollout.{k}")) or 0 for k in ("prompts_per_step", "group_size")
+    )
+    if completions and (tokens := curves.get("tokens/completion")):
+        lengths = {step: count / completions for step, count in tokens.points()}
+        lengths.update(curves.get("rollout/length", Curve()).points())
+        steps = sorted(lengths)
+        curves["rollout/length"] = Curve(steps, [lengths[step] for step in steps])
