@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=../recipe.schema.json
 # Llama 3.1 8B on GSM8K. Hardware: 8 GPUs of 80 GB, on one node.
 # The model is gated: accept its licence on the hub, and run `hf auth login`.
 compile: true

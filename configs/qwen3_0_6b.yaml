@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=../recipe.schema.json
 # Qwen3-0.6B on GSM8K. Hardware: 1 GPU of 24 GB.
 compile: true
 model: Qwen/Qwen3-0.6B

@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=../recipe.schema.json
 # Qwen3-32B on GSM8K. Hardware: 32 GPUs of 80 GB, on four nodes.
 # Start Ray on the nodes first: see docs/scaling.md.
 compile: true

@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=../recipe.schema.json
 # Qwen3-8B on GSM8K. Hardware: 8 GPUs of 80 GB, on one node.
 compile: true
 model: Qwen/Qwen3-8B

@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=../recipe.schema.json
 # The quick start: a small model learns to answer sums. Hardware: any laptop.
 compile: true
 model: HuggingFaceTB/SmolLM2-135M-Instruct

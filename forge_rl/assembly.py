@@ -16,12 +16,15 @@ from forge_rl.errors import SetupError
 from forge_rl.models import loading, lora
 from forge_rl.models.architecture import Architecture, choose_attention
 from forge_rl.models.hardware import Hardware, keep_freed_memory, peak_bytes
-from forge_rl.models.memory import GIB, MemoryPlan, ModelSize, plan_memory
-from forge_rl.models.piecewise import empty_model
-from forge_rl.models.weights import export_weights, sharing_weights
+from forge_rl.models.memory import GIB, MemoryPlan, plan_memory
+from forge_rl.models.piecewise import allocate, empty_model
+from forge_rl.models.remedies import shortfall
+from forge_rl.models.size import ModelSize
+from forge_rl.models.weights import export_weights, frozen_copy, sharing_weights
 from forge_rl.profiling import Profiler
 from forge_rl.records import Metrics
 from forge_rl.rewards.model import RewardModel, RewardModelSpec
+from forge_rl.rewards.scorer import ScoringModel
 from forge_rl.rollout.build import embedded_engine, sampling_for
 from forge_rl.rollout.engine import Engine, Sampling
 from forge_rl.rollout.generator import Generator
@@ -42,10 +45,15 @@ class Blueprint:
     device: torch.device
     dtype: torch.dtype
     plan: MemoryPlan
+    size: ModelSize
     reward_models: list[RewardModelSpec]
+    shortfall: str | None  # why it does not fit, and what would
 
     @classmethod
-    def of(cls, config: Config, longest_prompt: int, engine: str, hardware: Hardware) -> "Blueprint":
+    def draft(
+        cls, config: Config, longest_prompt: int, engine: str, hardware: Hardware, training: bool = True
+    ) -> "Blueprint":
+        """It needs the configs of the models, and none of their weights."""
         model_config = loading.load_model_config(config.model)
         _check_context(model_config, longest_prompt, config.rollout.max_new_tokens)
         specs = [
@@ -53,15 +61,29 @@ class Blueprint:
             for index, reward in enumerate(config.rewards)
             if reward.model
         ]
-        size = ModelSize.of(model_config, config.trainer.lora, sum(spec.parameters for spec in specs))
+        size = ModelSize.of(model_config, config.trainer.lora, tuple(spec.parameters for spec in specs))
+        plan = plan_memory(config, size, longest_prompt, engine, hardware, training)
+        why = None if plan.fits else shortfall(config, size, longest_prompt, engine, hardware, plan, training)
         dtype = hardware.compute_dtype(config.trainer.precision)
-        plan = plan_memory(config, size, longest_prompt, engine, hardware)
-        checkpointing = ", activation checkpointing" if plan.activation_checkpointing else ""
+        return cls(config, model_config, engine, hardware.device, dtype, plan, size, specs, why)
+
+    @classmethod
+    def of(
+        cls, config: Config, longest_prompt: int, engine: str, hardware: Hardware, training: bool = True
+    ) -> "Blueprint":
+        """A draft that is about to be built. An estimate may be wrong, so only a certain misfit is refused."""
+        self = cls.draft(config, longest_prompt, engine, hardware, training)
+        rows = f", rows of {self.plan.row_tokens} tokens"
+        rows += ", activation checkpointing" * self.plan.activation_checkpointing
         log.info(
-            f"{config.model}: {size.parameters / 1e6:,.0f}M parameters on {hardware.device}, "
-            f"{str(dtype).removeprefix('torch.')}, rows of {plan.row_tokens} tokens{checkpointing}"
+            f"{config.model}: {self.size.parameters / 1e6:,.0f}M parameters on {hardware.device}, "
+            f"{str(self.dtype).removeprefix('torch.')}{rows * training}"
         )
-        return cls(config, model_config, engine, hardware.device, dtype, plan, specs)
+        if self.plan.hopeless:
+            raise SetupError(str(self.shortfall), "model")
+        if self.shortfall:
+            log.warning(self.shortfall)
+        return self
 
     def sampling(self) -> Sampling:
         tokenizer = loading.load_tokenizer(self.config.model)
@@ -85,6 +107,16 @@ class Blueprint:
         names = set(export_weights(loading.skeleton(self.model_config)))
         return Generator(engine, sampling, names, self.config.seed)
 
+    def generator_alone(self, compiler: Compiler, cleanup: ExitStack) -> Generator:
+        """With memory of its own for weights, which it does not have yet."""
+        sampling, role = self.sampling(), compiler.role("generator")
+        if self.engine == "vllm":
+            return self.generator(cleanup.enter_context(closing(self.vllm(sampling, role))), sampling)
+        model, architecture, _ = empty_model(self.config.model, self.model_config, self.device)
+        model = frozen_copy(model, self.dtype)
+        allocate(model, self.device)
+        return self.generator(embedded_engine(model, architecture, sampling, self.plan, role), sampling)
+
     def trainer(
         self, model: PreTrainedModel, architecture: Architecture, layout: Layout, compiler: Compiler
     ) -> Trainer:
@@ -104,6 +136,9 @@ class Blueprint:
 
     def reward_model(self, spec: RewardModelSpec, compiler: Compiler) -> RewardModel:
         return RewardModel(spec, self.device, self.dtype, compiler.role(f"reward/{spec.config.label}"))
+
+    def scoring_models(self, compiler: Compiler) -> dict[str, ScoringModel]:
+        return {spec.config.label: self.reward_model(spec, compiler).score for spec in self.reward_models}
 
 
 def build_here(blueprint: Blueprint, compiler: Compiler, cleanup: ExitStack) -> Models:
@@ -125,7 +160,7 @@ def build_here(blueprint: Blueprint, compiler: Compiler, cleanup: ExitStack) -> 
     unwrapped = sharing_weights(model)
     trainer = blueprint.trainer(model, architecture, Layout(device, blueprint.dtype), compiler)
     engine = engine or embedded_engine(unwrapped, architecture, sampling, blueprint.plan, role)
-    rewards = {s.config.label: blueprint.reward_model(s, compiler).score for s in blueprint.reward_models}
+    rewards = blueprint.scoring_models(compiler)
     generator = blueprint.generator(engine, sampling)
     keep_freed_memory(device)
     return Models(
@@ -135,7 +170,7 @@ def build_here(blueprint: Blueprint, compiler: Compiler, cleanup: ExitStack) -> 
         compiler.report(),
         partial(vitals, compiler, device),
         _start_tracing,
-        dict(rewards),
+        rewards,
     )
 
 
@@ -150,8 +185,8 @@ def vitals(compiler: Compiler, device: torch.device) -> Metrics:
 
 
 def _check_context(model_config: PreTrainedConfig, longest_prompt: int, max_new_tokens: int) -> None:
-    context = getattr(model_config.get_text_config(), "max_position_embeddings", None)
-    if context is not None and 0 < context < longest_prompt + max_new_tokens:
+    context = loading.context_of(model_config)
+    if context is not None and context < longest_prompt + max_new_tokens:
         raise SetupError(
             f"The longest prompt ({longest_prompt} tokens) and {max_new_tokens} new tokens exceed the "
             f"model's context of {context}. Lower this or data.max_prompt_tokens.",

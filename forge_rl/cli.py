@@ -6,10 +6,17 @@ Commands import what they need, so that `--help` is quick and a signal during an
 import argparse
 import io
 import sys
-from collections.abc import Sequence
+from argparse import Namespace
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 from forge_rl.errors import RunError, SetupError
 from forge_rl.signals import Interruption, handling
+from forge_rl.text import literal
+
+if TYPE_CHECKING:
+    from forge_rl.config import Config
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -19,7 +26,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     interruption = Interruption()
     try:
         with handling(interruption):
-            return {"train": _train, "lint": _lint, "report": _report}[arguments.command](arguments)
+            return int(arguments.run(arguments))
     except BaseException as error:
         # Libraries wrap the interruption in errors of their own, so the signal decides and not the type.
         if interruption.signal:
@@ -27,39 +34,80 @@ def main(argv: Sequence[str] | None = None) -> int:
             return 128 + interruption.signal
         if not isinstance(error, SetupError | RunError):
             raise
-        print(_literal(error), file=sys.stderr)
+        print(literal(str(error)), file=sys.stderr)
         return 2 if isinstance(error, SetupError) else 1
 
 
-def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
+def _parse(argv: Sequence[str] | None) -> Namespace:
     parser = argparse.ArgumentParser(
         prog="forge-rl", description="RL post-training of language models from one YAML recipe."
     )
     commands = parser.add_subparsers(dest="command", required=True)
-    train = commands.add_parser("train", help="train a model", allow_abbrev=False)
-    train.add_argument("--config", required=True, metavar="RECIPE", help="a file, or a bundled recipe's name")
-    train.add_argument("items", nargs="*", metavar="OVERRIDE", help="such as compile=false trainer.lr=2e-6")
-    lint = commands.add_parser("lint", help="check recipes", allow_abbrev=False)
-    lint.add_argument("items", nargs="+", metavar="PATH", help="recipe files, or folders of them")
-    lint.add_argument("--format", choices=("text", "json", "github"), default="text")
-    report = commands.add_parser("report", help="draw runs on one HTML page", allow_abbrev=False)
-    report.add_argument("items", nargs="+", metavar="RUN", help="run folders; several are compared")
-    report.add_argument(
-        "--output", metavar="FILE", help="default: report.html, in the run folder or, for several runs, here"
-    )
+
+    def command(run: Callable[[Namespace], int], summary: str, recipe: bool = False) -> Callable[..., object]:
+        own = commands.add_parser(run.__name__.strip("_"), help=summary, description=summary, allow_abbrev=False)
+        own.set_defaults(run=run)
+        if recipe:
+            own.add_argument("--config", required=True, metavar="RECIPE", help="a file, or a bundled name")
+            own.add_argument("items", nargs="*", metavar="OVERRIDE", help="such as compile=false steps=5")
+        return own.add_argument
+
+    add = command(_init, "copy a bundled recipe here")
+    add("name", nargs="?", metavar="NAME", help="without it, the names are listed")
+    add = command(_lint, "check recipes")
+    add("items", nargs="+", metavar="PATH", help="recipe files, or folders of them")
+    add("--format", choices=("text", "json", "github"), default="text")
+    add = command(_plan, "show what would run, and the memory that it needs", recipe=True)
+    add("--gpu-memory", metavar="SIZE", help="of one GPU, such as 80GB; default: this machine's")
+    command(_train, "train a model", recipe=True)
+    add = command(_eval, "score `model` on the recipe's evaluation sets", recipe=True)
+    add("--output", metavar="FOLDER", help="default: evals/<recipe>/<time>")
+    add("--threshold", type=float, default=1.0, help="the first reward's least value that passes; default: 1")
+    add = command(_report, "draw runs on one HTML page")
+    add("items", nargs="+", metavar="RUN", help="run folders; several are compared")
+    add("--output", metavar="FILE", help="default: report.html, in the run folder or, for several runs, here")
     # argparse takes positional arguments on one side of an option only.
     arguments, rest = parser.parse_known_args(argv)
-    if options := [item for item in rest if item.startswith("-")]:
-        remedy = ". Set a recipe's key as key=value" if arguments.command == "train" else ""
-        commands.choices[arguments.command].error(f"unknown option {options[0]}{remedy}")
-    arguments.items += rest
+    if unknown := [item for item in rest if item.startswith("-") or "items" not in arguments]:
+        remedy = ". Set a recipe's key as key=value" if "config" in arguments else ""
+        commands.choices[arguments.command].error(f"unknown option {literal(unknown[0])}{remedy}")
+    arguments.items = [*getattr(arguments, "items", ()), *rest]
     return arguments
 
 
-def _train(arguments: argparse.Namespace) -> int:
+def _config(arguments: Namespace) -> "Config":
     from forge_rl.config import load_config
 
-    config = load_config(arguments.config, arguments.items)
+    return load_config(arguments.config, arguments.items)
+
+
+def _init(arguments: Namespace) -> int:
+    from forge_rl.config.copying import copy_recipe
+
+    print(literal(copy_recipe(arguments.name, Path())))
+    return 0
+
+
+def _lint(arguments: Namespace) -> int:
+    from forge_rl.config.lint import lint
+
+    report = lint(arguments.items)
+    print(literal(report.render(arguments.format)))
+    return 2 if report.problems else 0
+
+
+def _plan(arguments: Namespace) -> int:
+    config = _config(arguments)
+
+    from forge_rl.planning import plan
+
+    text, fits = plan(config, arguments.gpu_memory)
+    print(literal(text))
+    return 0 if fits else 2
+
+
+def _train(arguments: Namespace) -> int:
+    config = _config(arguments)
 
     from forge_rl.job import train
 
@@ -67,22 +115,17 @@ def _train(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _lint(arguments: argparse.Namespace) -> int:
-    from forge_rl.config.lint import lint
+def _eval(arguments: Namespace) -> int:
+    config = _config(arguments)
 
-    report = lint(arguments.items)
-    print(_literal(report.render(arguments.format)))
-    return 2 if report.problems else 0
+    from forge_rl.evaluation.command import evaluate_model
 
-
-def _report(arguments: argparse.Namespace) -> int:
-    from forge_rl.runs.report import write_report
-
-    print(_literal(write_report(arguments.items, arguments.output)))
+    print(literal(evaluate_model(config, arguments.output, arguments.threshold)))
     return 0
 
 
-def _literal(message: object) -> str:
-    from forge_rl.runs.console import literal
+def _report(arguments: Namespace) -> int:
+    from forge_rl.runs.report import write_report
 
-    return literal(str(message))
+    print(literal(str(write_report(arguments.items, arguments.output))))
+    return 0

@@ -1,6 +1,10 @@
 """Optional dependencies, and the command that installs each."""
 
+import importlib.metadata
 import importlib.util
+import re
+import shlex
+import sys
 
 from forge_rl.errors import SetupError
 
@@ -10,7 +14,10 @@ def is_installed(module: str) -> bool:
 
 
 def install_command(extra: str) -> str:
-    return f'pip install ".[{extra}]" in the forge_rl checkout'
+    """By the extra's own requirements, as the name forge-rl on PyPI is another project's."""
+    lines = (line.partition(";") for line in importlib.metadata.requires("forge-rl") or ())
+    needs = [need.strip() for need, _, marker in lines if re.search(f"extra == .{extra}.", marker)]
+    return f"`{shlex.join([sys.executable, '-m', 'pip', 'install', *needs])}`"
 
 
 def require_extra(extra: str, module: str, key: str, otherwise: str) -> None:

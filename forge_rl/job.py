@@ -16,15 +16,15 @@ from forge_rl.assembly import Blueprint, build_here
 from forge_rl.batches import Batches
 from forge_rl.compilation import Compiler
 from forge_rl.components import Models
-from forge_rl.config import AlgorithmConfig, Config
+from forge_rl.config import Config
 from forge_rl.data import load_prompts
 from forge_rl.episodes import Episodes
-from forge_rl.errors import SetupError
-from forge_rl.evaluation import evaluate
+from forge_rl.evaluation.periodic import evaluate
+from forge_rl.explaining import describe_algorithm, explained, warn_of_idle_keys
 from forge_rl.extras import require_extra
 from forge_rl.loop import run_loop
 from forge_rl.models import loading, lora
-from forge_rl.models.hardware import Hardware, explain_out_of_memory, select_device
+from forge_rl.models.hardware import Hardware, select_device
 from forge_rl.models.piecewise import WeightFiles
 from forge_rl.models.saving import ModelWriter, load_tensors, save_tensors
 from forge_rl.models.weights import Tensors
@@ -32,7 +32,7 @@ from forge_rl.monitor import Monitor
 from forge_rl.records import Metrics
 from forge_rl.rewards.scorer import Scorer
 from forge_rl.rollout.build import choose_engine
-from forge_rl.runs import Run, console_logging
+from forge_rl.runs import Run
 from forge_rl.runs.checkpoints import Checkpoints
 from forge_rl.runs.identity import Identity, earlier_run
 from forge_rl.runs.journal import last_metrics
@@ -46,26 +46,13 @@ class RunResult(NamedTuple):
 
 
 def train(config: Config) -> RunResult:
-    try:
-        with (
-            console_logging(),
-            loading.without_progress_bars(),
-            explain_out_of_memory(),
-            ExitStack() as cleanup,
-        ):
-            return _train(config, cleanup)
-    except SetupError as error:
-        if error.key is None:
-            raise
-        where = ": ".join(filter(None, [config.origin.locate(error.key), error.key]))
-        raise SetupError(f"{where}: {error}", error.key) from error
+    with explained(config), ExitStack() as cleanup:
+        return _train(config, cleanup)
 
 
 def _train(config: Config, cleanup: ExitStack) -> RunResult:
-    for note in config.origin.notes:
-        log.info(note)
-    _describe_algorithm(config.algorithm)
-    _warn_of_idle_keys(config)
+    describe_algorithm(config.algorithm)
+    warn_of_idle_keys(config)
     if (earlier := earlier_run(config)) and (earlier.finished or 0) >= config.steps:
         folder = Path(str(config.output_dir)).absolute()
         log.info(f"The run in {folder} has finished, at step {earlier.finished}.")
@@ -131,7 +118,7 @@ def _saved_tensors(checkpoint: Path, config: Config) -> Tensors:
     if config.trainer.lora is None:
         yield from WeightFiles(str(checkpoint), loading.load_model_config(config.model)).tensors()
     else:
-        yield from ((name.removeprefix(lora.PREFIX), t) for name, t in load_tensors(checkpoint, lora.STEM))
+        yield from lora.load_adapter(checkpoint)
     yield from load_tensors(checkpoint, "optimizer")
 
 
@@ -150,29 +137,3 @@ def claim_devices(config: Config, compiler: Compiler, cleanup: ExitStack) -> Cal
     from forge_rl.cluster.launch import Cluster
 
     return partial(Cluster(config, cleanup).build, compiler)
-
-
-def _describe_algorithm(config: AlgorithmConfig) -> None:
-    departures = ", ".join(f"{key}={value}" for key, value in config.departures().items())
-    log.info(f"algorithm: {config.name}" + f", with {departures}" * bool(departures))
-
-
-def _warn_of_idle_keys(config: Config) -> None:
-    """They are valid, as an override or an including file may be what has left them without effect."""
-    if not (config.eval.sets or config.eval.holdout) and config.eval.model_dump(exclude_defaults=True):
-        log.warning("Nothing will be evaluated, so `eval` has no effect. Add eval.sets or eval.holdout.")
-    algorithm, one_update = config.algorithm, config.trainer.minibatches == config.trainer.epochs == 1
-    causes = {
-        "With one update a step (see trainer.minibatches and epochs)": (
-            one_update, ("clip_low", "clip_high", "clip", "ratio")
-        ),
-        "With algorithm.kl_coef at 0": (not algorithm.kl_coef, ("kl_estimator", "kl_in")),
-        "With algorithm.scale at none": (algorithm.scale == "none", ("std_epsilon",)),
-        "With algorithm.overlong_fraction at 0": (not algorithm.overlong_fraction, ("overlong_penalty",)),
-    }
-    for cause, (holds, keys) in causes.items():
-        for key in keys:
-            if holds and key in algorithm.departures():
-                log.warning(f"{cause}, algorithm.{key} has no effect.")
-    if one_update and algorithm.name in ("gspo", "cispo"):
-        log.warning(f"With one update a step the ratio is 1, so nothing is left of {algorithm.name}'s clipping. Raise trainer.minibatches or epochs.")

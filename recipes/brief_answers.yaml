@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=../recipe.schema.json
 # Your own reward function beside a built-in: right answers, in few tokens.
 compile: true
 defaults: [smollm2_135m]

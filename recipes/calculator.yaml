@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=../recipe.schema.json
 # GSM8K with a calculator that the model may call. Hardware: 1 GPU of 24 GB.
 compile: true
 defaults: [qwen3_0_6b]

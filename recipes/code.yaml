@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=../recipe.schema.json
 # Python problems from MBPP, rewarded by their unit tests. Hardware: 1 GPU of 24 GB.
 # It runs the model's code with your rights. That is no sandbox: use a container or a spare machine.
 compile: true

@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=../recipe.schema.json
 # Reward functions as written for TRL and for verl, on a mix of two data sets. Hardware: 1 GPU of 24 GB.
 compile: true
 defaults: [qwen3_0_6b]

@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=../recipe.schema.json
 # Your own advantage and loss functions, on the quick start's sums.
 compile: true
 defaults: [smollm2_135m]

@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=../recipe.schema.json
 # Qwen3-8B with LoRA on GSM8K. Hardware: 1 GPU of 24 GB.
 compile: true
 defaults: [qwen3_0_6b]

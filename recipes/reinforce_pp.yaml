@@ -1,4 +1,6 @@
+# yaml-language-server: $schema=../recipe.schema.json
 # REINFORCE++ on GSM8K: advantages normalised over the batch, and KL in each token's return.
+# Hardware: 1 GPU of 24 GB.
 compile: true
 defaults: [qwen3_0_6b]
 

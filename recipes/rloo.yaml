@@ -1,4 +1,6 @@
+# yaml-language-server: $schema=../recipe.schema.json
 # RLOO on GSM8K: REINFORCE with the other completions as its baseline, and KL in the reward.
+# Hardware: 1 GPU of 24 GB.
 compile: true
 defaults: [qwen3_0_6b]
 

@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=../recipe.schema.json
 # A reward model: GPT-2 learns to go on cheerfully. Hardware: any laptop.
 compile: true
 model: distilbert/distilgpt2

@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=../recipe.schema.json
 # An environment: after the quick start's sum comes a second question. Hardware: any laptop.
 compile: true
 defaults: [smollm2_135m]

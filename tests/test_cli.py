@@ -89,3 +89,10 @@ def test_the_public_surface(job):
     assert forge_rl.train is job.train
     assert forge_rl.load_config("smollm2_135m", overrides=["steps=3"]).steps == 3
     assert not hasattr(forge_rl, "absent")
+
+
+@pytest.mark.parametrize(("override", "need"), [("trainer.lora.rank=4", "peft>="), ("cluster.timeout=9", "ray>=")])
+def test_a_missing_extra_gives_the_command_that_installs_it(override, need, monkeypatch, capsys):
+    monkeypatch.setattr("forge_rl.extras.is_installed", lambda module: False)
+    assert main(["train", "--config", "smollm2_135m", override]) == 2
+    assert f"{sys.executable} -m pip install '{need}" in capsys.readouterr().err

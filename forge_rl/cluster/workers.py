@@ -1,6 +1,7 @@
 """What runs inside the Ray actors."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -129,16 +130,7 @@ class GeneratorWorker(_Worker):
 
     def build(self, blueprint: Blueprint, compiler: Compiler) -> Report:
         self._prepare(blueprint.config.model, compiler)
-        engine: Engine
-        sampling, role = blueprint.sampling(), compiler.role("generator")
-        if blueprint.engine == "vllm":
-            engine = blueprint.vllm(sampling, role)
-        else:
-            model, architecture, _ = empty_model(blueprint.config.model, blueprint.model_config, self._device)
-            model = frozen_copy(model, blueprint.dtype)
-            allocate(model, self._device)
-            engine = embedded_engine(model, architecture, sampling, blueprint.plan, role)
-        self.generator = blueprint.generator(engine, sampling)
+        self.generator = blueprint.generator_alone(compiler, ExitStack())  # it ends with the process
         return compiler.report()
 
     def load_weights(self, weights: transfer.Incoming, version: int) -> None:

@@ -22,6 +22,23 @@ class Compiler:
         self._roles[name] = Role(name, self._enabled, self._backend)
         return self._roles[name]
 
+    @property
+    def saved_share(self) -> float:
+        """Of the activations that an eager block keeps for backward, as measured on a CPU."""
+        return 0.7 if self._enabled else 1.0
+
+    def intent(self, consumer: str, device: torch.device) -> str:
+        """What the flag will do for a consumer, in words."""
+        gpu = device.type == "cuda"
+        if not self._enabled:
+            return "eager" + ", but for the attention kernel" * (gpu and consumer in ("trainer", "reference"))
+        return {
+            "trainer": "each block is compiled, and the log-prob head with its gradient",
+            "reference": "each block is compiled, and the log-prob head",
+            "vllm engine": "vLLM compiles its kernels" + ", and captures CUDA graphs" * gpu,
+            "torch engine": "the decode step is compiled" + ", and captured as a CUDA graph" * gpu,
+        }.get(consumer, "each block is compiled, for up to three shapes")
+
     def preflight(self, device: torch.device) -> None:
         """Compile one small kernel, so that a missing compiler fails before any model loads."""
         role = Role("preflight", self._enabled, self._backend)

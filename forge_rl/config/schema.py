@@ -33,16 +33,21 @@ class DataConfig(Section):
     task: Literal["arithmetic"] | None = None
     """Problems generated here, in place of `path`. Its splits are `train` and `test`."""
     subset: Text | None = None
+    """A hub data set's configuration, or a subfolder."""
     split: Text = "train"
+    """Of a hub data set, a folder or the task."""
     prompt_field: Text = "prompt"
     """The column that holds text, or a list of chat messages."""
     answer_field: Text = "answer"
+    """The column that holds the gold answer. Dots reach nested values."""
     prompt_template: Text | None = None
     """Text in which `{column}` is filled in. Other braces stay as they are."""
     system_prompt: str | None = None
+    """The system message. A row's own follows it."""
     max_prompt_tokens: int = Field(default=1024, ge=1)
     """Longer prompts are dropped, with a count."""
     shuffle: bool = True
+    """Whether each epoch has a new order."""
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     """Variables for the model's chat template, such as `enable_thinking`."""
     weight: float = Field(default=1.0, gt=0)
@@ -81,6 +86,7 @@ class DataConfig(Section):
 
 class RewardConfig(Section):
     builtin: Literal["math", "exact", "regex", "environment"] | None = None
+    """Set this, `function` or `model`."""
     function: str | None = None
     """`file.py:name` or `package.module:name`."""
     style: Literal["forge_rl", "trl", "verl"] = "forge_rl"
@@ -90,8 +96,9 @@ class RewardConfig(Section):
     name: Text | None = None
     """The name in metrics; by default the built-in's, the function's or the model's."""
     args: dict[str, Any] = Field(default_factory=dict)
-    """Keyword arguments for each call."""
+    """Keyword arguments for each call: for `regex`, `pattern`; for a model, `label`, `text`, `max_tokens`."""
     weight: float = 1.0
+    """In the sum of the rewards."""
     timeout: float = Field(default=10.0, gt=0)
     """Seconds for one call."""
     concurrency: int = Field(default=1, ge=1)
@@ -114,11 +121,15 @@ class RolloutConfig(Section):
     engine: Literal["auto", "vllm", "torch"] = "auto"
     """`auto` is vLLM on a GPU where it is installed, and otherwise torch."""
     prompts_per_step: int = Field(default=32, ge=1)
+    """A step trains on this many groups."""
     group_size: int = Field(default=8, ge=2)
     """Completions per prompt."""
     max_new_tokens: int = Field(default=512, ge=1)
+    """Of a completion. In an episode, of all that follows the prompt."""
     temperature: float = Field(default=1.0, ge=0.01, le=2)
+    """For sampling, and for the trainer's probabilities."""
     top_p: float = Field(default=1.0, gt=0, le=1)
+    """There is no `top_k` and no penalty, as the loss could not correct for them."""
     stop: list[Text] = Field(default_factory=list)
     """Texts that end a completion. They stay in it."""
     max_staleness: int = Field(default=0, ge=0)
@@ -218,7 +229,7 @@ class AlgorithmConfig(Section):
 
 class LoraConfig(Section):
     rank: int = Field(default=16, ge=1)
-    """Of each adapter."""
+    """Of each adapter. Without a `lora` block, every weight is trained."""
     alpha: float = Field(default=32.0, gt=0)
     """An adapter's output is multiplied by `alpha` / `rank`."""
     targets: list[Text] = Field(default_factory=list)
@@ -227,10 +238,13 @@ class LoraConfig(Section):
 
 class TrainerConfig(Section):
     lr: float = Field(default=1e-6, ge=0)
+    """AdamW's learning rate."""
     warmup_steps: int = Field(default=0, ge=0)
+    """Over which the learning rate rises."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
     """How the learning rate decays after warm-up."""
     weight_decay: float = Field(default=0.0, ge=0)
+    """On every trained parameter."""
     max_grad_norm: float | None = Field(default=1.0, gt=0)
     """Null turns clipping off."""
     minibatches: int = Field(default=1, ge=1)
@@ -242,6 +256,7 @@ class TrainerConfig(Section):
     row_tokens: int | Literal["auto"] = "auto"
     """The length of a packed row: a multiple of 128, at least the longest sequence."""
     activation_checkpointing: bool | Literal["auto"] = "auto"
+    """`auto` turns it on if the run would not fit otherwise."""
     lora: LoraConfig | None = None
     """Null trains every weight."""
 
@@ -262,6 +277,7 @@ class EvalConfig(Section):
     holdout: int | None = Field(default=None, ge=1)
     """Rows kept out of training, as a set named `holdout`."""
     samples: int = Field(default=1, ge=1)
+    """Completions for each prompt. More than 1 needs a temperature."""
     temperature: float = Field(default=0.0, ge=0, le=2)
     """0 is greedy."""
 
@@ -275,17 +291,24 @@ class CheckpointConfig(Section):
     every: int | None = Field(default=50, ge=1)
     """Steps between checkpoints."""
     every_minutes: float | None = Field(default=None, gt=0)
+    """Minutes between checkpoints."""
     keep: int = Field(default=2, ge=1)
+    """The newest checkpoints that are kept."""
     export_every: int | None = Field(default=None, ge=1)
     """Steps between copies of the model in `exports/`, which are never pruned."""
 
 
 class WandbConfig(Section):
     project: Text = "forge-rl"
+    """Without a `wandb` block, wandb is not used."""
     entity: str | None = None
+    """The team or user."""
     name: str | None = None
+    """Of the run."""
     group: str | None = None
+    """Of runs."""
     tags: list[Text] = Field(default_factory=list)
+    """For the run."""
     mode: Literal["online", "offline"] | None = None
     """Null leaves it to wandb's own settings."""
 
@@ -309,6 +332,7 @@ class TrainerLayout(Section):
 
 class GeneratorLayout(Section):
     replicas: int = Field(default=1, ge=1)
+    """Engines, each of which samples a share of the prompts."""
     tensor_parallel: int = Field(default=1, ge=1)
     """Devices, on one node, for each replica. Above 1 it needs vLLM."""
 
@@ -328,14 +352,18 @@ class Config(Section):
     model: Text
     """A hub name or a folder."""
     steps: int = Field(default=100, ge=1)
+    """Each samples a batch and trains on it."""
     seed: int = Field(default=0, ge=0, lt=2**63)
+    """Of the data's order, of sampling and of LoRA's adapters."""
     device: Literal["auto", "cuda", "cpu"] = "auto"
+    """`auto` is CUDA where there is one, and otherwise the CPU."""
     output_dir: Text | None = None
     """Null is `runs/<recipe>/<start time>`."""
     profile: bool = False
     """Writes a torch profiler trace of one warm step into the run folder."""
     data: DataConfig
     rewards: list[RewardConfig] = Field(min_length=1)
+    """A list, whose weighted sum is a completion's reward."""
     rollout: RolloutConfig = RolloutConfig()
     episodes: EpisodesConfig | None = Field(default=None, validate_default=True)
     """Null is one turn: a prompt and its completion."""

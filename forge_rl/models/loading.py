@@ -24,6 +24,12 @@ def load_model_config(name: str) -> PreTrainedConfig:
     return config
 
 
+def context_of(config: PreTrainedConfig) -> int | None:
+    """The most tokens that the model takes, if it has a limit."""
+    context: int = getattr(config.get_text_config(), "max_position_embeddings", None) or 0
+    return context if context > 0 else None
+
+
 def load_tokenizer(name: str, key: str = "model") -> PreTrainedTokenizerBase:
     with reading(name, key):
         tokenizer: PreTrainedTokenizerBase = transformers.AutoTokenizer.from_pretrained(

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
@@ -19,7 +19,7 @@ from forge_rl.errors import SetupError
 from forge_rl.models.architecture import blocks_of
 from forge_rl.models.weights import Tensors, export_weights, is_adapter, placed_like, whole
 
-STEM, PREFIX = "adapter_model", "base_model.model."  # of peft's file, and of the names in it
+_FILE, _PREFIX = "adapter_model.safetensors", "base_model.model."  # of peft's file, and of the names in it
 
 
 def target_layers(model: PreTrainedModel, config: LoraConfig) -> dict[str, nn.Linear | Conv1D]:
@@ -87,12 +87,21 @@ def adapters_off(layers: Mapping[str, Any]) -> Iterator[None]:
             layer._disable_adapters = False
 
 
+class Adapter(NamedTuple):
+    scaling: float
+    transposed: bool  # its layer stores W as [inputs, outputs]
+
+    @classmethod
+    def of(cls, layer: Any) -> "Adapter":
+        return cls(layer.scaling["default"], layer.fan_in_fan_out)
+
+
 @dataclass(frozen=True)
 class Merged:
     """W + scaling B A under the plain model's names: one tensor at a time, and never written into W."""
 
     tensors: Mapping[str, Tensor]  # the base's and the adapters'
-    layers: Mapping[str, Any]
+    layers: Mapping[str, Adapter]
 
     def keys(self) -> list[str]:
         return [name for name in self.tensors if not is_adapter(name)]
@@ -102,8 +111,8 @@ class Merged:
             tensor, prefix = whole(self.tensors[name].detach()), name.removesuffix(".weight")
             if layer := self.layers.get(prefix):
                 a, b = (whole(self.tensors[f"{prefix}.lora_{x}.weight"].detach()).float() for x in "AB")
-                change = layer.scaling["default"] * b @ a
-                tensor = _rounded(tensor.float() + (change.T if layer.fan_in_fan_out else change), tensor, name)
+                change = layer.scaling * b @ a
+                tensor = _rounded(tensor.float() + (change.T if layer.transposed else change), tensor, name)
             yield name, tensor
 
 
@@ -127,5 +136,9 @@ def _generator(device: torch.device, *parts: object) -> torch.Generator:
 def save_adapter(folder: Path, base: PreTrainedModel, name: str, config: LoraConfig, tensors: Tensors) -> None:
     """As peft's `PeftModel.from_pretrained` reads it. `base` is the skeleton of the model `name`."""
     _peft_config(base, config, task_type="CAUSAL_LM", base_model_name_or_path=name).save_pretrained(folder)
-    saved = {PREFIX + key: tensor.cpu().contiguous() for key, tensor in tensors}
-    save_file(saved, folder / f"{STEM}.safetensors", {"format": "pt"})
+    saved = {_PREFIX + key: tensor.cpu().contiguous() for key, tensor in tensors}
+    save_file(saved, folder / _FILE, {"format": "pt"})
+
+
+def load_adapter(folder: Path) -> Tensors:
+    return ((name.removeprefix(_PREFIX), tensor) for name, tensor in load_file(folder / _FILE).items())

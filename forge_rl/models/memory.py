@@ -1,19 +1,19 @@
-"""The one estimate of memory, and the sizes that follow from it. It needs only the model's config."""
+"""The one estimate of memory, and the sizes that follow from it."""
 
+from collections import Counter
 from dataclasses import dataclass
 
-from transformers import PreTrainedConfig
-
-from forge_rl.config import ClusterConfig, Config, LoraConfig
+from forge_rl.compilation import Compiler
+from forge_rl.config import ClusterConfig, Config
 from forge_rl.errors import SetupError
-from forge_rl.models.architecture import blocks_of
 from forge_rl.models.hardware import Hardware
-from forge_rl.models.loading import skeleton
-from forge_rl.models.lora import target_layers
+from forge_rl.models.size import ModelSize
 
 GIB = 2**30
 ROW_MULTIPLE = 128  # FlexAttention's block
-USABLE = 0.9  # of a device's memory; the rest is for the runtime and for fragmentation
+USABLE = 0.9  # of a device's memory; the rest is for a GPU's runtime and for fragmentation
+
+Parts = Counter[str]  # bytes
 
 
 @dataclass(frozen=True)
@@ -24,45 +24,13 @@ class _Sizes:
     head_chunk: int
     sequences: int
     vllm_workspace: int  # bytes for its activations and graphs, which sleep does not free
+    runtime: int  # bytes for Python and the libraries, where they share the memory
 
 
-_SIZES = {"cpu": _Sizes(1536, 256, 64, GIB // 2), "cuda": _Sizes(4096, 1024, 256, 2 * GIB)}
-
-
-@dataclass(frozen=True)
-class ModelSize:
-    parameters: int
-    block_parameters: int  # those in the repeated layers
-    layers: int
-    hidden: int
-    vocabulary: int
-    saved_per_layer: int  # numbers that one token keeps for backward in one block
-    kv_per_token: int  # numbers that one token takes in a KV cache
-    adapter_parameters: int = 0
-    reward_parameters: int = 0  # of the reward models
-
-    @classmethod
-    def of(cls, model_config: PreTrainedConfig, lora: LoraConfig | None = None, rewards: int = 0) -> "ModelSize":
-        config = model_config.get_text_config()
-        hidden, layers = config.hidden_size, config.num_hidden_layers
-        heads = getattr(config, "num_attention_heads", None) or 1
-        width = getattr(config, "head_dim", None) or hidden // heads
-        kv = 2 * (getattr(config, "num_key_value_heads", None) or heads) * width
-        inner = getattr(config, "moe_intermediate_size", None) or getattr(config, "intermediate_size", None)
-        inner = inner if isinstance(inner, int) else 4 * hidden
-        inner *= getattr(config, "num_experts_per_tok", None) or 1
-        model = skeleton(model_config)
-        return cls(
-            parameters=sum(p.numel() for p in model.parameters()),
-            block_parameters=sum(p.numel() for p in blocks_of(model).parameters()),
-            layers=layers,
-            hidden=hidden,
-            vocabulary=config.vocab_size,
-            saved_per_layer=4 * inner + 6 * hidden + 2 * (heads * width + kv),
-            kv_per_token=layers * kv,
-            adapter_parameters=lora.rank * sum(sum(m.weight.shape) for m in target_layers(model, lora).values()) if lora else 0,
-            reward_parameters=rewards,
-        )
+_SIZES = {
+    "cpu": _Sizes(1536, 256, 64, GIB // 2, int(0.6 * GIB)),
+    "cuda": _Sizes(4096, 1024, 256, 2 * GIB, 0),
+}
 
 
 @dataclass(frozen=True)
@@ -76,95 +44,111 @@ class MemoryPlan:
     sequences: int  # of the longest kind, that the KV cache holds
     kv_cache_bytes: int
     engine_bytes: int  # all that vLLM holds while awake
-    peak_bytes: int  # of generating and training, whichever needs more
+    footprints: dict[str, Parts]  # by phase on a shared device, and otherwise by kind of worker
     capacity_bytes: int
+
+    @property
+    def peak_bytes(self) -> int:
+        return max(parts.total() for parts in self.footprints.values())
+
+    @property
+    def fits(self) -> bool:
+        return self.peak_bytes <= USABLE * self.capacity_bytes
+
+    @property
+    def hopeless(self) -> bool:
+        """By the parts whose size is known, not estimated."""
+        known = ("weights", "master weights", "optimiser", "gradients", "reference", "generator's weights")
+        return any(sum(parts[name] for name in known) > self.capacity_bytes for parts in self.footprints.values())
 
 
 def plan_memory(
-    config: Config, size: ModelSize, longest_prompt: int, engine: str, hardware: Hardware
+    config: Config, size: ModelSize, longest_prompt: int, engine: str, hardware: Hardware, training: bool = True
 ) -> MemoryPlan:
     """Choose the row length, activation checkpointing and the size of the KV cache."""
     sizes, rollout, shared = _SIZES[hardware.device.type], config.rollout, config.cluster is None
-    generators = (config.cluster or ClusterConfig()).generator
-    width, usable = (
-        hardware.compute_dtype(config.trainer.precision).itemsize,
-        int(USABLE * hardware.capacity_bytes),
-    )
+    generators, usable = (config.cluster or ClusterConfig()).generator, int(USABLE * hardware.capacity_bytes)
+    width = hardware.compute_dtype(config.trainer.precision).itemsize
     sequence_tokens = longest_prompt + rollout.max_new_tokens
     row_tokens = _row_tokens(config, longest_prompt, sizes.row_tokens)
+    head_chunk = min(sizes.head_chunk, row_tokens)
     # vLLM's cache is made of whole blocks, and needs some to spare.
     slot_tokens = whole_blocks(sequence_tokens) + ROW_MULTIPLE if engine == "vllm" else sequence_tokens
-    per_sequence = slot_tokens * size.kv_per_token * width // generators.tensor_parallel
+    per_sequence = max(1, slot_tokens * size.kv_per_token * width // generators.tensor_parallel)
     wanted = -(-rollout.prompts_per_step // generators.replicas) * rollout.group_size
     if engine == "torch":
         wanted = min(wanted, sizes.sequences)
 
-    state, working = _trainer_bytes(config, size, width)
-    working += size.vocabulary * (12 * sizes.head_chunk + 6 * size.hidden * (config.trainer.lora is None))
-    state += shared * size.reward_parameters * width
-    workspace = sizes.vllm_workspace * (engine == "vllm")
-    own_weights = 0 if shared and engine == "torch" else size.parameters * width // generators.tensor_parallel
-    # Beside a trainer, vLLM gives its weights and cache back between batches, but only on a GPU.
-    always_beside = shared and not (engine == "vllm" and hardware.device.type == "cuda")
+    runtime = Parts({"runtime": sizes.runtime})
+    workspace = Parts({"runtime": sizes.vllm_workspace * (engine == "vllm")})
+    copy = size.parameters * width // generators.tensor_parallel
+    weights = Parts({"generator's weights": 0 if shared and training and engine == "torch" else copy})
+    scorers = [Parts({"reward models": count * width}) for count in size.reward_parameters]
+    state, gradients = _trainer_state(config, size, width) if training else (Parts(), Parts())
 
-    def training(checkpointing: bool) -> int:
-        saved = size.layers * size.saved_per_layer
-        if checkpointing:
-            saved = size.layers * size.hidden + size.saved_per_layer
-        return state + working + workspace * shared + row_tokens * saved * width
+    def footprints(checkpointing: bool, sequences: int) -> dict[str, Parts]:
+        update = gradients + _activations(config, size, row_tokens, head_chunk, width, checkpointing, hardware)
+        awake = weights + Parts({"KV cache": sequences * per_sequence})
+        if not shared:
+            workers = {"trainer": state + update, "generator": workspace + awake}
+            workers |= {"reward model": max(scorers, key=Parts.total)} if scorers else {}
+            return {name: runtime + parts for name, parts in workers.items()}
+        always = sum(scorers, runtime + state + workspace)
+        if not training:
+            return {"generating": always + awake}
+        # Beside a trainer, vLLM gives its weights and cache back between batches, but only on a GPU.
+        sleeps = engine == "vllm" and hardware.device.type == "cuda"
+        return {"training": always + update + (Parts() if sleeps else awake), "generating": always + awake}
+
+    def holding_cache(checkpointing: bool, sequences: int) -> int:
+        return max(p.total() for p in footprints(checkpointing, sequences).values() if p["KV cache"])
 
     checkpointing = config.trainer.activation_checkpointing
     if checkpointing == "auto":
-        checkpointing = training(False) + always_beside * (own_weights + wanted * per_sequence) > usable
-    beside_cache = own_weights + (training(checkpointing) if always_beside else workspace + state * shared)
-    if training(checkpointing) > usable or beside_cache + per_sequence > usable:
-        part = "trainer" if training(checkpointing) > usable else "generator"
-        raise _too_large(config, max(training(checkpointing), beside_cache + per_sequence), hardware, part)
-    sequences = min(wanted, (usable - beside_cache) // max(per_sequence, 1))
+        checkpointing = next(iter(footprints(False, wanted).values())).total() > usable
+    sequences = max(1, min(wanted, 1 + (usable - holding_cache(checkpointing, 1)) // per_sequence))
     return MemoryPlan(
         sequence_tokens=sequence_tokens,
         row_tokens=row_tokens,
-        head_chunk=min(sizes.head_chunk, row_tokens),
+        head_chunk=head_chunk,
         activation_checkpointing=checkpointing,
         sequences=sequences,
         kv_cache_bytes=sequences * per_sequence,
-        engine_bytes=own_weights + workspace + sequences * per_sequence,
-        peak_bytes=max(training(checkpointing), beside_cache + sequences * per_sequence),
+        engine_bytes=(weights + workspace).total() + sequences * per_sequence,
+        footprints=footprints(checkpointing, sequences),
         capacity_bytes=hardware.capacity_bytes,
     )
 
 
-def _trainer_bytes(config: Config, size: ModelSize, width: int) -> tuple[int, int]:
+def _trainer_state(config: Config, size: ModelSize, width: int) -> tuple[Parts, Parts]:
     """What a trainer's device holds all the time, and what more during an update, activations apart."""
-    reference = config.algorithm.kl_coef > 0
-    if config.cluster is None and size.adapter_parameters:
-        return size.parameters * width + size.adapter_parameters * (12 + width), 4 * size.adapter_parameters
-    if config.cluster is None:
-        # fp32 master weights and Adam's two moments, then the compute copy and the reference model.
-        return size.parameters * (12 + width * ((width != 4) + reference)), 4 * size.parameters
-    layout = config.cluster.trainer
+    lora, layout = config.trainer.lora, (config.cluster or ClusterConfig()).trainer
     ends, blocks = size.parameters - size.block_parameters, size.block_parameters // layout.tensor_parallel
     own = (ends + blocks) // layout.shards
-    # Embedding and head stay gathered through a row, beside the block at work and the one being fetched.
-    # Each needs its weights, their gradient, and an fp32 buffer to reduce that in.
-    gathered = (ends + 2 * blocks // size.layers) * (2 * width + 4)
-    return own * (12 + width * reference), 4 * own + gathered
+    trained = lora.rank * size.adapter_width // layout.shards if lora else own
+    # FSDP casts the master weights as it gathers them. In one process, fp32 needs no second copy.
+    cast = trained * width * (config.cluster is None and width != 4)
+    state = Parts({"weights": cast + own * width * bool(lora), "master weights": 4 * trained, "optimiser": 8 * trained})
+    state["reference"] = own * width * (config.algorithm.kl_coef > 0 and not lora)
+    update = Parts({"gradients": 4 * trained})
+    if config.cluster is not None:
+        # Embedding and head stay gathered through a row, beside the block at work and the one being fetched.
+        # Each needs its weights and, to be trained, their gradient and an fp32 buffer to reduce that in.
+        update["gathered layers"] = (ends + 2 * blocks // size.layers) * (width if lora else 2 * width + 4)
+    return state, update
 
 
-def _too_large(config: Config, needed: int, hardware: Hardware, part: str) -> SetupError:
-    need = (
-        f"needs about {needed / USABLE / GIB:.0f} GB a device, and has {hardware.capacity_bytes / GIB:.0f} GB"
-    )
-    if config.cluster is None:
-        return SetupError(
-            f"Training {config.model} {need}. Use a cluster, a smaller model, algorithm.kl_coef=0 (no "
-            "reference model), or a lower rollout.max_new_tokens or trainer.row_tokens.",
-            key="model",
-        )
-    key = "cluster.trainer.shards" if part == "trainer" else "cluster.generator.tensor_parallel"
-    return SetupError(
-        f"The {part} of {config.model} {need}. Raise this, or lower rollout.max_new_tokens.", key=key
-    )
+def _activations(
+    config: Config, size: ModelSize, row: int, chunk: int, width: int, checkpointing: bool, hardware: Hardware
+) -> Parts:
+    # What compiling saves has been measured on CPUs alone.
+    share = Compiler(config.compile).saved_share if hardware.device.type == "cpu" else 1.0
+    saved = share * size.layers * size.saved_per_layer
+    if checkpointing:
+        saved = size.layers * size.hidden + size.saved_per_layer
+    # A chunk of logits in several forms, and the head's gradient on its way into the sum.
+    head = size.vocabulary * (12 * chunk + 6 * size.hidden * (config.trainer.lora is None))
+    return Parts({"activations": int(row * saved * width) + head})
 
 
 def whole_blocks(tokens: int) -> int:

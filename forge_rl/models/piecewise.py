@@ -33,7 +33,7 @@ class WeightFiles:
             )
             paths = [cached_file(name, file) for file in sorted(names)]
             if None in paths:
-                raise OSError("LoRA and clusters read weights from safetensors files, and it has none.")
+                raise OSError("LoRA, clusters and eval read weights from safetensors files, and it has none.")
             files: list[Any] = [safe_open(str(path), "pt") for path in paths]
         self._places = {key.replace("_orig_mod.", ""): (f, key) for f in files for key in f.keys()}  # noqa: SIM118
 

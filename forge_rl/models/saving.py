@@ -55,7 +55,7 @@ def save_tensors(folder: Path, stem: str, tensors: Tensors) -> None:
     """`<stem>.safetensors`, or numbered files and an index where one would be too large."""
     files: dict[str, str] = {}
     size = 0
-    on_host = ((name, tensor.to("cpu", copy=True).contiguous()) for name, tensor in tensors)
+    on_host = ((name, _own_on_host(tensor)) for name, tensor in tensors)
     for number, bucket in enumerate(in_buckets(on_host, FILE_BYTES), 1):
         file = f"{stem}-{number:05}.safetensors"
         save_file(bucket, folder / file, {"format": "pt"})
@@ -66,6 +66,12 @@ def save_tensors(folder: Path, stem: str, tensors: Tensors) -> None:
     else:
         index = {"metadata": {"total_size": size}, "weight_map": files}
         (folder / f"{stem}.safetensors.index.json").write_text(json.dumps(index, indent=2))
+
+
+def _own_on_host(tensor: torch.Tensor) -> torch.Tensor:
+    """safetensors refuses tensors that share memory. Any other is written from where it lies."""
+    part = tensor.nbytes != tensor.untyped_storage().nbytes()
+    return tensor.to("cpu", copy=part).contiguous()
 
 
 def load_tensors(folder: Path, stem: str) -> Tensors:

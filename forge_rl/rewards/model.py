@@ -51,7 +51,7 @@ class RewardModelSpec:
             skeleton = transformers.AutoModelForSequenceClassification.from_config(model_config)
         # Another tokenizer may need many more tokens for the same text.
         tokens = config.args.get("max_tokens") or 2 ** (2 * sequence_tokens).bit_length()
-        context = getattr(model_config.get_text_config(), "max_position_embeddings", None) or tokens
+        context = loading.context_of(model_config) or tokens
         return cls(config, key, sum(p.numel() for p in skeleton.parameters()), label, min(tokens, context))
 
 

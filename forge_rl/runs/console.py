@@ -1,7 +1,6 @@
 """Log lines and progress, on stderr."""
 
 import logging
-import re
 import sys
 from collections import deque
 from collections.abc import Iterator
@@ -13,16 +12,9 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 
 from forge_rl.records import Metrics
+from forge_rl.text import literal
 
 logger = logging.getLogger(__name__)
-
-# Control characters but tab and newline, marks that reorder text, and what UTF-8 or XML cannot hold.
-_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
-
-
-def literal(text: str) -> str:
-    """Spells out, as Python would, the characters that a terminal or a browser would act on."""
-    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text.replace("\r\n", "\n"))
 
 
 class _ConsoleHandler(logging.Handler):

@@ -28,6 +28,17 @@ def append_rollouts(folder: Path, step: int, groups: Sequence[Group]) -> None:
     _append(path, (row for i, group in enumerate(groups) for row in rollout_rows(step, i, group)))
 
 
+def write_evaluation(path: Path, sets: Mapping[str, Sequence[Group]]) -> None:
+    """Rollouts without what only training has. Their `source` is the set."""
+    rows = (
+        {key: value for key, value in row.items() if key not in ("step", "advantage", "version")} | {"source": name}
+        for name, groups in sets.items()
+        for index, group in enumerate(groups)
+        for row in rollout_rows(0, index, group)
+    )
+    _append(path, rows)
+
+
 def last_metrics(folder: Path) -> Metrics:
     rows = [row for row, _ in _whole_rows(folder / "metrics.jsonl")]
     return rows[-1] if rows else {}

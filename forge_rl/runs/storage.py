@@ -30,8 +30,8 @@ def partial_of(path: Path) -> Path:
     return path.with_name(f".{path.name}.partial")
 
 
-def publish(folder: Path, write: Callable[[Path], None]) -> None:
-    """A folder of that name is replaced only once the new one is whole."""
+def publish(folder: Path, write: Callable[[Path], None], replace: bool = True) -> None:
+    """A folder of that name is replaced only once the new one is whole, or else only if it is empty."""
     partial = partial_of(folder)
     try:
         shutil.rmtree(partial, ignore_errors=True)
@@ -39,7 +39,8 @@ def publish(folder: Path, write: Callable[[Path], None]) -> None:
         write(partial)
         for path in (*partial.rglob("*"), partial):
             flush(path)
-        discard(folder)
+        if replace:
+            discard(folder)
         partial.rename(folder)
         flush(folder.parent)
     except (OSError, SafetensorError) as error:

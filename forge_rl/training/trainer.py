@@ -173,7 +173,8 @@ class Trainer:
     def weights(self) -> Weights:
         """For a generator: the policy's own tensors, which on a cluster are shards, or merged copies."""
         own = export_weights(self._model)
-        return lora.Merged(own | self.optimizer.master, self._adapted) if self._adapted else own
+        adapters = {name: lora.Adapter.of(layer) for name, layer in self._adapted.items()}
+        return lora.Merged(own | self.optimizer.master, adapters) if adapters else own
 
     def policy_weights(self) -> Tensors:
         """Whole, and under the plain model's names."""

@@ -177,17 +177,3 @@ def test_a_config_built_in_python_is_checked_and_equals_its_file(recipe):
         Config(compile=1, **parts)
     with pytest.raises(ValidationError):
         TrainerConfig(row_tokens=100)
-
-
-def test_the_manual_lists_every_key_with_its_default():
-    manual = (Path(__file__).parents[2] / "docs" / "recipes.md").read_text().partition("## Keys")[2]
-    rows = dict(re.findall(r"^\| `([\w.]+)` \| (.*?) \|", manual, re.MULTILINE))
-    assert set(rows) == {".".join(map(str, key)).replace(".0.", ".N.") for key in keys.every_key()}
-    for key in keys.every_key():
-        field = keys.section_at(key[:-1]).model_fields[key[-1]]
-        default = "required" if field.is_required() else field.get_default(call_default_factory=True)
-        written = rows[".".join(map(str, key)).replace(".0.", ".N.")].strip("`")
-        if isinstance(default, float):
-            assert float(written) == default, key
-        else:
-            assert written == str(default).lower().replace("none", "null"), key

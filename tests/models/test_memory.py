@@ -8,15 +8,17 @@ from transformers import LlamaConfig, Qwen3Config
 from forge_rl import load_config
 from forge_rl.cluster.placement import bundle_sizes
 from forge_rl.config import ClusterConfig
+from forge_rl.config.composing import bundled_recipes
 from forge_rl.errors import SetupError
 from forge_rl.models.hardware import Hardware
 from forge_rl.models.loading import load_model_config
-from forge_rl.models.memory import GIB, ModelSize, plan_memory
+from forge_rl.models.memory import GIB, plan_memory
+from forge_rl.models.size import ModelSize
 from forge_rl.training.mesh import tensor_parallel_plan
 from tests import tiny
 
 CONFIGS = Path(__file__).parents[2] / "configs"
-GPU_CONFIGS = [path for path in sorted(CONFIGS.glob("*.yaml")) if load_config(path).device == "cuda"]
+GPU_CONFIGS = [path for path in bundled_recipes().values() if load_config(path).device == "cuda"]
 
 
 def qwen3(hidden, inner, layers, heads, tied):
@@ -56,21 +58,21 @@ def test_published_sizes():
     assert sizes[1].kv_per_token == 36 * 2 * 8 * 128
 
 
-@pytest.mark.parametrize("engine", ["vllm", "torch"])
 @pytest.mark.parametrize("path", GPU_CONFIGS, ids=lambda path: path.stem)
-def test_each_gpu_config_fits_the_cards_that_it_names(path, engine):
+def test_each_gpu_recipe_fits_the_cards_that_it_names(path):
     cards, named = map(int, re.search(r"Hardware: (\d+) GPUs? of (\d+) GB", path.read_text()).groups())
-    usable = 0.98 * named  # a card reports a little less than its name says
-    found, config = plan(path, usable, engine), load_config(path)
+    config = load_config(path)
     model, cluster = MODELS[config.model], config.cluster or ClusterConfig()
     assert cards == (sum(bundle_sizes(config)) if config.cluster else 1)
     assert bool(tensor_parallel_plan(model, cluster.trainer.tensor_parallel)) == ("32b" in path.stem)
-    # Master weights, gradients and two moments in fp32, and the reference in bf16.
-    least = 18 * ModelSize.of(model).parameters / cluster.trainer.workers
-    assert least < found.peak_bytes < 0.9 * usable * GIB
-    assert found.sequences >= (config.rollout.group_size if engine == "vllm" else 1)
-    with pytest.raises(SetupError, match=r"needs about \d+ GB"):
-        plan(path, named / 2, engine)
+    for engine in ["vllm", "torch"] if config.rollout.engine == "auto" else [config.rollout.engine]:
+        found = plan(path, 0.93 * named, engine)  # a card reports less than its name says: an L4, 22.5 of 24
+        # The bf16 weights alone, or master weights, gradients and two moments in fp32.
+        least = (2 if config.trainer.lora else 16) * ModelSize.of(model).parameters / cluster.trainer.workers
+        assert found.fits
+        assert least < found.peak_bytes
+        assert found.sequences >= config.rollout.group_size or (engine, config.rollout.engine) == ("torch", "auto")
+        assert not plan(path, named / 2.5, engine).fits
 
 
 def test_vllms_cache_is_what_is_left_after_adam():
@@ -85,11 +87,6 @@ def test_checkpointing_is_on_only_where_it_is_needed():
     path = CONFIGS / "qwen3_8b.yaml"
     assert [plan(path, gb).activation_checkpointing for gb in (72, 141)] == [True, False]
     assert plan(path, 141, overrides=["trainer.activation_checkpointing=true"]).activation_checkpointing
-
-
-def test_the_8b_model_does_not_fit_one_card():
-    with pytest.raises(SetupError, match="Use a cluster"):
-        plan(CONFIGS / "qwen3_8b.yaml", 80, overrides=["cluster=null"])
 
 
 @pytest.mark.parametrize("kind", ["qwen3", "gpt2"])

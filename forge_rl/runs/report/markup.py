@@ -6,7 +6,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from forge_rl.runs.console import literal
+from forge_rl.text import literal
 
 NOTHING = "\N{EN DASH}"
 _COLOURS, _DASHES = 7, 3  # as many as chart.css has

@@ -1,0 +1,38 @@
+"""The recipe's JSON Schema, for editors. It is as lenient as one file may be; `lint` checks the rest."""
+
+import json
+from typing import Any
+
+from forge_rl.config.schema import Config
+
+FILE, TITLE = "recipe.schema.json", "forge_rl recipe"
+_INTERPOLATION = {"type": "string", "pattern": r"\$\{"}
+_DEFAULTS = {
+    "description": "Recipes to build on: paths relative to this file, or bundled names.",
+    "anyOf": [{"type": "array", "items": {"type": "string"}}, {"type": "string"}, {"type": "null"}],
+}
+
+
+def json_schema() -> str:
+    schema = Config.model_json_schema()
+    sections = schema["$defs"]
+    for section, name in ("DataConfig", "mix"), ("EvalConfig", "sets"):
+        sections[section]["properties"][name]["additionalProperties"] = {"$ref": "#/$defs/DataConfig"}
+    for section in (schema, *sections.values()):
+        section["properties"] = {name: _as_written(name, key) for name, key in section["properties"].items()}
+    schema["properties"]["defaults"] = _DEFAULTS
+    # The other required keys may come from `defaults:`.
+    head = {"$schema": "https://json-schema.org/draft/2020-12/schema", "title": TITLE, "required": ["compile"]}
+    return json.dumps(head | {key: value for key, value in schema.items() if key not in head}, indent=2) + "\n"
+
+
+def _as_written(name: str, key: dict[str, Any]) -> dict[str, Any]:
+    notes = {note: key.pop(note) for note in ("description", "default") if note in key}
+    key.pop("title", None)
+    if name == "compile":
+        return notes | key
+    kinds = key.get("anyOf", [key])
+    if "$ref" in key or key.get("type") in ("object", "array"):
+        notes.pop("default", None)
+        kinds = [*kinds, {"type": "null"}]  # which resets it
+    return notes | {"anyOf": [*kinds, _INTERPOLATION]}

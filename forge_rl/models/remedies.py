@@ -1,0 +1,83 @@
+"""Overrides that would make a recipe fit its device."""
+
+import itertools
+import shlex
+from typing import Any
+
+from pydantic import ValidationError
+
+from forge_rl.config import ClusterConfig, Config
+from forge_rl.errors import SetupError
+from forge_rl.models.hardware import Hardware
+from forge_rl.models.memory import GIB, USABLE, MemoryPlan, plan_memory, whole_blocks
+from forge_rl.models.size import ModelSize
+
+MOST_KEYS, MOST_REMEDIES = 3, 4
+
+
+def shortfall(
+    config: Config, size: ModelSize, longest_prompt: int, engine: str, hardware: Hardware, plan: MemoryPlan, training: bool
+) -> str:
+    """Why `plan` does not fit, and what would."""
+    found = remedies(config, size, longest_prompt, engine, hardware) if training else []
+    lines = [" ".join(shlex.quote(f"{key}={str(value).lower()}") for key, value in r.items()) for r in found]
+    advice = "\n  ".join(["Each of these lines of overrides would make it fit:", *lines])
+    return (
+        f"By estimate, {config.model} does not fit: it needs a device of {plan.peak_bytes / USABLE / GIB:.1f} "
+        f"GiB, and has {hardware.capacity_bytes / GIB:.1f}. "
+        + (advice if lines else "Use a smaller model, or a device with more memory.")
+    )
+
+
+def remedies(
+    config: Config, size: ModelSize, longest_prompt: int, engine: str, hardware: Hardware
+) -> list[dict[str, Any]]:
+    """Those with the fewest keys, each with its mildest value. What leaves the learning alone comes first."""
+
+    def fits(overrides: dict[str, Any]) -> bool:
+        try:
+            changed = _overridden(config, overrides)
+            return plan_memory(changed, size, longest_prompt, overrides.get("rollout.engine", engine), hardware).fits
+        except (ValidationError, SetupError):
+            return False
+
+    options, found = _options(config, longest_prompt, engine, hardware), list[dict[str, Any]]()
+    for count in range(1, MOST_KEYS + 1):
+        for keys in itertools.combinations(options, count):
+            overrides = {key: options[key][-1] for key in keys}
+            if not any(set(earlier) <= set(keys) for earlier in found) and fits(overrides):
+                for key in reversed(keys):
+                    overrides[key] = next(value for value in options[key] if fits(overrides | {key: value}))
+                found.append(overrides)
+    return found[:MOST_REMEDIES]
+
+
+def _options(config: Config, longest_prompt: int, engine: str, hardware: Hardware) -> dict[str, list[Any]]:
+    """Values to try, from mild to drastic."""
+    cluster, limit = config.cluster or ClusterConfig(), config.rollout.max_new_tokens
+    gpus = hardware.device.type == "cuda"  # workers on one CPU would share its memory
+    options: dict[str, list[Any]] = {
+        "trainer.activation_checkpointing": [True],
+        "trainer.row_tokens": [whole_blocks(longest_prompt + limit)],
+        "rollout.engine": ["torch"] * (config.cluster is None and engine == "vllm"),
+        "cluster.trainer.shards": [n for n in (2, 4, 8, 16, 32, 64) if n > cluster.trainer.shards and gpus],
+        "cluster.generator.tensor_parallel": [
+            n for n in (2, 4, 8) if n > cluster.generator.tensor_parallel and engine == "vllm" and gpus
+        ],
+        "trainer.lora.rank": [16] * (config.trainer.lora is None),
+        "algorithm.kl_coef": [0] * bool(config.algorithm.kl_coef),
+        "rollout.max_new_tokens": [limit // n for n in (2, 4) if limit // n >= 64],
+    }
+    return {key: values for key, values in options.items() if values}
+
+
+def _overridden(config: Config, overrides: dict[str, Any]) -> Config:
+    values = config.model_dump()
+    for key, value in overrides.items():
+        *parents, name = key.split(".")
+        section = values
+        for parent in parents:
+            section[parent] = section.get(parent) or {}
+            section = section[parent]
+        section[name] = value
+    return Config.model_validate(values)

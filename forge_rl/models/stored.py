@@ -1,0 +1,39 @@
+"""A policy on disk: a whole model, or LoRA adapters that name their base."""
+
+import json
+from pathlib import Path
+
+import torch
+
+from forge_rl.errors import SetupError
+from forge_rl.models import loading, lora
+from forge_rl.models.piecewise import WeightFiles
+from forge_rl.models.weights import Weights
+
+_OTHER_KINDS = ("use_dora", "use_rslora", "rank_pattern", "alpha_pattern", "modules_to_save")
+
+
+class StoredPolicy:
+    def __init__(self, name: str) -> None:
+        self.base, self._folder, self._adapter = name, Path(name), None
+        if (path := self._folder / "adapter_config.json").is_file():
+            with loading.reading(name):
+                settings = json.loads(path.read_text())
+            if settings.get("peft_type") != "LORA" or any(map(settings.get, _OTHER_KINDS)):
+                raise SetupError(f"{name} is not plain LoRA. Merge it with peft, and name the result.", "model")
+            self.base = settings["base_model_name_or_path"]
+            self._adapter = lora.Adapter(settings["lora_alpha"] / settings["r"], settings["fan_in_fan_out"])
+
+    def weights(self, dtype: torch.dtype) -> Weights:
+        """As a run in `dtype` would give them to its generator."""
+        config = loading.load_model_config(self.base)
+        parameters = dict(loading.skeleton(config).named_parameters())
+        tensors = {n: t.to(dtype) if n in parameters else t for n, t in WeightFiles(self.base, config).tensors()}
+        if self._adapter is None:
+            return tensors
+        with loading.reading(str(self._folder)):
+            adapters = dict(lora.load_adapter(self._folder))
+        layers = {name.rpartition(".lora_")[0]: self._adapter for name in adapters}
+        if not layers or any(f"{layer}.weight" not in tensors for layer in layers):
+            raise SetupError(f"{self._folder} holds no adapters for {self.base}. Name a whole model.", "model")
+        return lora.Merged(tensors | adapters, layers)

@@ -1,0 +1,141 @@
+"""`forge-rl plan`: what a recipe would do, and the memory that it needs. It reads no data and no weights."""
+
+import math
+import re
+from collections.abc import Iterator
+
+import torch
+
+from forge_rl.assembly import Blueprint
+from forge_rl.compilation import Compiler
+from forge_rl.config import Config
+from forge_rl.errors import SetupError
+from forge_rl.explaining import explained
+from forge_rl.models import loading
+from forge_rl.models.hardware import Hardware, select_device
+from forge_rl.models.memory import GIB, USABLE
+from forge_rl.rollout.build import choose_engine
+from forge_rl.training.mesh import tensor_parallel_plan
+
+ASSUMED_GPU = 80 * GIB
+_ORDER = (
+    *("weights", "master weights", "optimiser", "gradients", "gathered layers", "activations", "reference"),
+    *("generator's weights", "KV cache", "reward models", "runtime"),
+)
+
+
+def plan(config: Config, gpu_memory: str | None) -> tuple[str, bool]:
+    """The plan in words, and whether the recipe fits."""
+    with explained(config):
+        blueprint = draft(config, gpu_memory)
+    sections = {
+        "Model": _model(blueprint),
+        "Each step": _step(blueprint),
+        f"compile: {str(config.compile).lower()}": _flag(blueprint),
+        "Processes": _processes(blueprint),
+        "Memory in GiB, for each device": _memory(blueprint, gpu_memory is not None or torch.cuda.is_available()),
+    }
+    return "\n\n".join("\n  ".join([title, *lines]) for title, lines in sections.items()), blueprint.plan.fits
+
+
+def draft(config: Config, gpu_memory: str | None = None) -> Blueprint:
+    """What a run would decide, if its longest prompt were as long as the recipe allows."""
+    if gpu_memory is not None and config.device == "cpu":
+        raise SetupError("--gpu-memory is for a GPU, and this is cpu. Add device=cuda.", "device")
+    if gpu_memory is not None or (config.device == "cuda" and not torch.cuda.is_available()):
+        hardware = Hardware(torch.device("cuda"), _bytes(gpu_memory) if gpu_memory else ASSUMED_GPU, True)
+        engine = "vllm" if config.rollout.engine == "auto" else config.rollout.engine
+    else:
+        hardware, engine = Hardware.of(select_device(config.device)), config.rollout.engine
+        engine = choose_engine(config.rollout, hardware.device) if engine == "auto" else engine
+    sets = [*config.data.training_sets().values(), *config.eval_sets().values()]
+    # Shorter prompts may fit a context or a row that the limit on them would not.
+    room = (loading.context_of(loading.load_model_config(config.model)) or math.inf) - config.rollout.max_new_tokens
+    longest = int(min(max(data.max_prompt_tokens for data in sets), max(room, 1)))
+    if isinstance(config.trainer.row_tokens, int):
+        longest = max(1, min(longest, config.trainer.row_tokens - config.rollout.max_new_tokens))
+    blueprint = Blueprint.draft(config, longest, engine, hardware)
+    if config.cluster is not None:
+        tensor_parallel_plan(blueprint.model_config, config.cluster.trainer.tensor_parallel)
+    return blueprint
+
+
+def _bytes(text: str) -> int:
+    """Makers of GPUs count in powers of two, whichever unit they print."""
+    if not (match := re.fullmatch(r"\s*(\d+\.?\d*)\s*(?:([GM])i?B?)?\s*", text, re.IGNORECASE)) or not float(match[1]):
+        raise SetupError(f"--gpu-memory {text} is not a size. Write it as 80GB or 81559MiB.")
+    return int(float(match[1]) * (2**20 if (match[2] or "G").upper() == "M" else GIB))
+
+
+def _model(blueprint: Blueprint) -> Iterator[str]:
+    config, size, dtype = blueprint.config, blueprint.size, str(blueprint.dtype).removeprefix("torch.")
+    fp8 = ", with FP8 matrix products" * (config.trainer.precision == "fp8")
+    yield f"{config.model}: {size.parameters:,} parameters in {size.layers} blocks, computed in {dtype}{fp8}."
+    if lora := config.trainer.lora:
+        yield f"LoRA of rank {lora.rank} trains {lora.rank * size.adapter_width:,} more, and the rest are frozen."
+
+
+def _step(blueprint: Blueprint) -> Iterator[str]:
+    config, plan = blueprint.config, blueprint.plan
+    rollout, trainer, prompt = config.rollout, config.trainer, plan.sequence_tokens - config.rollout.max_new_tokens
+    completions, updates = rollout.prompts_per_step * rollout.group_size, trainer.minibatches * trainer.epochs
+    yield (
+        f"{rollout.prompts_per_step:,} prompts x {rollout.group_size} = {completions:,} completions, of up to "
+        f"{rollout.max_new_tokens:,} tokens after a prompt of up to {prompt:,}."
+    )
+    if (rounds := config.algorithm.dynamic_rounds) > 1:
+        yield f"Dynamic sampling may take up to {rounds} such batches to fill the step."
+    yield f"The {blueprint.engine} engine's KV cache holds {plan.sequences:,} sequences of that full length."
+    each = f"{completions / trainer.minibatches:,.4g}" if completions % trainer.minibatches else f"{completions // trainer.minibatches:,}"
+    yield (
+        f"{config.algorithm.name} makes {updates} update{'s' * (updates > 1)} of {each} completions, in rows of "
+        f"{plan.row_tokens:,} tokens, with{'out' * (not plan.activation_checkpointing)} activation checkpointing."
+    )
+    if lag := rollout.max_staleness:
+        yield f"Sampling lags training by {lag} step{'s' * (lag > 1)}{', and overlaps it' * bool(config.cluster)}."
+    yield f"{config.steps:,} steps train on {config.steps * rollout.prompts_per_step:,} prompts in all."
+
+
+def _flag(blueprint: Blueprint) -> Iterator[str]:
+    config = blueprint.config
+    consumers = ["trainer", *["reference"] * (config.algorithm.kl_coef > 0), f"{blueprint.engine} engine"]
+    consumers += [f"reward/{spec.config.label}" for spec in blueprint.reward_models]
+    for consumer in consumers:
+        yield f"{consumer}: {Compiler(config.compile).intent(consumer, blueprint.device)}"
+
+
+def _processes(blueprint: Blueprint) -> Iterator[str]:
+    cluster, unit = blueprint.config.cluster, "GPU" if blueprint.device.type == "cuda" else "CPU worker"
+    if cluster is None:
+        yield f"One process does everything, on {'GPU 0' if unit == 'GPU' else 'the CPU'}."
+        return
+    trainer, first = cluster.trainer, 0
+    layout = f"{trainer.replicas} x {trainer.shards} x {trainer.tensor_parallel}"
+    groups = [(trainer.workers, f"trainer, a process each: {layout} (replicas x shards x tensor parallel)")]
+    groups += [(cluster.generator.tensor_parallel, f"generator replica {i}") for i in range(cluster.generator.replicas)]
+    groups += [(1, f"reward model {spec.config.label}") for spec in blueprint.reward_models]
+    for count, name in groups:
+        yield f"{unit} {first}{f'-{first + count - 1}' * (count > 1)}: {name}"
+        first += count
+    yield f"That is {first} {unit}s; Ray chooses which is which. The driver reads data and runs reward functions."
+
+
+def _memory(blueprint: Blueprint, sized: bool) -> Iterator[str]:
+    plan, columns = blueprint.plan, blueprint.plan.footprints
+    rows = {part: [parts[part] for parts in columns.values()] for part in _ORDER}
+    rows["total"] = [parts.total() for parts in columns.values()]
+    yield f"{'':20}" + "".join(f"{name:>14}" for name in columns)
+    for part, values in rows.items():
+        if any(values):
+            yield f"{part:20}" + "".join(f"{f'{value / GIB:.2f}' if value else '-':>14}" for value in values)
+    if blueprint.device.type == "cuda":
+        yield "These are estimates: none has been measured on a GPU."
+        if not sized:
+            yield f"They assume a GPU of {ASSUMED_GPU // GIB} GB. Give yours with --gpu-memory."
+    elif blueprint.config.cluster is not None:
+        yield "Workers on one machine share its memory, so add theirs up."
+    if blueprint.shortfall:
+        yield from blueprint.shortfall.splitlines()
+    else:
+        room = f"{USABLE * plan.capacity_bytes / GIB:.1f}"
+        yield f"It fits: {plan.peak_bytes / GIB:.1f} of the {room} GiB that are planned for, out of {plan.capacity_bytes / GIB:.1f}."

@@ -1,0 +1,45 @@
+import json
+
+import pytest
+
+import forge_rl
+from forge_rl.cli import main
+from forge_rl.config import dump_config
+from tests import features, tiny
+
+EVAL = {"limit": 12, "sets": {"test": {"split": "test"}}, "samples": 4, "temperature": 1.0}
+
+
+@pytest.mark.parametrize(
+    ("names", "engine", "saved"),
+    [
+        ("gspo", "torch", ["model", "checkpoints/step_3"]),
+        ("lora+model", "torch", ["adapter", "checkpoints/step_3"]),
+        ("episodes", "torch", ["model"]),
+        pytest.param("lora", "vllm", ["adapter"], marks=pytest.mark.vllm),
+    ],
+)
+def test_it_scores_what_a_run_saved_as_the_run_did(names, engine, saved, tmp_path, capsys):
+    sections = {"eval": EVAL, "trainer": {"lr": 3e-2}, "rollout": {"engine": engine}}
+    run, last = forge_rl.train(features.config(names, tmp_path, output_dir=str(tmp_path / "run"), **sections))
+    first = json.loads((run / "metrics.jsonl").read_text().splitlines()[0])
+    assert first["eval/reward"] != pytest.approx(last["eval/reward"], abs=1e-3)
+    for index, model in enumerate(saved):
+        output = tmp_path / f"eval {index}"
+        assert main(["eval", "--config", str(run / "config.yaml"), f"model='{run / model}'", f"--output={output}"]) == 0
+        summary = json.loads((output / "summary.json").read_text())["sets"]["test"]
+        rows = [json.loads(line) for line in (output / "completions.jsonl").read_text().splitlines()]
+        assert summary["mean"] == pytest.approx(last["eval/reward"], abs=1e-4)
+        assert summary["interval"][0] <= summary["mean"] <= summary["interval"][1]
+        assert summary["pass_at"]["1"] == pytest.approx(sum(row["reward"] >= 1 for row in rows) / 48)
+        assert (len(rows), {row["source"] for row in rows}) == (48, {"test"})
+        assert f"test, 12 prompts: mean reward {summary['mean']:.3f} (95% interval" in capsys.readouterr().out
+
+
+def test_refusals_come_before_any_work_and_lose_nothing(folder_of, tmp_path, capsys):
+    (recipe := tmp_path / "r.yaml").write_text(dump_config(tiny.config(folder_of())))
+    assert main(["eval", "--config", str(recipe)]) == 2
+    assert "nothing to evaluate on" in capsys.readouterr().err
+    assert main(["eval", "--config", str(recipe), "eval.holdout=2", "--output", str(tmp_path)]) == 2
+    assert "not an empty folder" in capsys.readouterr().err
+    assert list(tmp_path.iterdir()) == [recipe]

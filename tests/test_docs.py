@@ -1,0 +1,68 @@
+"""The manual, and the files that are generated."""
+
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from forge_rl import load_config
+from forge_rl.config import keys
+from tools.generate import LINT_NEEDS, generated
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+pages = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+def test_generated_files_are_current():
+    assert [path.name for path, text in generated().items() if path.read_text() != text] == [], "make generate"
+    assert [key for key in keys.every_key() if not keys.section_at(key[:-1]).model_fields[key[-1]].description] == []
+
+
+def test_the_recipes_in_the_manual_are_valid(tmp_path):
+    """A part of a recipe is laid over a whole one. Kubernetes', GitHub's and pre-commit's YAML is not ours."""
+    texts = [t for page in PAGES for t in blocks(page, "yaml") if not re.match(r"(#.*\n)*(apiVersion|repos|on):", t)]
+    for text in texts:
+        head = "" if "compile:" in text else "compile: true\ndefaults: [qwen3_0_6b]\n"
+        (tmp_path / "r.yaml").write_text(head + text)
+        assert load_config(tmp_path / "r.yaml").compile
+    assert len(texts) > 10
+
+
+def test_the_overrides_in_its_commands_are_valid(monkeypatch):
+    monkeypatch.chdir(ROOT)
+    lines = [line for page in PAGES for text in blocks(page, "sh") for line in text.splitlines()]
+    commands = [shlex.split(line, comments=True) for line in lines if "--config" in line and "$" not in line]
+    for words in commands:
+        recipe, *rest = words[words.index("--config") + 1 :]
+        recipe = recipe if "/" in recipe else recipe.replace("mine.yaml", "qwen3_0_6b")
+        assert load_config(recipe, [word for word in rest if "=" in word and word[0] != "-"]).steps
+    assert len(commands) > 10
+
+
+@pages
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings], anchor
+
+
+def test_lint_imports_only_what_the_github_action_installs():
+    script = (
+        "import sys; before = set(sys.modules); from forge_rl.cli import main; main(['lint', 'recipes'])\n"
+        "from importlib.metadata import packages_distributions as owners\n"
+        "found = owners(); print(*{d for m in set(sys.modules) - before for d in found.get(m, ())})"
+    )
+    output = subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True).splitlines()[-1]
+    theirs = {"annotated-types", "antlr4-python3-runtime", "packaging", "pydantic-core", "typing-extensions", "typing-inspection"}
+    assert set(output.lower().replace("_", "-").split()) - {*LINT_NEEDS, *theirs, "forge-rl"} == set()
