@@ -82,8 +82,8 @@ def _growth(options: Namespace, device: str) -> Iterator[Job]:
     small = _task(options, device, "growth", GROWTH) | FORGE["torch"]
     small |= {"model": str(options.output / "inputs" / "random-model")}
     large = small | {"prompts_per_step": 10 * GROWTH.prompts_per_step}
-    yield Job("growth/steps/1x", "forge_steps", small | {"steps": options.growth_steps})
-    yield Job("growth/steps/10x", "forge_steps", large | {"steps": max(2, options.growth_steps // 10)})
+    yield Job("growth/steps", "forge_steps", small | {"steps": options.growth_steps})
+    yield Job("growth/time", "growth_time", small | {"steps": 22})
     for name, task in (("1x", small), ("10x", large)):
         # Activations follow the row's length, and `auto` gives a small step rows below its limit.
         task |= {"steps": 2, "measures": ["kept", "peak"], "row_tokens": GROWTH_ROW}

@@ -25,11 +25,22 @@ RUNS = [
 def compare(overrides: str) -> list[str]:
     with tempfile.TemporaryDirectory() as folder:
         arguments = [*SHARED.split(), *overrides.split(), f"output_dir='{folder}'"]
-        subprocess.run([sys.executable, "-m", "forge_rl.main", "--config", "smollm2_135m", *arguments], check=True)
+        subprocess.run(
+            [sys.executable, "-m", "forge_rl.main", "--config", "smollm2_135m", *arguments], check=True
+        )
         measured = json.loads(Path(folder, "metrics.jsonl").read_text().splitlines()[-1])["memory/peak_gb"]
     estimate = draft(load_config("smollm2_135m", arguments)).plan.peak_bytes / GIB
-    return [f"`{overrides}`" if overrides else "none", f"{estimate:.2f}", f"{measured:.2f}", f"{estimate / measured - 1:+.0%}"]
+    return [
+        f"`{overrides}`" if overrides else "none",
+        f"{estimate:.2f}",
+        f"{measured:.2f}",
+        f"{estimate / measured - 1:+.0%}",
+    ]
 
 
 if __name__ == "__main__":
-    print(table(["Overrides", "Estimate", "Measured", "Error"], [compare(each) for each in sys.argv[1:] or RUNS]))
+    print(
+        table(
+            ["Overrides", "Estimate", "Measured", "Error"], [compare(each) for each in sys.argv[1:] or RUNS]
+        )
+    )

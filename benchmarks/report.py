@@ -171,19 +171,18 @@ def _trainer(jobs: Jobs) -> Iterator[str]:
 
 def _growth(jobs: Jobs) -> Iterator[str]:
     pairs: dict[str, list[float]] = {}
-    if all(runs := [jobs.get(f"growth/steps/{size}", {}) for size in ("1x", "10x")]):
-        pairs["prompts a step"] = [run["task"]["prompts_per_step"] for run in runs]
-        pairs["tokens generated"] = [middle(timed(run), "tokens/completion") for run in runs]
-        pairs["step, ms"] = [1000 * middle(timed(run), "time/step") for run in runs]
+    if timed_in_turn := jobs.get("growth/time"):
+        pairs["step, ms"] = [1000 * median(each) for each in zip(*timed_in_turn["seconds"], strict=True)]
+    long_run = jobs.get("growth/steps")
     if all(sizes := [jobs.get(f"growth/memory/{size}", {}) for size in ("1x", "10x")]):
         pairs["activations kept for backward, KiB"] = [size["kept"] / 1024 for size in sizes]
         pairs["peak above weights and optimiser, KiB"] = [size["peak"] / 1024 for size in sizes]
-    if pairs or runs[0]:
+    if pairs or long_run:
         yield "These use a random model of 2 layers and width 128, compiled, with the torch engine."
     if pairs:
-        yield table(["Figure", "1x", "10x", "Ratio"], _with_ratios(pairs))
-    if runs[0]:
-        spans = figures.early_and_late(runs[0])
+        yield table(["Prompts a step", "1x", "10x", "Ratio"], _with_ratios(pairs))
+    if long_run:
+        spans = figures.early_and_late(long_run)
         metrics = {"in use": "memory/now_gb", "peak so far": "memory/peak_gb"}
         pairs = {name: [1024 * middle(span, metric) for span in spans] for name, metric in metrics.items()}
         header = [f"Steps {span[0]['step']}-{span[-1]['step']}" for span in spans]

@@ -71,7 +71,7 @@ class Blueprint:
     def of(
         cls, config: Config, longest_prompt: int, engine: str, hardware: Hardware, training: bool = True
     ) -> "Blueprint":
-        """A draft that is about to be built. An estimate may be wrong, so only a certain misfit is refused."""
+        """A draft that is about to be built. Estimates err, so only a certain misfit is refused."""
         self = cls.draft(config, longest_prompt, engine, hardware, training)
         rows = f", rows of {self.plan.row_tokens} tokens"
         rows += ", activation checkpointing" * self.plan.activation_checkpointing

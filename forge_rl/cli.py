@@ -45,7 +45,9 @@ def _parse(argv: Sequence[str] | None) -> Namespace:
     commands = parser.add_subparsers(dest="command", required=True)
 
     def command(run: Callable[[Namespace], int], summary: str, recipe: bool = False) -> Callable[..., object]:
-        own = commands.add_parser(run.__name__.strip("_"), help=summary, description=summary, allow_abbrev=False)
+        own = commands.add_parser(
+            run.__name__.strip("_"), help=summary, description=summary, allow_abbrev=False
+        )
         own.set_defaults(run=run)
         if recipe:
             own.add_argument("--config", required=True, metavar="RECIPE", help="a file, or a bundled name")

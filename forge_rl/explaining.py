@@ -39,7 +39,8 @@ def warn_of_idle_keys(config: Config) -> None:
     algorithm, one_update = config.algorithm, config.trainer.minibatches == config.trainer.epochs == 1
     causes = {
         "With one update a step (see trainer.minibatches and epochs)": (
-            one_update, ("clip_low", "clip_high", "clip", "ratio")
+            one_update,
+            ("clip_low", "clip_high", "clip", "ratio"),
         ),
         "With algorithm.kl_coef at 0": (not algorithm.kl_coef, ("kl_estimator", "kl_in")),
         "With algorithm.scale at none": (algorithm.scale == "none", ("std_epsilon",)),
@@ -50,4 +51,7 @@ def warn_of_idle_keys(config: Config) -> None:
             if holds and key in algorithm.departures():
                 log.warning(f"{cause}, algorithm.{key} has no effect.")
     if one_update and algorithm.name in ("gspo", "cispo"):
-        log.warning(f"With one update a step the ratio is 1, so nothing is left of {algorithm.name}'s clipping. Raise trainer.minibatches or epochs.")
+        log.warning(
+            f"With one update a step the ratio is 1, so nothing is left of {algorithm.name}'s clipping. "
+            "Raise trainer.minibatches or epochs."
+        )

@@ -70,7 +70,11 @@ def _train(config: Config, cleanup: ExitStack) -> RunResult:
     prompts = load_prompts(config, writer.tokenizer, scorer.needs_answer, episodes.tools)
     run.claim_data(prompts.digest())
     models = build(prompts.longest)
-    generator, trainer, scorer.models = episodes.around(models.generator), models.trainer, models.reward_models
+    generator, trainer, scorer.models = (
+        episodes.around(models.generator),
+        models.trainer,
+        models.reward_models,
+    )
     if run.checkpoint is not None:
         trainer.restore(run.progress.step, _saved_tensors(run.checkpoint, config))
     checkpoints = _checkpoints(config, run, writer, models)

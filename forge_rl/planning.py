@@ -33,7 +33,9 @@ def plan(config: Config, gpu_memory: str | None) -> tuple[str, bool]:
         "Each step": _step(blueprint),
         f"compile: {str(config.compile).lower()}": _flag(blueprint),
         "Processes": _processes(blueprint),
-        "Memory in GiB, for each device": _memory(blueprint, gpu_memory is not None or torch.cuda.is_available()),
+        "Memory in GiB, for each device": _memory(
+            blueprint, gpu_memory is not None or torch.cuda.is_available()
+        ),
     }
     return "\n\n".join("\n  ".join([title, *lines]) for title, lines in sections.items()), blueprint.plan.fits
 
@@ -50,7 +52,9 @@ def draft(config: Config, gpu_memory: str | None = None) -> Blueprint:
         engine = choose_engine(config.rollout, hardware.device) if engine == "auto" else engine
     sets = [*config.data.training_sets().values(), *config.eval_sets().values()]
     # Shorter prompts may fit a context or a row that the limit on them would not.
-    room = (loading.context_of(loading.load_model_config(config.model)) or math.inf) - config.rollout.max_new_tokens
+    room = (
+        loading.context_of(loading.load_model_config(config.model)) or math.inf
+    ) - config.rollout.max_new_tokens
     longest = int(min(max(data.max_prompt_tokens for data in sets), max(room, 1)))
     if isinstance(config.trainer.row_tokens, int):
         longest = max(1, min(longest, config.trainer.row_tokens - config.rollout.max_new_tokens))
@@ -62,37 +66,38 @@ def draft(config: Config, gpu_memory: str | None = None) -> Blueprint:
 
 def _bytes(text: str) -> int:
     """Makers of GPUs count in powers of two, whichever unit they print."""
-    if not (match := re.fullmatch(r"\s*(\d+\.?\d*)\s*(?:([GM])i?B?)?\s*", text, re.IGNORECASE)) or not float(match[1]):
+    if not (match := re.fullmatch(r"\s*(\d+\.?\d*)\s*(?:([GM])i?B?)?\s*", text, re.IGNORECASE)) or not float(
+        match[1]
+    ):
         raise SetupError(f"--gpu-memory {text} is not a size. Write it as 80GB or 81559MiB.")
     return int(float(match[1]) * (2**20 if (match[2] or "G").upper() == "M" else GIB))
 
 
 def _model(blueprint: Blueprint) -> Iterator[str]:
     config, size, dtype = blueprint.config, blueprint.size, str(blueprint.dtype).removeprefix("torch.")
-    fp8 = ", with FP8 matrix products" * (config.trainer.precision == "fp8")
-    yield f"{config.model}: {size.parameters:,} parameters in {size.layers} blocks, computed in {dtype}{fp8}."
+    dtype += ", with FP8 matrix products" * (config.trainer.precision == "fp8")
+    yield f"{config.model}: {size.parameters:,} parameters in {size.layers} blocks, computed in {dtype}."
     if lora := config.trainer.lora:
-        yield f"LoRA of rank {lora.rank} trains {lora.rank * size.adapter_width:,} more, and the rest are frozen."
+        yield f"Those are frozen. LoRA of rank {lora.rank} trains {lora.rank * size.adapter_width:,} more."
 
 
 def _step(blueprint: Blueprint) -> Iterator[str]:
     config, plan = blueprint.config, blueprint.plan
-    rollout, trainer, prompt = config.rollout, config.trainer, plan.sequence_tokens - config.rollout.max_new_tokens
+    rollout, trainer, limit = config.rollout, config.trainer, config.rollout.max_new_tokens
     completions, updates = rollout.prompts_per_step * rollout.group_size, trainer.minibatches * trainer.epochs
-    yield (
-        f"{rollout.prompts_per_step:,} prompts x {rollout.group_size} = {completions:,} completions, of up to "
-        f"{rollout.max_new_tokens:,} tokens after a prompt of up to {prompt:,}."
-    )
+    yield f"{rollout.prompts_per_step:,} prompts x {rollout.group_size} = {completions:,} completions."
+    yield f"Each has up to {limit:,} tokens, after a prompt of up to {plan.sequence_tokens - limit:,}."
     if (rounds := config.algorithm.dynamic_rounds) > 1:
         yield f"Dynamic sampling may take up to {rounds} such batches to fill the step."
     yield f"The {blueprint.engine} engine's KV cache holds {plan.sequences:,} sequences of that full length."
-    each = f"{completions / trainer.minibatches:,.4g}" if completions % trainer.minibatches else f"{completions // trainer.minibatches:,}"
-    yield (
-        f"{config.algorithm.name} makes {updates} update{'s' * (updates > 1)} of {each} completions, in rows of "
-        f"{plan.row_tokens:,} tokens, with{'out' * (not plan.activation_checkpointing)} activation checkpointing."
-    )
+    each = "about " * bool(rollout.prompts_per_step % trainer.minibatches)
+    each += f"{completions // trainer.minibatches:,} completions"
+    yield f"{config.algorithm.name} makes {updates} update{'s' * (updates > 1)} of {each}."
+    checkpointing = "with" if plan.activation_checkpointing else "without"
+    yield f"It trains on rows of {plan.row_tokens:,} tokens, {checkpointing} activation checkpointing."
     if lag := rollout.max_staleness:
-        yield f"Sampling lags training by {lag} step{'s' * (lag > 1)}{', and overlaps it' * bool(config.cluster)}."
+        overlap = ", and overlaps it" * bool(config.cluster)
+        yield f"Sampling lags training by {lag} step{'s' * (lag > 1)}{overlap}."
     yield f"{config.steps:,} steps train on {config.steps * rollout.prompts_per_step:,} prompts in all."
 
 
@@ -112,12 +117,16 @@ def _processes(blueprint: Blueprint) -> Iterator[str]:
     trainer, first = cluster.trainer, 0
     layout = f"{trainer.replicas} x {trainer.shards} x {trainer.tensor_parallel}"
     groups = [(trainer.workers, f"trainer, a process each: {layout} (replicas x shards x tensor parallel)")]
-    groups += [(cluster.generator.tensor_parallel, f"generator replica {i}") for i in range(cluster.generator.replicas)]
+    groups += [
+        (cluster.generator.tensor_parallel, f"generator replica {i}")
+        for i in range(cluster.generator.replicas)
+    ]
     groups += [(1, f"reward model {spec.config.label}") for spec in blueprint.reward_models]
     for count, name in groups:
         yield f"{unit} {first}{f'-{first + count - 1}' * (count > 1)}: {name}"
         first += count
-    yield f"That is {first} {unit}s; Ray chooses which is which. The driver reads data and runs reward functions."
+    yield f"That is {first} {unit}s, and Ray chooses which is which."
+    yield "Data and reward functions stay in the driver."
 
 
 def _memory(blueprint: Blueprint, sized: bool) -> Iterator[str]:
@@ -137,5 +146,5 @@ def _memory(blueprint: Blueprint, sized: bool) -> Iterator[str]:
     if blueprint.shortfall:
         yield from blueprint.shortfall.splitlines()
     else:
-        room = f"{USABLE * plan.capacity_bytes / GIB:.1f}"
-        yield f"It fits: {plan.peak_bytes / GIB:.1f} of the {room} GiB that are planned for, out of {plan.capacity_bytes / GIB:.1f}."
+        needed, capacity = plan.peak_bytes / USABLE / GIB, plan.capacity_bytes / GIB
+        yield f"It fits: with a margin, it needs a device of {needed:.1f} GiB, and has {capacity:.1f}."

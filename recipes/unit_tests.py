@@ -24,12 +24,15 @@ for kind, limit in (resource.RLIMIT_AS, {memory}), (resource.RLIMIT_FSIZE, 2**24
 def unit_tests(sample: forge_rl.Sample, seconds: float = 5, megabytes: int = 1024) -> bool:
     """Whether the completion's last block of code passes every test in the row's `test_list`."""
     answer = sample.completion.rpartition("</think>")[2]
-    code = [answer, *re.findall(r"```(?:python3?|py)?[ \t]*\n(.*?)```", answer, re.DOTALL | re.IGNORECASE)][-1]
+    code = [answer, *re.findall(r"```(?:python3?|py)?[ \t]*\n(.*?)```", answer, re.DOTALL | re.IGNORECASE)][
+        -1
+    ]
     tests = "\n".join([sample.row.get("test_setup_code") or "", *sample.row["test_list"]])
     # An exit status of 0 proves nothing, as the code may exit before the tests.
     proof = secrets.token_hex(8)
     program = _LIMITS.format(memory=megabytes * 2**20) + (
-        f"names = {{'__name__': 'solution'}}\nexec({code!r}, names)\nexec({tests!r}, names)\nopen('{proof}', 'x')"
+        f"names = {{'__name__': 'solution'}}\nexec({code!r}, names)\nexec({tests!r}, names)\n"
+        f"open('{proof}', 'x')"
     )
     if psutil.LINUX:  # so that a process stays ours when its parent ends
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)

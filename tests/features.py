@@ -10,7 +10,19 @@ class Echo:
     def reset(self, row, seed): self.seed = seed
     def step(self, message): return str(self.seed % 10), len(message) % 3
 """
-NAMES = ["dr_grpo", "dapo", "gspo", "cispo", "rloo", "reinforce_pp", "own", "lora", "model", "episodes", "mix"]
+NAMES = [
+    "dr_grpo",
+    "dapo",
+    "gspo",
+    "cispo",
+    "rloo",
+    "reinforce_pp",
+    "own",
+    "lora",
+    "model",
+    "episodes",
+    "mix",
+]
 
 
 def config(names, folder, compile=False, **changes):
@@ -28,7 +40,9 @@ def config(names, folder, compile=False, **changes):
         "cispo": {"algorithm": {"name": "cispo"}, "trainer": {"epochs": 2}},
         "rloo": {"algorithm": {"name": "rloo", "kl_coef": 0.1}},
         "reinforce_pp": {"algorithm": {"name": "reinforce_pp", "kl_coef": 0.1}},
-        "own": {"algorithm": {"advantage_function": f"{own}:above_median", "loss_function": f"{own}:reinforce"}},
+        "own": {
+            "algorithm": {"advantage_function": f"{own}:above_median", "loss_function": f"{own}:reinforce"}
+        },
         "lora": {"trainer": {"lora": {"rank": 4}}, "algorithm": {"kl_coef": 0.1}},
         "model": {"rewards": [{"model": str(folder / "judge"), "args": {"max_tokens": 128}}]},
         "episodes": {

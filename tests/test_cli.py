@@ -91,7 +91,9 @@ def test_the_public_surface(job):
     assert not hasattr(forge_rl, "absent")
 
 
-@pytest.mark.parametrize(("override", "need"), [("trainer.lora.rank=4", "peft>="), ("cluster.timeout=9", "ray>=")])
+@pytest.mark.parametrize(
+    ("override", "need"), [("trainer.lora.rank=4", "peft>="), ("cluster.timeout=9", "ray>=")]
+)
 def test_a_missing_extra_gives_the_command_that_installs_it(override, need, monkeypatch, capsys):
     monkeypatch.setattr("forge_rl.extras.is_installed", lambda module: False)
     assert main(["train", "--config", "smollm2_135m", override]) == 2

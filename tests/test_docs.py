@@ -22,13 +22,22 @@ def blocks(page, language):
 
 
 def test_generated_files_are_current():
-    assert [path.name for path, text in generated().items() if path.read_text() != text] == [], "make generate"
-    assert [key for key in keys.every_key() if not keys.section_at(key[:-1]).model_fields[key[-1]].description] == []
+    assert [path.name for path, text in generated().items() if path.read_text() != text] == [], (
+        "make generate"
+    )
+    assert [
+        key for key in keys.every_key() if not keys.section_at(key[:-1]).model_fields[key[-1]].description
+    ] == []
 
 
 def test_the_recipes_in_the_manual_are_valid(tmp_path):
-    """A part of a recipe is laid over a whole one. Kubernetes', GitHub's and pre-commit's YAML is not ours."""
-    texts = [t for page in PAGES for t in blocks(page, "yaml") if not re.match(r"(#.*\n)*(apiVersion|repos|on):", t)]
+    """A part of a recipe is laid over a whole one. YAML for other tools is left out."""
+    texts = [
+        t
+        for page in PAGES
+        for t in blocks(page, "yaml")
+        if not re.match(r"(#.*\n)*(apiVersion|repos|on):", t)
+    ]
     for text in texts:
         head = "" if "compile:" in text else "compile: true\ndefaults: [qwen3_0_6b]\n"
         (tmp_path / "r.yaml").write_text(head + text)
@@ -64,5 +73,12 @@ def test_lint_imports_only_what_the_github_action_installs():
         "found = owners(); print(*{d for m in set(sys.modules) - before for d in found.get(m, ())})"
     )
     output = subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True).splitlines()[-1]
-    theirs = {"annotated-types", "antlr4-python3-runtime", "packaging", "pydantic-core", "typing-extensions", "typing-inspection"}
+    theirs = {
+        "annotated-types",
+        "antlr4-python3-runtime",
+        "packaging",
+        "pydantic-core",
+        "typing-extensions",
+        "typing-inspection",
+    }
     assert set(output.lower().replace("_", "-").split()) - {*LINT_NEEDS, *theirs, "forge-rl"} == set()

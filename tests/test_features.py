@@ -20,8 +20,17 @@ def test_the_promises_hold(name, tmp_path, aot_eager):
         return forge_rl.train(config).folder
 
     def outcome(run):
-        steady = [{k: v for k, v in m.items() if not k.startswith(("time/", "memory/"))} for m in lines(run / "metrics.jsonl")]
-        files = sorted([*run.glob("checkpoints/step_3/*.safetensors"), *run.glob("rollouts/*"), *run.glob("model/*.safetensors")])
+        steady = [
+            {k: v for k, v in m.items() if not k.startswith(("time/", "memory/"))}
+            for m in lines(run / "metrics.jsonl")
+        ]
+        files = sorted(
+            [
+                *run.glob("checkpoints/step_3/*.safetensors"),
+                *run.glob("rollouts/*"),
+                *run.glob("model/*.safetensors"),
+            ]
+        )
         return steady, [path.read_bytes() for path in files]
 
     def gradient_average(run):
@@ -32,7 +41,9 @@ def test_the_promises_hold(name, tmp_path, aot_eager):
     assert any(step["grad_norm"] > 0 for step in lines(whole / "metrics.jsonl"))
 
     # Killed after step 3 was trained, but before it was saved.
-    (resumed := train("resumed", checkpoint={"every": 2})).joinpath("checkpoints", "step_3").rename(tmp_path / "lost")
+    (resumed := train("resumed", checkpoint={"every": 2})).joinpath("checkpoints", "step_3").rename(
+        tmp_path / "lost"
+    )
     identity = json.loads((resumed / "run.json").read_text())
     (resumed / "run.json").write_text(json.dumps(identity | {"finished": None}))
     assert outcome(train("resumed")) == outcome(whole)
@@ -47,7 +58,9 @@ def test_the_promises_hold(name, tmp_path, aot_eager):
 
 def test_a_step_in_which_every_group_is_filtered_ends_at_its_bound(tmp_path, capsys):
     never = [{"builtin": "regex", "args": {"pattern": "impossible"}}]
-    run, last = forge_rl.train(features.config("dapo", tmp_path, steps=1, rewards=never, output_dir=str(tmp_path / "run")))
+    run, last = forge_rl.train(
+        features.config("dapo", tmp_path, steps=1, rewards=never, output_dir=str(tmp_path / "run"))
+    )
     assert (last["rollout/rounds"], last["rollout/kept_groups"], last["grad_norm"]) == (4, 0, 0)
     assert "trained on nothing" in capsys.readouterr().err
     assert [row["advantage"] for row in lines(next(run.glob("rollouts/*")))] == [None] * 4 * 3 * 2

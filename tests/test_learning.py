@@ -99,10 +99,14 @@ def test_the_quick_start_learns(override, untrained_accuracy, tmp_path, tmp_path
 def test_each_method_learns(config, override, tmp_path):
     metrics = run(config, tmp_path, "steps=10", "checkpoint.every=null", *override.split())
     before, after = metrics[0]["eval/reward"], metrics[-1]["eval/reward"]
-    print(f"{config} {override}: eval/reward {before:.3f} to {after:.3f}, largest gap {max(gaps(metrics)):.3f}")
+    print(
+        f"{config} {override}: eval/reward {before:.3f} to {after:.3f}, largest gap {max(gaps(metrics)):.3f}"
+    )
     assert after - before >= 0.15
     if "lora" in override:
-        print(f"merged, in plain transformers: {(merged := accuracy_in_plain_transformers(tmp_path / 'model'))}")
+        print(
+            f"merged, in plain transformers: {(merged := accuracy_in_plain_transformers(tmp_path / 'model'))}"
+        )
         assert merged - before >= 0.15
 
 

@@ -62,7 +62,9 @@ def test_each_remedy_makes_it_fit(plan, arguments, among):
     remedies = [line.strip() for line in text.partition("would make it fit:\n")[2].splitlines()]
     assert status == 2
     assert any(among in remedy for remedy in remedies), text
-    assert [plan("qwen3_8b", *arguments, *shlex.split(remedy))[0] for remedy in remedies] == [0] * len(remedies)
+    assert [plan("qwen3_8b", *arguments, *shlex.split(remedy))[0] for remedy in remedies] == [0] * len(
+        remedies
+    )
 
 
 def test_lora_trains_what_peft_would(plan):
@@ -71,7 +73,9 @@ def test_lora_trains_what_peft_would(plan):
     assert "reference" not in text.partition("Memory in")[2]
 
 
-@pytest.mark.parametrize("arguments", [["--gpu-memory", "lots"], ["--gpu-memory=0"], ["--gpu-memory=8", "device=cpu"]])
+@pytest.mark.parametrize(
+    "arguments", [["--gpu-memory", "lots"], ["--gpu-memory=0"], ["--gpu-memory=8", "device=cpu"]]
+)
 def test_a_size_that_makes_no_sense_is_refused(plan, arguments):
     status, text = plan("qwen3_8b", *arguments)
     assert (status, "--gpu-memory" in text) == (2, True)
@@ -94,7 +98,9 @@ def test_published_configs_give_the_published_counts(name, count):
     assert draft(config).size.parameters == count
 
 
-def test_training_warns_alike_before_it_reads_weights_and_refuses_what_cannot_fit(tmp_path, monkeypatch, capsys):
+def test_training_warns_alike_before_it_reads_weights_and_refuses_what_cannot_fit(
+    tmp_path, monkeypatch, capsys
+):
     tiny.save(tmp_path / "model")
     (tmp_path / "model" / "model.safetensors").unlink()
     config = tiny.config(tmp_path / "model", output_dir=str(tmp_path / "run"))

@@ -17,7 +17,11 @@ RECIPES = Path(__file__).parents[1] / "recipes"
 # Rows in the layouts of the hub's data sets.
 HUB = {
     "openai/gsm8k": {"question": "Tom has 3 pears and buys 4. How many?", "answer": "3 + 4 = 7\n#### 7"},
-    "google-research-datasets/mbpp": {"text": "Write add.", "test_list": ["assert add(1, 2) == 3"], "test_setup_code": ""},
+    "google-research-datasets/mbpp": {
+        "text": "Write add.",
+        "test_list": ["assert add(1, 2) == 3"],
+        "test_setup_code": "",
+    },
 }
 
 
@@ -26,12 +30,18 @@ def test_it_runs_for_two_steps_on_a_tiny_model(path, tmp_path):
     recipe = forge_rl.load_config(path)
     model = tiny.save(tmp_path / "model", template=tiny.CHAT_TEMPLATE, eos_token_id=tuple(range(256, 290)))
     overrides = [f"model='{model}'", f"output_dir='{tmp_path}/run'", "compile=false", "device=cpu", "steps=2"]
-    overrides += ["rollout={prompts_per_step:4,group_size:2,max_new_tokens:48}", "eval.limit=2", "data.max_prompt_tokens=999"]
+    overrides += [
+        "rollout={prompts_per_step:4,group_size:2,max_new_tokens:48}",
+        "eval.limit=2",
+        "data.max_prompt_tokens=999",
+    ]
     if row := HUB.get(recipe.data.path):
         (tmp_path / "data.jsonl").write_text(json.dumps(row))
         overrides.append(f"data.path='{tmp_path}/data.jsonl'")
     if recipe.rewards[0].model:
-        judge = tiny.save_classifier(tmp_path / "judge", "distilbert", id2label={0: "NEGATIVE", 1: "POSITIVE"})
+        judge = tiny.save_classifier(
+            tmp_path / "judge", "distilbert", id2label={0: "NEGATIVE", 1: "POSITIVE"}
+        )
         overrides.append(f"rewards.0.model='{judge}'")
     config = forge_rl.load_config(path, overrides)
     metrics = forge_rl.train(config).metrics
@@ -60,12 +70,18 @@ while True: pass
         f"{right}x = bytearray(2**30)": 0,
         right + escape: 0,
     }
-    config = RewardConfig(function=f"{RECIPES}/unit_tests.py:unit_tests", args={"seconds": 3, "megabytes": 512})
+    config = RewardConfig(
+        function=f"{RECIPES}/unit_tests.py:unit_tests", args={"seconds": 3, "megabytes": 512}
+    )
     completions = tuple(tiny.completion([1], text=text) for text in cases)
     with Scorer([config]) as scorer:
-        (group,) = scorer.score([Group(Prompt((1,), "", row=HUB["google-research-datasets/mbpp"]), completions)])
+        (group,) = scorer.score(
+            [Group(Prompt((1,), "", row=HUB["google-research-datasets/mbpp"]), completions)]
+        )
         assert not psutil.pid_exists(int((tmp_path / "pid").read_text()))
-    assert [(score.total, set(score.failed)) for score in group.scores] == [(n, set()) for n in cases.values()]
+    assert [(score.total, set(score.failed)) for score in group.scores] == [
+        (n, set()) for n in cases.values()
+    ]
 
 
 def test_the_calculator_does_arithmetic_and_nothing_else():

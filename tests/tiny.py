@@ -57,7 +57,8 @@ CHAT_TEMPLATE = """\
 {% endif %}
 {% for m in messages %}
 {{ m.role }}: {{ m.content if loop.last else m.content.split('</think>')[-1] }}\
-{% for call in m.tool_calls or [] %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}<|endoftext|>
+{% for call in m.tool_calls or [] %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}\
+<|endoftext|>
 {% endfor %}
 {% if add_generation_prompt %}assistant: {{ '<think></think>' if enable_thinking is false }}{% endif %}"""
 
@@ -68,7 +69,9 @@ def tokenizer(template=None):
     backend = Tokenizer(models.BPE(vocabulary, []))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<|endoftext|>", chat_template=template)
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, eos_token="<|endoftext|>", chat_template=template
+    )
 
 
 def model(kind="qwen3", seed=0, **settings):
@@ -129,7 +132,12 @@ def save_trained(trainer, source, folder):
 def completion(token_ids, logprobs=None, loss_mask=None, text=""):
     count = len(token_ids)
     return Completion(
-        tuple(token_ids), tuple(logprobs or [-6.0] * count), tuple(loss_mask or [True] * count), text, False, 0
+        tuple(token_ids),
+        tuple(logprobs or [-6.0] * count),
+        tuple(loss_mask or [True] * count),
+        text,
+        False,
+        0,
     )
 
 

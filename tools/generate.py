@@ -13,7 +13,12 @@ LINT_NEEDS = ("hydra-core", "omegaconf", "pydantic", "pyyaml")
 
 
 def key_reference() -> str:
-    lines = [f"<!-- {NOTE} -->", "# Recipe keys", "", "The [syntax and the rules](recipes.md) have their own page."]
+    lines = [
+        f"<!-- {NOTE} -->",
+        "# Recipe keys",
+        "",
+        "The [syntax and the rules](recipes.md) have their own page.",
+    ]
     section = None
     for key in sorted(keys.every_key(), key=lambda key: len(key) > 1):
         owner = keys.section_at(key[:-1])
@@ -23,9 +28,16 @@ def key_reference() -> str:
             parent = keys.Config.model_fields[str(key[0])].description if len(key) > 1 else None
             lines += ["", f"## {section}", *["", str(parent)] * bool(parent), ""]
             lines += ["| Key | Default | Values | Meaning |", "|---|---|---|---|"]
-        default = "required" if field.is_required() else json.dumps(field.get_default(call_default_factory=True))
+        default = (
+            "required" if field.is_required() else json.dumps(field.get_default(call_default_factory=True))
+        )
         signs = {"ge": "at least", "gt": "above", "le": "at most"}
-        bounds = [f"{words} {getattr(rule, s)}" for rule in field.metadata for s, words in signs.items() if hasattr(rule, s)]
+        bounds = [
+            f"{words} {getattr(rule, s)}"
+            for rule in field.metadata
+            for s, words in signs.items()
+            if hasattr(rule, s)
+        ]
         name, default = ".".join(map(str, key)).replace(".0.", ".N."), default.strip('"')
         shown = default if field.is_required() else f"`{default}`"
         values = "; ".join([keys.describe(key).replace(" in [ ]", ""), *bounds])
@@ -41,8 +53,12 @@ def generated() -> dict[Path, str]:
     return {
         ROOT / json_schema.FILE: json_schema.json_schema(),
         ROOT / "docs" / "keys.md": key_reference(),
-        ROOT / "requirements" / "lowest.txt": "\n".join([f"# The lowest versions allowed. {NOTE}", *lowest, ""]),
-        ROOT / "requirements" / "lint.txt": "\n".join([f"# All that `forge-rl lint` needs. {NOTE}", *light, ""]),
+        ROOT / "requirements" / "lowest.txt": "\n".join(
+            [f"# The lowest versions allowed. {NOTE}", *lowest, ""]
+        ),
+        ROOT / "requirements" / "lint.txt": "\n".join(
+            [f"# All that `forge-rl lint` needs. {NOTE}", *light, ""]
+        ),
     }
 
 

@@ -37,7 +37,9 @@ def divisors(config: AlgorithmConfig, rewards: Rewards) -> list[float]:
 
     if config.scale == "group":
         return [spread(group) for group in rewards]
-    return [spread([r for group in rewards for r in group]) if config.scale == "batch" else 1.0] * len(rewards)
+    return [spread([r for group in rewards for r in group]) if config.scale == "batch" else 1.0] * len(
+        rewards
+    )
 
 
 def penalties_before(penalties: Tensor) -> Tensor:

@@ -50,7 +50,10 @@ class Estimator:
             values, divisors = [maths.centred(config, r) for r in rewards], maths.divisors(config, rewards)
         else:
             lengths = [[groups[g].completions[i].sampled for i in scored[g]] for g in scored]
-            values, divisors = _checked(self._own(rewards=rewards, lengths=lengths), rewards), [1.0] * len(scored)
+            values, divisors = (
+                _checked(self._own(rewards=rewards, lengths=lengths), rewards),
+                [1.0] * len(scored),
+            )
         found = {
             (g, i): (value + (config.kl_in == "returns") * maths.penalties_before(penalties[g, i])) / divisor
             for g, group_values, divisor in zip(scored, values, divisors, strict=True)
@@ -79,7 +82,9 @@ class Estimator:
         group = replace(group, advantages=tuple(None if a is None else a[0].item() for a in advantages))
         if not (group.log_ratios and self._config.kl_in == "returns"):
             return group
-        return replace(group, token_advantages=tuple(() if a is None else tuple(a.tolist()) for a in advantages))
+        return replace(
+            group, token_advantages=tuple(() if a is None else tuple(a.tolist()) for a in advantages)
+        )
 
 
 def _teaches(group: Group) -> bool:
@@ -90,11 +95,13 @@ def _teaches(group: Group) -> bool:
 def _checked(result: object, rewards: maths.Rewards) -> list[list[float]]:
     try:
         values = [[float(value) for value in group] for group in result]  # type: ignore[attr-defined]
-        if list(map(len, values)) == list(map(len, rewards)) and all(math.isfinite(v) for g in values for v in g):
+        if list(map(len, values)) == list(map(len, rewards)) and all(
+            math.isfinite(v) for g in values for v in g
+        ):
             return values
     except (TypeError, ValueError):
         pass
     raise RunError(
-        f"algorithm.advantage_function returned {result!r:.200}. Return a finite number for each of `rewards`, "
-        "in a list for each group."
+        f"algorithm.advantage_function returned {result!r:.200}. Return a finite number for each of "
+        "`rewards`, in a list for each group."
     )

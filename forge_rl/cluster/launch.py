@@ -91,7 +91,9 @@ class Cluster:
             parts: dict[str, Any] = {"trainer": trainer, "generator": generator}
             return {name: trace for name, part in parts.items() if (trace := part.ask_first("stop_tracing"))}
 
-        rewards: dict[str, ScoringModel] = {s.config.label: partial(self._score, actor) for s, actor in scorers}
+        rewards: dict[str, ScoringModel] = {
+            s.config.label: partial(self._score, actor) for s, actor in scorers
+        }
         return Models(generator, trainer, blueprint.dtype, report, vitals, start_tracing, rewards)
 
     def _score(self, actor: Any, samples: Sequence[Sample]) -> list[float]:
@@ -99,7 +101,9 @@ class Cluster:
 
     def _from_scorer(self, call: Call) -> Any:
         """If a reward model fails, the run ends."""
-        if error := error_of(first_finished([call], "a reward model", self._sizes.timeout, self.trainer.watch)):
+        if error := error_of(
+            first_finished([call], "a reward model", self._sizes.timeout, self.trainer.watch)
+        ):
             raise explained(error, "a reward model")
         return ray.get(call)
 

@@ -19,13 +19,11 @@ from forge_rl.compilation import Compiler
 from forge_rl.errors import SetupError
 from forge_rl.models import lora, rendezvous, transfer
 from forge_rl.models.hardware import Hardware, explain_out_of_memory, keep_freed_memory
-from forge_rl.models.piecewise import allocate, empty_model
-from forge_rl.models.weights import export_weights, frozen_copy, in_buckets, whole
+from forge_rl.models.piecewise import empty_model
+from forge_rl.models.weights import export_weights, in_buckets, whole
 from forge_rl.profiling import Profiler
 from forge_rl.records import Completion, Group, Metrics, Prompt, Sample
 from forge_rl.rewards.model import RewardModelSpec
-from forge_rl.rollout.build import embedded_engine
-from forge_rl.rollout.engine import Engine
 from forge_rl.training.mesh import MeshLayout
 
 Report = dict[str, dict[str, Any]]

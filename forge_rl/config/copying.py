@@ -32,7 +32,9 @@ def copy_recipe(name: str | None, folder: Path) -> str:
         for file, content in files.items():
             (folder / file).write_text(content, encoding="utf-8")
     except OSError as error:
-        raise SetupError(f"Cannot write to {folder.absolute()}: {error.strerror}. Use another folder.") from error
+        raise SetupError(
+            f"Cannot write to {folder.absolute()}: {error.strerror}. Use another folder."
+        ) from error
     return f"Wrote {', '.join(files)}. To run it:\n  forge-rl train --config {source.name}"
 
 

@@ -22,8 +22,14 @@ def json_schema() -> str:
         section["properties"] = {name: _as_written(name, key) for name, key in section["properties"].items()}
     schema["properties"]["defaults"] = _DEFAULTS
     # The other required keys may come from `defaults:`.
-    head = {"$schema": "https://json-schema.org/draft/2020-12/schema", "title": TITLE, "required": ["compile"]}
-    return json.dumps(head | {key: value for key, value in schema.items() if key not in head}, indent=2) + "\n"
+    head = {
+        "$schema": "https://json-schema.org/draft/2020-12/schema",
+        "title": TITLE,
+        "required": ["compile"],
+    }
+    return (
+        json.dumps(head | {key: value for key, value in schema.items() if key not in head}, indent=2) + "\n"
+    )
 
 
 def _as_written(name: str, key: dict[str, Any]) -> dict[str, Any]:

@@ -245,7 +245,9 @@ def minibatches(count: int, prompts_per_step: int) -> Faults:
         )
 
 
-def evaluation(sets: Mapping[str, Mapping[str, Any]], holdout: int | None, samples: int, temperature: float) -> Faults:
+def evaluation(
+    sets: Mapping[str, Mapping[str, Any]], holdout: int | None, samples: int, temperature: float
+) -> Faults:
     if 0 < temperature < 0.01:
         yield ("temperature",), "is too low to sample at. Use 0 for greedy decoding, or at least 0.01."
     if samples > 1 and temperature == 0:

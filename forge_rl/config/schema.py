@@ -438,7 +438,9 @@ class Config(Section):
 
     @field_validator("episodes")
     @classmethod
-    def _check_environment(cls, section: EpisodesConfig | None, info: ValidationInfo) -> EpisodesConfig | None:
+    def _check_environment(
+        cls, section: EpisodesConfig | None, info: ValidationInfo
+    ) -> EpisodesConfig | None:
         used = any(reward.builtin == "environment" for reward in info.data.get("rewards", ()))
         rules.enforce(rules.environment_reward(used, section and section.environment))
         return section

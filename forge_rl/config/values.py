@@ -104,7 +104,11 @@ def _absolute(text: str, key: Key, folder: Path) -> str:
     if (key[0] == "rewards" and key[2:] == ("function",)) or key[:2] in _CODE:
         file, _, name = text.rpartition(":")
         return f"{beside(file)}:{name}" if file.endswith(".py") else text
-    if (key[0] == "rewards" and key[2:] == ("model",)) or key == ("model",) or (key[-1] == "path" and key[0] in ("data", "eval")):
+    if (
+        (key[0] == "rewards" and key[2:] == ("model",))
+        or key == ("model",)
+        or (key[-1] == "path" and key[0] in ("data", "eval"))
+    ):
         like_hub_name = _HUB_NAME.fullmatch(text) and not _DATA_FILE.search(text)
         remote = "://" in text or (like_hub_name and not os.path.exists(beside(text)))  # noqa: PTH110
         return text if remote else beside(text)

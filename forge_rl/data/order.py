@@ -51,7 +51,9 @@ class Stream:
         rows = [self._row_at(position, round_) for position in positions]
         return [
             prompt if len(prompt.token_ids) <= self._limit else self._replacement(position)
-            for position, prompt in zip(positions, self._encode(self._table, rows) if rows else (), strict=True)
+            for position, prompt in zip(
+                positions, self._encode(self._table, rows) if rows else (), strict=True
+            )
         ]
 
     def _row_at(self, position: int, round_: int) -> int:

@@ -35,14 +35,26 @@ class Encoder:
         # The tokenizer's own special tokens would repeat the template's, or end the prompt with EOS.
         encoded = self._tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
         return [
-            Prompt(self._one_bos(ids), example.text, tuple(example.messages), example.answer, example.row, table.name, example.conversational)
+            Prompt(
+                self._one_bos(ids),
+                example.text,
+                tuple(example.messages),
+                example.answer,
+                example.row,
+                table.name,
+                example.conversational,
+            )
             for ids, example in zip(encoded, examples, strict=True)
         ]
 
     def _check_variables(self, table: Table) -> None:
         for name in table.data.chat_template_kwargs:
             if name in _OURS or not re.search(rf"\b{re.escape(name)}\b", str(self._tokenizer.chat_template)):
-                cause = "forge-rl sets this" if name in _OURS else "The model has no chat template that reads this"
+                cause = (
+                    "forge-rl sets this"
+                    if name in _OURS
+                    else "The model has no chat template that reads this"
+                )
                 raise SetupError(f"{cause}. Remove it.", f"{table.key}.chat_template_kwargs.{name}")
 
     def _one_bos(self, ids: list[int]) -> tuple[int, ...]:
@@ -58,7 +70,11 @@ class Encoder:
             return "\n\n".join(message["content"] for message in messages)
         try:
             text: str = self._tokenizer.apply_chat_template(
-                messages, self._tools, tokenize=False, add_generation_prompt=True, **table.data.chat_template_kwargs
+                messages,
+                self._tools,
+                tokenize=False,
+                add_generation_prompt=True,
+                **table.data.chat_template_kwargs,
             )
             system = messages[0]["content"].strip() if messages[0]["role"] == "system" else ""
             # Some templates take switches such as /no_think out of it, so one word stands for the whole.

@@ -29,7 +29,9 @@ class ToolCall(NamedTuple):
 
 
 class Chat:
-    def __init__(self, tokenizer: Any, ends: Collection[int], tools: Sequence[Any], variables: Mapping[str, Any]) -> None:
+    def __init__(
+        self, tokenizer: Any, ends: Collection[int], tools: Sequence[Any], variables: Mapping[str, Any]
+    ) -> None:
         self._tokenizer, self._ends, self._tools, self._variables = tokenizer, ends, list(tools), variables
         special = sorted((t.content for t in tokenizer.added_tokens_decoder.values() if t.special), key=len)
         self._special = re.compile("|".join(map(re.escape, reversed(special))) or r"(?!)")
@@ -60,7 +62,9 @@ class Chat:
             return self._encode("".join(f"\n\n{reply['content']}" for reply in replies) + "\n\n")
         to_tools = replies[0]["role"] == "tool"
         replies = [reply | {"tool_call_id": _ID} for reply in replies] if to_tools else replies
-        _, mark, text = self._render([_QUESTION, _CALL if to_tools else _ANSWER, *replies], True).partition(_MARK)
+        _, mark, text = self._render([_QUESTION, _CALL if to_tools else _ANSWER, *replies], True).partition(
+            _MARK
+        )
         end = self._end.search(text)
         if not mark or (to_tools and not end):
             raise ValueError("it does not show where a turn ends")
@@ -98,7 +102,9 @@ class Chat:
             arguments = value.get(self._arguments_key, value.get("arguments", {}))
             if isinstance(arguments, dict):
                 return ToolCall(value["name"], arguments)
-        return ToolCall("", {}, f'it must be an object with a "name", and an object of "{self._arguments_key}"')
+        return ToolCall(
+            "", {}, f'it must be an object with a "name", and an object of "{self._arguments_key}"'
+        )
 
     def _learn_calls(self) -> None:
         """From how the template writes a call of its own."""

@@ -74,7 +74,9 @@ class Episodes:
             calls = {n: self._add_turn(episodes[n], turn) for n, turn in turns.items()}
             live = [n for n, turn in turns.items() if not turn.truncated]
             replies = self._hosts.each(lambda n: self._answer(episodes[n], calls[n], last), live)  # noqa: B023
-            live = [n for n, r in zip(live, replies, strict=True) if r and not last and self._add(episodes[n], r)]
+            live = [
+                n for n, r in zip(live, replies, strict=True) if r and not last and self._add(episodes[n], r)
+            ]
             if not live:
                 break
             name = f"{batch} turn {number + 1}"
@@ -140,7 +142,9 @@ class Episodes:
 
     def _report(self, failures: Sequence[CallError | None]) -> None:
         if failures and all(failures):
-            raise RunError(f"The environment failed in all {len(failures)} episodes. Correct it. It {failures[0]}")
+            raise RunError(
+                f"The environment failed in all {len(failures)} episodes. Correct it. It {failures[0]}"
+            )
         for failure in filter(None, failures):
             if failure.summary not in self._shown:
                 self._shown.add(failure.summary)
@@ -153,7 +157,9 @@ class _Episode:
         self.so_far = Completion((), (), (), "", False, 0, environment_reward=0.0)
         self.failure: CallError | None = None
 
-    def append(self, ids: Sequence[int], logprobs: Sequence[float], sampled: bool, turns: Sequence[Message]) -> None:
+    def append(
+        self, ids: Sequence[int], logprobs: Sequence[float], sampled: bool, turns: Sequence[Message]
+    ) -> None:
         old = self.so_far
         self.update(
             token_ids=(*old.token_ids, *ids),

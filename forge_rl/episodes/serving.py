@@ -57,7 +57,9 @@ class Server:
     def reset(self, episode: int, row: Mapping[str, Any], seed: int) -> None:
         environment = self._episodes[episode] = call(self._environment, **self._config.args)
         if (result := call(environment.reset, row, seed)) is not None:
-            raise CallError("returned something from `reset`; the prompt comes from the data", reprlib.repr(result))
+            raise CallError(
+                "returned something from `reset`; the prompt comes from the data", reprlib.repr(result)
+            )
 
     def step(self, episode: int, message: str) -> tuple[str | None, float] | None:
         """None if this process does not know the episode."""
@@ -66,7 +68,9 @@ class Server:
         match result := call(self._episodes[episode].step, message):
             case (str() | None as reply, numbers.Real() as reward) if math.isfinite(reward):
                 return reply, float(reward)
-        raise CallError("returned no pair of a reply (text or None) and a finite reward", reprlib.repr(result))
+        raise CallError(
+            "returned no pair of a reply (text or None) and a finite reward", reprlib.repr(result)
+        )
 
     def forget(self) -> None:
         self._episodes.clear()

@@ -79,7 +79,9 @@ def _summary(groups: Sequence[Group], judge: str, threshold: float) -> dict[str,
     """A completion passes if the reward called `judge` gives it at least `threshold`."""
     totals = [[s.total for s in group.scores if s.total is not None] for group in groups]
     means, metrics = [fmean(each) for each in totals if each], reward_metrics(groups)
-    passes = [sum((term := s.terms[judge]) is not None and term >= threshold for s in g.scores) for g in groups]
+    passes = [
+        sum((term := s.terms[judge]) is not None and term >= threshold for s in g.scores) for g in groups
+    ]
     metrics.pop("reward/mean", None)
     return {
         "prompts": len(groups),

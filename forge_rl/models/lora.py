@@ -133,7 +133,9 @@ def _generator(device: torch.device, *parts: object) -> torch.Generator:
     return torch.Generator(device).manual_seed(seed)
 
 
-def save_adapter(folder: Path, base: PreTrainedModel, name: str, config: LoraConfig, tensors: Tensors) -> None:
+def save_adapter(
+    folder: Path, base: PreTrainedModel, name: str, config: LoraConfig, tensors: Tensors
+) -> None:
     """As peft's `PeftModel.from_pretrained` reads it. `base` is the skeleton of the model `name`."""
     _peft_config(base, config, task_type="CAUSAL_LM", base_model_name_or_path=name).save_pretrained(folder)
     saved = {_PREFIX + key: tensor.cpu().contiguous() for key, tensor in tensors}

@@ -59,11 +59,18 @@ class MemoryPlan:
     def hopeless(self) -> bool:
         """By the parts whose size is known, not estimated."""
         known = ("weights", "master weights", "optimiser", "gradients", "reference", "generator's weights")
-        return any(sum(parts[name] for name in known) > self.capacity_bytes for parts in self.footprints.values())
+        return any(
+            sum(parts[name] for name in known) > self.capacity_bytes for parts in self.footprints.values()
+        )
 
 
 def plan_memory(
-    config: Config, size: ModelSize, longest_prompt: int, engine: str, hardware: Hardware, training: bool = True
+    config: Config,
+    size: ModelSize,
+    longest_prompt: int,
+    engine: str,
+    hardware: Hardware,
+    training: bool = True,
 ) -> MemoryPlan:
     """Choose the row length, activation checkpointing and the size of the KV cache."""
     sizes, rollout, shared = _SIZES[hardware.device.type], config.rollout, config.cluster is None
@@ -87,7 +94,9 @@ def plan_memory(
     state, gradients = _trainer_state(config, size, width) if training else (Parts(), Parts())
 
     def footprints(checkpointing: bool, sequences: int) -> dict[str, Parts]:
-        update = gradients + _activations(config, size, row_tokens, head_chunk, width, checkpointing, hardware)
+        update = gradients + _activations(
+            config, size, row_tokens, head_chunk, width, checkpointing, hardware
+        )
         awake = weights + Parts({"KV cache": sequences * per_sequence})
         if not shared:
             workers = {"trainer": state + update, "generator": workspace + awake}
@@ -128,7 +137,9 @@ def _trainer_state(config: Config, size: ModelSize, width: int) -> tuple[Parts, 
     trained = lora.rank * size.adapter_width // layout.shards if lora else own
     # FSDP casts the master weights as it gathers them. In one process, fp32 needs no second copy.
     cast = trained * width * (config.cluster is None and width != 4)
-    state = Parts({"weights": cast + own * width * bool(lora), "master weights": 4 * trained, "optimiser": 8 * trained})
+    state = Parts(
+        {"weights": cast + own * width * bool(lora), "master weights": 4 * trained, "optimiser": 8 * trained}
+    )
     state["reference"] = own * width * (config.algorithm.kl_coef > 0 and not lora)
     update = Parts({"gradients": 4 * trained})
     if config.cluster is not None:

@@ -16,15 +16,21 @@ MOST_KEYS, MOST_REMEDIES = 3, 4
 
 
 def shortfall(
-    config: Config, size: ModelSize, longest_prompt: int, engine: str, hardware: Hardware, plan: MemoryPlan, training: bool
+    config: Config,
+    size: ModelSize,
+    longest_prompt: int,
+    engine: str,
+    hardware: Hardware,
+    plan: MemoryPlan,
+    training: bool,
 ) -> str:
     """Why `plan` does not fit, and what would."""
     found = remedies(config, size, longest_prompt, engine, hardware) if training else []
     lines = [" ".join(shlex.quote(f"{key}={str(value).lower()}") for key, value in r.items()) for r in found]
     advice = "\n  ".join(["Each of these lines of overrides would make it fit:", *lines])
     return (
-        f"By estimate, {config.model} does not fit: it needs a device of {plan.peak_bytes / USABLE / GIB:.1f} "
-        f"GiB, and has {hardware.capacity_bytes / GIB:.1f}. "
+        f"By estimate, {config.model} does not fit: it needs a device of "
+        f"{plan.peak_bytes / USABLE / GIB:.1f} GiB, and has {hardware.capacity_bytes / GIB:.1f}. "
         + (advice if lines else "Use a smaller model, or a device with more memory.")
     )
 
@@ -37,7 +43,9 @@ def remedies(
     def fits(overrides: dict[str, Any]) -> bool:
         try:
             changed = _overridden(config, overrides)
-            return plan_memory(changed, size, longest_prompt, overrides.get("rollout.engine", engine), hardware).fits
+            return plan_memory(
+                changed, size, longest_prompt, overrides.get("rollout.engine", engine), hardware
+            ).fits
         except (ValidationError, SetupError):
             return False
 

@@ -43,6 +43,8 @@ class ModelSize:
             vocabulary=config.vocab_size,
             saved_per_layer=4 * inner + 6 * hidden + 2 * (heads * width + kv),
             kv_per_token=layers * kv,
-            adapter_width=sum(sum(m.weight.shape) for m in target_layers(model, lora or LoraConfig()).values()),
+            adapter_width=sum(
+                sum(m.weight.shape) for m in target_layers(model, lora or LoraConfig()).values()
+            ),
             reward_parameters=rewards,
         )

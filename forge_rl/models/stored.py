@@ -20,7 +20,9 @@ class StoredPolicy:
             with loading.reading(name):
                 settings = json.loads(path.read_text())
             if settings.get("peft_type") != "LORA" or any(map(settings.get, _OTHER_KINDS)):
-                raise SetupError(f"{name} is not plain LoRA. Merge it with peft, and name the result.", "model")
+                raise SetupError(
+                    f"{name} is not plain LoRA. Merge it with peft, and name the result.", "model"
+                )
             self.base = settings["base_model_name_or_path"]
             self._adapter = lora.Adapter(settings["lora_alpha"] / settings["r"], settings["fan_in_fan_out"])
 
@@ -28,12 +30,16 @@ class StoredPolicy:
         """As a run in `dtype` would give them to its generator."""
         config = loading.load_model_config(self.base)
         parameters = dict(loading.skeleton(config).named_parameters())
-        tensors = {n: t.to(dtype) if n in parameters else t for n, t in WeightFiles(self.base, config).tensors()}
+        tensors = {
+            n: t.to(dtype) if n in parameters else t for n, t in WeightFiles(self.base, config).tensors()
+        }
         if self._adapter is None:
             return tensors
         with loading.reading(str(self._folder)):
             adapters = dict(lora.load_adapter(self._folder))
         layers = {name.rpartition(".lora_")[0]: self._adapter for name in adapters}
         if not layers or any(f"{layer}.weight" not in tensors for layer in layers):
-            raise SetupError(f"{self._folder} holds no adapters for {self.base}. Name a whole model.", "model")
+            raise SetupError(
+                f"{self._folder} holds no adapters for {self.base}. Name a whole model.", "model"
+            )
         return lora.Merged(tensors | adapters, layers)

@@ -38,7 +38,8 @@ class RewardModelSpec:
         with loading.reading(name, f"{key}.model"):
             model_config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         if type(model_config) not in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING or not any(
-            "SequenceClassification" in each for each in model_config.architectures or ["SequenceClassification"]
+            "SequenceClassification" in each
+            for each in model_config.architectures or ["SequenceClassification"]
         ):
             raise SetupError(f"{name} is not a sequence classifier. Name one.", f"{key}.model")
         labels, label = [model_config.id2label[i] for i in range(model_config.num_labels)], None
@@ -63,7 +64,9 @@ class RewardModel:
         name, key = str(spec.config.model), f"{spec.key}.model"
         self._tokenizer: Any = loading.load_tokenizer(name, key)
         self._tokenizer.truncation_side = "left"  # the end is what is being judged
-        self._model = loading.load_model(name, device, dtype, transformers.AutoModelForSequenceClassification, key)
+        self._model = loading.load_model(
+            name, device, dtype, transformers.AutoModelForSequenceClassification, key
+        )
         self._model.requires_grad_(False)
         longest = min(spec.tokens, self._tokenizer.model_max_length)
         self._lengths = [longest >> n for n in reversed(range(SHAPES)) if not n or longest >> n >= SHORTEST]
@@ -93,7 +96,9 @@ class RewardModel:
         ids: list[int] = tokenizer(text, add_special_tokens=not chat, verbose=False)["input_ids"]
         if len(ids) > limit:
             if not self._warned:
-                log.warning(f"{self._spec.key}: the model reads only the last {limit} tokens of a longer text.")
+                log.warning(
+                    f"{self._spec.key}: the model reads only the last {limit} tokens of a longer text."
+                )
             self._warned = True
             ids = tokenizer(text, add_special_tokens=not chat, truncation=True, max_length=limit)["input_ids"]
         return ids or [tokenizer.eos_token_id or 0]
@@ -110,7 +115,9 @@ class RewardModel:
             # A decoder scores the last token that is not padding, so any id that ends no text will do.
             pad = config.pad_token_id = min(set(range(len(texts) + 1)) - {ids[-1] for ids in texts})
         padded = upload(torch.tensor([ids + [-1] * (length - len(ids)) for ids in texts]), self._device)
-        logits = self._model(input_ids=padded.masked_fill(padded < 0, pad), attention_mask=(padded >= 0).long())
+        logits = self._model(
+            input_ids=padded.masked_fill(padded < 0, pad), attention_mask=(padded >= 0).long()
+        )
         config.pad_token_id, outputs, label = own_pad, logits.logits.float(), self._spec.label
         if label is None:
             return list(outputs[:, 0].tolist())

@@ -40,7 +40,12 @@ class Scorer:
     def score(self, groups: Sequence[Group]) -> list[Group]:
         """Returns the groups with their scores. If it is interrupted, the scorer closes."""
         items = [
-            (sample, calling.Extras(c.token_ids, g.prompt.conversational, len(g.prompt.messages), c.version, self._steps))
+            (
+                sample,
+                calling.Extras(
+                    c.token_ids, g.prompt.conversational, len(g.prompt.messages), c.version, self._steps
+                ),
+            )
             for g in groups
             for sample, c in zip(g.samples(), g.completions, strict=True)
         ]

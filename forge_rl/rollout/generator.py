@@ -32,7 +32,11 @@ class Generator:
         if version is None:
             raise RunError("The generator was asked for samples while it held no known weights.")
         requests = [
-            Request(prompt.token_ids, tuple(_hash(self._seed, batch, i, n) for n in range(samples)), self._sampling.max_new_tokens - prompt.spent)
+            Request(
+                prompt.token_ids,
+                tuple(_hash(self._seed, batch, i, n) for n in range(samples)),
+                self._sampling.max_new_tokens - prompt.spent,
+            )
             for i, prompt in prompts.items()
         ]
         completions = (self._completion(o, version) for o in self._engine.generate(requests, temperature))

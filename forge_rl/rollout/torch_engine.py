@@ -125,7 +125,10 @@ class TorchEngine(Embedded):
                     outputs.append(Output())
                     # Decoding starts from the prompt's last token, so every token is sampled in one place.
                     prompt, draws = request.prompt, random.Random(seed)
-                    yield _Sequence(outputs[-1], draws, prompt, request.limit, prompt[-1], len(prompt) - 1), kv
+                    yield (
+                        _Sequence(outputs[-1], draws, prompt, request.limit, prompt[-1], len(prompt) - 1),
+                        kv,
+                    )
 
     def _admit(self, waiting: Iterator[tuple[_Sequence, PromptKV]], running: dict[int, _Sequence]) -> bool:
         """Fill the free slots, and say whether anything is left to decode."""

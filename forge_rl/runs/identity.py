@@ -64,7 +64,9 @@ def earlier_run(config: Config) -> Identity | None:
 
 def refusal(folder: Path, cause: str) -> SetupError:
     remedy = "To start again, set output_dir to a new folder."
-    if saved := [path for path in (folder / "model", *newest_first(folder)) if (path / "config.json").is_file()]:
+    if saved := [
+        path for path in (folder / "model", *newest_first(folder)) if (path / "config.json").is_file()
+    ]:
         newest = max(saved, key=lambda path: path.stat().st_mtime)
         override = shlex.quote(f"model={newest}")
         remedy = f"To start a new run from its weights, pass {override} and a new output_dir."

@@ -31,7 +31,8 @@ def append_rollouts(folder: Path, step: int, groups: Sequence[Group]) -> None:
 def write_evaluation(path: Path, sets: Mapping[str, Sequence[Group]]) -> None:
     """Rollouts without what only training has. Their `source` is the set."""
     rows = (
-        {key: value for key, value in row.items() if key not in ("step", "advantage", "version")} | {"source": name}
+        {key: value for key, value in row.items() if key not in ("step", "advantage", "version")}
+        | {"source": name}
         for name, groups in sets.items()
         for index, group in enumerate(groups)
         for row in rollout_rows(0, index, group)

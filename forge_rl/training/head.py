@@ -13,7 +13,9 @@ from forge_rl.training.optimizer import gradient_sum
 
 
 class LogprobHead:
-    def __init__(self, chunk: int, temperature: float, role: Role, trainable: bool, entropy_gradient: bool = False) -> None:
+    def __init__(
+        self, chunk: int, temperature: float, role: Role, trainable: bool, entropy_gradient: bool = False
+    ) -> None:
         self.entropy_gradient = entropy_gradient
         self.chunk = chunk
         self.temperature = temperature

@@ -1,4 +1,4 @@
-"""From groups to rows and back: which completions are trained on, and what belongs to each of their tokens."""
+"""From groups to rows and back: which completions are trained on, and what belongs to each token."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

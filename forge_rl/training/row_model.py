@@ -54,7 +54,9 @@ def wrap(
     blocks, attention = list(blocks_of(model)), None
     if architecture.shares_rows:
         attention = RowAttention(architecture.windows, role, flex=layout.device.type == "cuda")
-    root = RowModel(model, attention, LogprobHead(plan.head_chunk, temperature, role, trainable, entropy_gradient))
+    root = RowModel(
+        model, attention, LogprobHead(plan.head_chunk, temperature, role, trainable, entropy_gradient)
+    )
     if fp8:
         convert_to_fp8(blocks, layout)
     layout.split(model)

@@ -130,7 +130,12 @@ class Trainer:
         flat, batches = torch.cat(advantages), []
         for packed in self._pack(trees):
             row = packed or self._blank
-            batch = RowBatch.of(row, flat[targets.places(row)], shares[row.samples] * (packed is not None), self._layout.device)
+            batch = RowBatch.of(
+                row,
+                flat[targets.places(row)],
+                shares[row.samples] * (packed is not None),
+                self._layout.device,
+            )
             if self._kl_in_loss and self.reference is not None:
                 batch.reference_logprobs = _logprobs(self.reference, batch.row)
             if self._several_updates:
@@ -146,12 +151,17 @@ class Trainer:
             logprobs, entropy = self.policy(batch.row)
             now, reference = logprobs.detach(), batch.reference_logprobs
             # Until the first update, the policy is the old policy: no forward of its own is needed.
-            old, sampler = now if batch.old_logprobs is None else batch.old_logprobs, batch.row.sampler_logprobs
+            old, sampler = (
+                now if batch.old_logprobs is None else batch.old_logprobs,
+                batch.row.sampler_logprobs,
+            )
             tokens = Tokens(logprobs, old, sampler, reference, batch.advantages, entropy, batch.completions)
             losses = token_losses(self._algorithm, tokens, self._own_loss) * batch.shares
             losses.sum().backward()
             kl = kl_estimate(now - (now if reference is None else reference))
-            by_token = torch.stack([losses, torch.ones_like(now), entropy, (old - sampler).abs(), kl]).detach()
+            by_token = torch.stack(
+                [losses, torch.ones_like(now), entropy, (old - sampler).abs(), kl]
+            ).detach()
             sums.append((by_token * (batch.shares > 0)).sum(1))
         self._layout.after_rows(self._model)
         return torch.stack(sums).sum(0)

@@ -99,7 +99,9 @@ def own(tmp_path):
 
 
 def test_a_users_function_sees_the_scored_completions(own):
-    settings = own("def f(rewards, lengths): return [[r / n for r, n in zip(*g)] for g in zip(rewards, lengths)]")
+    settings = own(
+        "def f(rewards, lengths): return [[r / n for r, n in zip(*g)] for g in zip(rewards, lengths)]"
+    )
     assert advantages(group([1, None, 3], [2, 5, 4]), [8, 0], **settings) == [0.5, None, 0.75, 4, 0]
 
 

@@ -49,13 +49,15 @@ def test_a_wild_ratio_stays_finite():
     assert torch.tensor(found.expected).isfinite().all()
 
 
-@pytest.mark.parametrize(("estimator", "expected"), [("k2", (log(2) ** 2 / 2, -log(2))), ("k3", (1 - log(2), -1))])
+@pytest.mark.parametrize(
+    ("estimator", "expected"), [("k2", (log(2) ** 2 / 2, -log(2))), ("k3", (1 - log(2), -1))]
+)
 def test_kl_estimators(estimator, expected):
     assert expected == loss_and_gradient(0.25, 0.25, 0, reference=0.5, kl_coef=1.0, kl_estimator=estimator)
 
 
 def test_the_entropy_bonus():
-    assert (-1.3, -1) == loss_and_gradient(0.4, 0.4, 1, entropy_coef=0.1)
+    assert loss_and_gradient(0.4, 0.4, 1, entropy_coef=0.1) == (-1.3, -1)
 
 
 # Two completions, of at most 4 tokens. The first has A = 2 and ratios 1.25 and 8, the second A = -1 and 0.5.
@@ -85,7 +87,9 @@ def test_each_preset_off_policy(name, loss, gradient):
     ],
 )
 def test_each_preset_on_policy(name, shares):
-    assert update(name, [0.1] * 3, [2, 2, -1])[1] == pytest.approx([-2 * shares[0], -2 * shares[1], shares[2]])
+    assert update(name, [0.1] * 3, [2, 2, -1])[1] == pytest.approx(
+        [-2 * shares[0], -2 * shares[1], shares[2]]
+    )
 
 
 def test_gspo_gives_every_token_the_geometric_mean():

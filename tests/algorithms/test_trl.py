@@ -22,7 +22,12 @@ THEIRS = {
     "grpo": {"loss_type": "grpo"},
     "dr_grpo": {"loss_type": "dr_grpo", "scale_rewards": "none"},
     "dapo": {"loss_type": "dapo", "epsilon_high": 0.28},
-    "gspo": {"loss_type": "grpo", "importance_sampling_level": "sequence", "epsilon": 3e-4, "epsilon_high": 4e-4},
+    "gspo": {
+        "loss_type": "grpo",
+        "importance_sampling_level": "sequence",
+        "epsilon": 3e-4,
+        "epsilon_high": 4e-4,
+    },
     "cispo": {"loss_type": "cispo", "epsilon_high": 1.5},
 }
 KL, TEMPERATURE, PROMPTS = 0.1, 0.8, ["What is 12 + 45?", "Hello", "Name a colour."]
@@ -40,7 +45,9 @@ def folder(folder_of, tmp_path_factory):
         save_file(weights, folder / f"{name}.safetensors")
     task = {"model": folder_of(), "prompts": PROMPTS, "completions": COMPLETIONS, "rewards": REWARDS}
     shared = {"beta": KL, "temperature": TEMPERATURE, "use_bias_correction_kl": False}
-    (folder / "task.json").write_text(json.dumps(task | {"settings": {n: s | shared for n, s in THEIRS.items()}}))
+    (folder / "task.json").write_text(
+        json.dumps(task | {"settings": {n: s | shared for n, s in THEIRS.items()}})
+    )
     subprocess.run([PYTHON, Path(__file__).with_name("trl_gradients.py"), folder], check=True)
     return folder
 

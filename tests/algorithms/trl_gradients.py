@@ -39,7 +39,9 @@ for name, settings in task["settings"].items():
         **settings,
     )
     tokenizer = AutoTokenizer.from_pretrained(task["model"], padding_side="left", pad_token="<|endoftext|>")
-    trainer = Recorded(task["model"], recorded_rewards, config, Dataset.from_list(rows), processing_class=tokenizer)
+    trainer = Recorded(
+        task["model"], recorded_rewards, config, Dataset.from_list(rows), processing_class=tokenizer
+    )
     trainer.current_gradient_accumulation_steps = 1
     model = trainer.model.train()
     model.load_state_dict(load_file(folder / "old.safetensors"))

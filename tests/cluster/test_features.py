@@ -27,7 +27,9 @@ def slow(*values, vllm=False):
 def test_a_cluster_run_equals_the_run_in_one_process(names, layout, compile, engine, tmp_path):
     def train(name, compile=False, **changes):
         changes |= {"rollout": {"engine": engine}, "trainer": {"activation_checkpointing": compile}}
-        return forge_rl.train(features.config(names, tmp_path, compile, output_dir=str(tmp_path / name), **changes)).folder
+        return forge_rl.train(
+            features.config(names, tmp_path, compile, output_dir=str(tmp_path / name), **changes)
+        ).folder
 
     def rows(run, pattern):
         return [json.loads(line) for line in next(run.glob(pattern)).read_text().splitlines()]

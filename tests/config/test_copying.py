@@ -25,7 +25,9 @@ def test_a_copy_is_the_same_recipe_with_its_own_files_and_meets_the_schema(name,
     assert found == expected.replace(str(source.parent), str(tmp_path))
     for path in (source, tmp_path / source.name):
         assert (path.parent / path.read_text().splitlines()[0].partition("$schema=")[2]).is_file()
-    assert all(Path(word.partition(":")[0]).is_file() for word in found.split() if word.startswith(str(tmp_path)))
+    assert all(
+        Path(word.partition(":")[0]).is_file() for word in found.split() if word.startswith(str(tmp_path))
+    )
     assert faults(source.read_text()) == faults(found) == []
 
 
@@ -42,5 +44,9 @@ def test_nothing_of_the_users_is_replaced(tmp_path, monkeypatch, capsys):
 def test_an_editor_flags_a_missing_flag_and_a_typo():
     assert faults("defaults: [qwen3_8b]") == ["'compile' is a required property"]
     assert faults("compile: true\nsteps: ${oc.env:STEPS}\ntrainer:\neval: {sets: {a: {split: test}}}") == []
-    for text in ("compile: maybe", "compile: true\ntrainer: {lrr: 1}", "compile: true\neval: {sets: {a: {splt: x}}}"):
+    for text in (
+        "compile: maybe",
+        "compile: true\ntrainer: {lrr: 1}",
+        "compile: true\neval: {sets: {a: {splt: x}}}",
+    ):
         assert len(faults(text)) == 1

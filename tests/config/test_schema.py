@@ -1,10 +1,9 @@
 import re
-from pathlib import Path
 
 import pytest
 from pydantic import ValidationError
 
-from forge_rl.config import Config, DataConfig, RewardConfig, TrainerConfig, keys, load_config
+from forge_rl.config import Config, DataConfig, RewardConfig, TrainerConfig, load_config
 
 COMPILATION = "rollout: {vllm: {compilation_config: {%s}}}"
 
@@ -66,7 +65,11 @@ COMPILATION = "rollout: {vllm: {compilation_config: {%s}}}"
         ("trainer: {lora: {r: 4}}", "trainer.lora.r", "rank, alpha, targets"),
         ("data: {path: a/b, mix: {c: {weight: 2}}}", "data.mix.c", "same rows"),
         ("data: {path: a/b, mix: {c: {path: c/d, weight: 0}}}", "data.mix.c.weight", "greater than 0"),
-        ("data: {path: a/b, mix: {c: {path: c/d}}}\neval: {sets: {a: {path: c/d}}}", "eval.sets.a", "training rows"),
+        (
+            "data: {path: a/b, mix: {c: {path: c/d}}}\neval: {sets: {a: {path: c/d}}}",
+            "eval.sets.a",
+            "training rows",
+        ),
         ("eval: {sets: {a: {split: test, weight: 2}}}", "eval.sets.a.weight", "for training data"),
         ("rollout: {stop: a}", "rollout.stop", "must be a list"),
         ("rollout: {top_k: 5}", "rollout.top_k", "biased"),

@@ -13,8 +13,15 @@ def rows(letter, count, field="prompt"):
 @pytest.mark.parametrize("weights", [[1], [3, 1], [0.1, 0.2, 0.7], [1, 1000, 1, 5]])
 def test_each_source_stays_within_two_prompts_of_its_share(weights):
     counts = [dealt(weights, n) for n in range(300)]
-    assert all(sorted(b - a for a, b in zip(*pair, strict=True)) == [0] * (len(weights) - 1) + [1] for pair in pairwise(counts))
-    assert all(abs(c - n * w / sum(weights)) < 2 for n, each in enumerate(counts) for c, w in zip(each, weights, strict=True))
+    assert all(
+        sorted(b - a for a, b in zip(*pair, strict=True)) == [0] * (len(weights) - 1) + [1]
+        for pair in pairwise(counts)
+    )
+    assert all(
+        abs(c - n * w / sum(weights)) < 2
+        for n, each in enumerate(counts)
+        for c, w in zip(each, weights, strict=True)
+    )
 
 
 def test_a_mix_follows_its_weights_and_each_source_has_its_own_epochs_and_columns(load, write):

@@ -6,9 +6,14 @@ from forge_rl.episodes.chat import Chat, ToolCall
 from forge_rl.errors import SetupError
 from tests import tiny
 
-PUBLISHED = next((Path(__file__).parents[2] / ".venv-trl").glob("lib/*/site-packages/trl/chat_templates"), None)
+PUBLISHED = next(
+    (Path(__file__).parents[2] / ".venv-trl").glob("lib/*/site-packages/trl/chat_templates"), None
+)
 PARAMETERS = {"type": "object", "properties": {"a": {"type": "integer", "description": "A number"}}}
-TOOL = {"type": "function", "function": {"name": "double", "description": "Doubles.", "parameters": PARAMETERS}}
+TOOL = {
+    "type": "function",
+    "function": {"name": "double", "description": "Doubles.", "parameters": PARAMETERS},
+}
 CALL = {"type": "function", "function": {"name": "double", "arguments": {"a": 21}}}
 
 
@@ -22,7 +27,12 @@ def chat_for(template, end="<|endoftext|>", tools=(TOOL,), response_template=Non
 @pytest.mark.skipif(PUBLISHED is None, reason="TRL ships these templates; make test-trl installs it")
 @pytest.mark.parametrize(
     ("name", "end"),
-    [("qwen3", "<|im_end|>"), ("qwen2_5", "<|im_end|>"), ("llama3_1", "<|eot_id|>"), ("llama3_2", "<|eot_id|>")],
+    [
+        ("qwen3", "<|im_end|>"),
+        ("qwen2_5", "<|im_end|>"),
+        ("llama3_1", "<|eot_id|>"),
+        ("llama3_2", "<|eot_id|>"),
+    ],
 )
 def test_published_templates_are_followed(name, end):
     chat, tokenizer = chat_for((PUBLISHED / f"{name}.jinja").read_text(), end)
@@ -49,10 +59,16 @@ def test_a_turn_that_a_stop_text_ended_gets_the_templates_end():
 
 def test_a_tokenizers_own_parser_is_used_where_it_has_one():
     field = {"open": "<tool_call>", "close": "</tool_call>", "repeats": True, "content": "json"}
-    template = {"start_anchor": "assistant: ", "fields": {"content": {"close": "<|endoftext|>"}, "tool_calls": field}}
+    template = {
+        "start_anchor": "assistant: ",
+        "fields": {"content": {"close": "<|endoftext|>"}, "tool_calls": field},
+    }
     chat, tokenizer = chat_for(tiny.CHAT_TEMPLATE, response_template=template)
     prompt = tokenizer.encode("assistant: ")
-    good, bad = (tokenizer.encode(f"<tool_call>{x}</tool_call>") for x in ('{"name": "double", "arguments": {"a": 2}}', "{x"))
+    good, bad = (
+        tokenizer.encode(f"<tool_call>{x}</tool_call>")
+        for x in ('{"name": "double", "arguments": {"a": 2}}', "{x")
+    )
     assert chat.calls(prompt, good) == [ToolCall("double", {"a": 2})]
     assert chat.calls(prompt, bad)[0].fault
 

@@ -70,7 +70,10 @@ class Scripted:
         outputs = []
         for limit in [request.limit for request in requests for _ in request.seeds]:
             outputs.append(output := Output())
-            any(output.add(t, -1.0, self.sampling, limit) for t in self.tokenizer.encode(next(self.turns) + END))
+            any(
+                output.add(t, -1.0, self.sampling, limit)
+                for t in self.tokenizer.encode(next(self.turns) + END)
+            )
         return outputs
 
 
@@ -104,7 +107,9 @@ def replies(completion):
 
 
 def test_a_tool_call_keeps_every_sampled_token_though_the_template_drops_thinking(play):
-    first = f"<think>not {call('calculate', '{}')}</think>" + call("calculate", '{"expression": "(17+4)*3/2"}')
+    first = f"<think>not {call('calculate', '{}')}</think>" + call(
+        "calculate", '{"expression": "(17+4)*3/2"}'
+    )
     group = play([first, "It is 31.5"], tools=[CALCULATOR])
     (episode,), (sample,) = group.completions, group.samples()
     assert '"name": "calculate"' in play.decode(group.prompt.token_ids)
@@ -128,7 +133,9 @@ def test_whatever_goes_wrong_with_a_call_becomes_a_message(play, code):
     }
     tools = [CALCULATOR, f"{code}:wait", f"{code}:say"]
     (episode,) = play(["".join(calls), "Done"], tools=tools, timeout=2.0).completions
-    assert [words in reply for words, reply in zip(calls.values(), replies(episode), strict=True)] == [True] * 8
+    assert [words in reply for words, reply in zip(calls.values(), replies(episode), strict=True)] == [
+        True
+    ] * 8
     assert (episode.errors, episode.text) == (7, "Done")
 
 
@@ -172,7 +179,9 @@ def test_mistakes_in_users_code_are_explained(play, code):
 def test_a_real_model_is_trained_on_its_own_tokens_alone(engine, code, tmp_path, aot_eager):
     """Random bytes are not text, so any detour through text would change them."""
     kind, engine = ("lfm2", "torch") if engine == "lfm2" else ("qwen3", engine)
-    folder = tiny.save(tmp_path / "model", kind, template=tiny.CHAT_TEMPLATE, eos_token_id=tuple(range(256, 290)))
+    folder = tiny.save(
+        tmp_path / "model", kind, template=tiny.CHAT_TEMPLATE, eos_token_id=tuple(range(256, 290))
+    )
     sections = {
         "episodes": {"environment": f"{code}:Counter", "args": {"turns": 3}, "concurrency": 2},
         "rollout": {"engine": engine, "max_new_tokens": 80},
@@ -180,7 +189,9 @@ def test_a_real_model_is_trained_on_its_own_tokens_alone(engine, code, tmp_path,
     }
     with ExitStack() as cleanup:
         generator, trainer, compiler = tiny.build(folder, engine == "torch", cleanup=cleanup, **sections)
-        episodes = cleanup.enter_context(Episodes(tiny.config(folder, **sections), loading.load_tokenizer(folder)))
+        episodes = cleanup.enter_context(
+            Episodes(tiny.config(folder, **sections), loading.load_tokenizer(folder))
+        )
         groups = tiny.sample(episodes.around(generator), [*tiny.prompts(2), Prompt((5,) * 40, "")])
     model, groups = tiny.plain(folder), [replace(g, advantages=(1.0, -2.0, 0.5, 3.0)) for g in groups]
     for group in groups:

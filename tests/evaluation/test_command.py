@@ -26,7 +26,12 @@ def test_it_scores_what_a_run_saved_as_the_run_did(names, engine, saved, tmp_pat
     assert first["eval/reward"] != pytest.approx(last["eval/reward"], abs=1e-3)
     for index, model in enumerate(saved):
         output = tmp_path / f"eval {index}"
-        assert main(["eval", "--config", str(run / "config.yaml"), f"model='{run / model}'", f"--output={output}"]) == 0
+        assert (
+            main(
+                ["eval", "--config", str(run / "config.yaml"), f"model='{run / model}'", f"--output={output}"]
+            )
+            == 0
+        )
         summary = json.loads((output / "summary.json").read_text())["sets"]["test"]
         rows = [json.loads(line) for line in (output / "completions.jsonl").read_text().splitlines()]
         assert summary["mean"] == pytest.approx(last["eval/reward"], abs=1e-4)

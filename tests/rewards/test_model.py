@@ -13,7 +13,10 @@ from tests import tiny
 
 
 def build(folder, compile=False, **args):
-    compiler, spec = Compiler(compile), RewardModelSpec.of(RewardConfig(model=folder, args=args), "rewards.0", 100)
+    compiler, spec = (
+        Compiler(compile),
+        RewardModelSpec.of(RewardConfig(model=folder, args=args), "rewards.0", 100),
+    )
     return RewardModel(spec, tiny.CPU, torch.float32, compiler.role("reward/it")), compiler
 
 
@@ -42,8 +45,12 @@ def test_batches_of_a_few_shapes_give_each_text_its_own_score(kind, compile, tmp
 
 
 def test_it_reads_the_conversation_through_its_own_template_or_the_completion_alone(tmp_path):
-    folder = tiny.save_classifier(tmp_path, "qwen3", template="{% for m in messages %}[{{ m.content }}]{% endfor %}")
-    assert build(folder)[0].score([sample("a", "b")]) == pytest.approx(alone(folder, "[a][b]").tolist(), abs=1e-4)
+    folder = tiny.save_classifier(
+        tmp_path, "qwen3", template="{% for m in messages %}[{{ m.content }}]{% endfor %}"
+    )
+    assert build(folder)[0].score([sample("a", "b")]) == pytest.approx(
+        alone(folder, "[a][b]").tolist(), abs=1e-4
+    )
     found = build(folder, text="completion")[0].score([sample("a", "b")])
     assert found == pytest.approx(alone(folder, "b").tolist(), abs=1e-4)
 

@@ -55,7 +55,11 @@ def f(data_source, solution_str, ground_truth, extra_info=None, bonus=0):
     assert (data_source, ground_truth, extra_info) == ("openai/gsm8k", {"target": 7}, {"index": 4})
     return {"score": len(solution_str) + bonus, "acc": True}
 """
-    row = {"data_source": "openai/gsm8k", "reward_model": {"ground_truth": {"target": 7}}, "extra_info": {"index": 4}}
+    row = {
+        "data_source": "openai/gsm8k",
+        "reward_model": {"ground_truth": {"target": 7}},
+        "extra_info": {"index": 4},
+    }
     assert scores(source, "verl", args={"bonus": 10}, row=row) == [11, 12]
     assert scores("def f(ground_truth, **_): return int(ground_truth)", "verl") == [57, 57]
 

@@ -28,12 +28,18 @@ def in_peft(folder, trainer, output):
     ("kind", "compile", "checkpointing"),
     [("qwen3", True, True), ("gemma2", True, False), ("gpt2", False, True), ("lfm2", False, False)],
 )
-def test_the_gradient_is_pefts_and_the_reference_is_the_base(kind, compile, checkpointing, folder_of, tmp_path, aot_eager):
+def test_the_gradient_is_pefts_and_the_reference_is_the_base(
+    kind, compile, checkpointing, folder_of, tmp_path, aot_eager
+):
     trainer_ = {"lora": LORA, "activation_checkpointing": checkpointing, "epochs": 2}
     algorithm = {"kl_coef": 0.5, "max_importance_weight": None}
     generator, trainer, compiler = tiny.build(folder_of(kind), compile, trainer=trainer_, algorithm=algorithm)
     tiny.perturb(trainer)
-    model, base, groups = in_peft(folder_of(kind), trainer, tmp_path), tiny.plain(folder_of(kind)), tiny.groups()
+    model, base, groups = (
+        in_peft(folder_of(kind), trainer, tmp_path),
+        tiny.plain(folder_of(kind)),
+        tiny.groups(),
+    )
     for group in groups:
         for completion, advantage in zip(group.completions, group.advantages, strict=True):
             logprobs = tiny.solo_logprobs(model, group.prompt, completion)
@@ -51,7 +57,10 @@ def test_the_gradient_is_pefts_and_the_reference_is_the_base(kind, compile, chec
 
 
 def test_there_is_one_base_and_it_has_no_master(folder_of):
-    sections = {"trainer": {"lora": LORA | {"targets": ["q_proj"]}, "precision": "bf16"}, "algorithm": {"kl_coef": 0.1}}
+    sections = {
+        "trainer": {"lora": LORA | {"targets": ["q_proj"]}, "precision": "bf16"},
+        "algorithm": {"kl_coef": 0.1},
+    }
     generator, trainer, _ = tiny.build(folder_of(), **sections)
     assert sorted(trainer.optimizer.master) == [
         f"model.layers.{layer}.self_attn.q_proj.lora_{x}.weight" for layer in (0, 1) for x in "AB"
@@ -69,7 +78,10 @@ def test_there_is_one_base_and_it_has_no_master(folder_of):
 def test_syncs_arrive_whole_and_never_alter_the_base(engine, compile, tied, folder_of, tmp_path, aot_eager):
     folder = folder_of(tie_word_embeddings=tied)
     with ExitStack() as cleanup:
-        sections = {"rollout": {"engine": engine}, "trainer": {"lora": LORA, "activation_checkpointing": tied}}
+        sections = {
+            "rollout": {"engine": engine},
+            "trainer": {"lora": LORA, "activation_checkpointing": tied},
+        }
         generator, trainer, _ = tiny.build(folder, compile, cleanup=cleanup, **sections)
         before = base_of(trainer)
         tiny.perturb(trainer)
@@ -95,7 +107,9 @@ def test_merging_into_bf16_keeps_a_change_below_its_resolution(folder_of):
 
 
 @pytest.mark.parametrize("first", [False, True])
-def test_a_run_saves_adapter_and_merged_model_and_resumes_under_the_other_flag(first, folder_of, tmp_path, aot_eager):
+def test_a_run_saves_adapter_and_merged_model_and_resumes_under_the_other_flag(
+    first, folder_of, tmp_path, aot_eager
+):
     def train(name, compile, steps):
         sections = {"trainer": {"lora": LORA, "lr": 1e-2}, "rewards": tiny.VARIED_REWARD}
         config = tiny.config(folder_of(), compile, steps=steps, output_dir=str(tmp_path / name), **sections)
@@ -105,10 +119,15 @@ def test_a_run_saves_adapter_and_merged_model_and_resumes_under_the_other_flag(f
     run, whole = train("run", not first, 2), train("whole", False, 2)
     found, expected = (load_file(each / "adapter" / "adapter_model.safetensors") for each in (run, whole))
     assert tiny.worst_relative_error(found, expected) < 1e-2
-    assert json.loads((run / "adapter" / "adapter_config.json").read_text())["base_model_name_or_path"] == folder_of()
+    assert (
+        json.loads((run / "adapter" / "adapter_config.json").read_text())["base_model_name_or_path"]
+        == folder_of()
+    )
     merged = PeftModel.from_pretrained(tiny.plain(folder_of()), run / "adapter").merge_and_unload()
     torch.testing.assert_close(tiny.plain(run / "model").state_dict(), merged.state_dict())
-    assert not torch.equal(merged.model.layers[0].mlp.up_proj.weight, tiny.model().model.layers[0].mlp.up_proj.weight)
+    assert not torch.equal(
+        merged.model.layers[0].mlp.up_proj.weight, tiny.model().model.layers[0].mlp.up_proj.weight
+    )
     assert not list(run.glob("checkpoints/*/model*"))
 
 

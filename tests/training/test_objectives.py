@@ -35,7 +35,9 @@ def test_each_token_gets_its_own_advantage(folder_of):
 
     def loss_of(model, group, i):
         completion = group.completions[i]
-        return -(tiny.solo_logprobs(model, group.prompt, completion) * torch.tensor(own(completion))).sum() / 12
+        return (
+            -(tiny.solo_logprobs(model, group.prompt, completion) * torch.tensor(own(completion))).sum() / 12
+        )
 
     _, trainer, _ = tiny.build(folder_of(), algorithm={"aggregation": "sum", "max_importance_weight": None})
     groups = [replace(g, token_advantages=tuple(tuple(own(c)) for c in g.completions)) for g in GROUPS]
@@ -67,7 +69,8 @@ def test_groups_that_were_not_kept_take_no_minibatch(folder_of):
 
 
 def test_a_users_loss_replaces_the_policy_term(folder_of, tmp_path):
-    source = "def f(logprobs, advantages): return -advantages * logprobs**2\ndef g(logprobs): return logprobs.sum()"
+    source = "def f(logprobs, advantages): return -advantages * logprobs**2\n"
+    source += "def g(logprobs): return logprobs.sum()"
     (tmp_path / "loss.py").write_text(source)
 
     def gradients(name):
@@ -78,6 +81,8 @@ def test_a_users_loss_replaces_the_policy_term(folder_of, tmp_path):
         logprobs = tiny.solo_logprobs(model, group.prompt, group.completions[i])
         return -group.advantages[i] * logprobs.square().mean() / 12
 
-    assert tiny.worst_relative_error(gradients("f"), expected_gradients(tiny.plain(folder_of()), loss_of)) < 1e-4
+    assert (
+        tiny.worst_relative_error(gradients("f"), expected_gradients(tiny.plain(folder_of()), loss_of)) < 1e-4
+    )
     with pytest.raises(RunError, match="one loss for each token"):
         gradients("g")

@@ -1,0 +1,49 @@
+"""Whole steps of two sizes, taking turns, so that drift slows both alike."""
+
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+
+import torch
+
+from benchmarks.records import Record
+from benchmarks.workers import serve
+from benchmarks.workers.recipe import recipe
+from forge_rl.algorithms.estimator import Estimator
+from forge_rl.batches import Batches
+from forge_rl.compilation import Compiler
+from forge_rl.data import load_prompts
+from forge_rl.job import claim_devices
+from forge_rl.models.loading import load_tokenizer
+from forge_rl.rewards.scorer import Scorer
+
+
+def _stepper(task: Record, cleanup: ExitStack) -> Callable[[int], float]:
+    config = recipe(task)
+    prompts = load_prompts(config, load_tokenizer(config.model), needs_answer=False)
+    generator, trainer, *_ = claim_devices(config, Compiler(config.compile), cleanup)(prompts.longest)
+    batches, scorer = Batches(config, prompts, generator, {}), cleanup.enter_context(Scorer(config.rewards))
+    estimator = Estimator(config.algorithm, config.rollout)
+
+    def seconds(step: int) -> float:
+        start = time.perf_counter()
+        generator.load_weights(trainer.weights(), step - 1)
+        trainer.step(estimator.with_advantages(scorer.score(batches.sample(step))), step)
+        if task["device"] == "cuda":
+            torch.cuda.synchronize()
+        return time.perf_counter() - start
+
+    return seconds
+
+
+def measure(task: Record) -> Record:
+    with ExitStack() as cleanup:
+        sizes = [
+            _stepper(task | {"prompts_per_step": n * task["prompts_per_step"]}, cleanup) for n in (1, 10)
+        ]
+        pairs = [[seconds(step) for seconds in sizes] for step in range(1, task["steps"] + 1)]
+    return {"seconds": pairs[2:]}
+
+
+if __name__ == "__main__":
+    serve(measure)
