@@ -71,7 +71,7 @@ def fastest_trl(jobs: Jobs, workload: str) -> str | None:
 
 def padding(run: Record | None) -> float | None:
     """The mean over all steps: warm-up does not change how rows are packed."""
-    shares = [s["tokens/padding"] for s in run["steps"] if "tokens/padding" in s] if run else []
+    shares = [s["tokens/padding_share"] for s in run["steps"] if "tokens/padding_share" in s] if run else []
     return sum(shares) / len(shares) if shares else None
 
 

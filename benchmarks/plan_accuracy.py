@@ -8,8 +8,8 @@ from pathlib import Path
 
 from benchmarks.markdown import table
 from forge_rl import load_config
-from forge_rl.models.memory import GIB
-from forge_rl.planning import draft
+from forge_rl.planning import blueprint_for
+from forge_rl.sizing.memory import GIB
 
 SHARED = "device=cpu steps=2 data.max_prompt_tokens=40 eval.limit=8 rollout.prompts_per_step=2"
 RUNS = [
@@ -19,6 +19,7 @@ RUNS = [
     "model=distilbert/distilgpt2 trainer.row_tokens=1024 compile=false",
     "model=HuggingFaceTB/SmolLM2-360M-Instruct trainer.row_tokens=512 trainer.lora.rank=16",
     "cluster.trainer.shards=2",
+    "model=distilbert/distilgpt2 cluster.trainer.shards=2 compile=false",
 ]
 
 
@@ -29,7 +30,7 @@ def compare(overrides: str) -> list[str]:
             [sys.executable, "-m", "forge_rl.main", "--config", "smollm2_135m", *arguments], check=True
         )
         measured = json.loads(Path(folder, "metrics.jsonl").read_text().splitlines()[-1])["memory/peak_gb"]
-    estimate = draft(load_config("smollm2_135m", arguments)).plan.peak_bytes / GIB
+    estimate = blueprint_for(load_config("smollm2_135m", arguments)).plan.peak_bytes / GIB
     return [
         f"`{overrides}`" if overrides else "none",
         f"{estimate:.2f}",

@@ -16,10 +16,7 @@ from forge_rl.errors import SetupError
 from forge_rl.models import loading, lora
 from forge_rl.models.architecture import Architecture, choose_attention
 from forge_rl.models.hardware import Hardware, keep_freed_memory, peak_bytes
-from forge_rl.models.memory import GIB, MemoryPlan, plan_memory
 from forge_rl.models.piecewise import allocate, empty_model
-from forge_rl.models.remedies import shortfall
-from forge_rl.models.size import ModelSize
 from forge_rl.models.weights import export_weights, frozen_copy, sharing_weights
 from forge_rl.profiling import Profiler
 from forge_rl.records import Metrics
@@ -29,6 +26,9 @@ from forge_rl.rollout.build import embedded_engine, sampling_for
 from forge_rl.rollout.engine import Engine, Sampling
 from forge_rl.rollout.generator import Generator
 from forge_rl.rollout.vllm_engine import VllmEngine
+from forge_rl.sizing.memory import GIB, MemoryPlan, plan_memory
+from forge_rl.sizing.remedies import shortfall
+from forge_rl.sizing.size import ModelSize
 from forge_rl.training.layout import Layout
 from forge_rl.training.trainer import Trainer
 
@@ -56,12 +56,15 @@ class Blueprint:
         """It needs the configs of the models, and none of their weights."""
         model_config = loading.load_model_config(config.model)
         _check_context(model_config, longest_prompt, config.rollout.max_new_tokens)
+        _check_layout(config, model_config, engine)
         specs = [
             RewardModelSpec.of(reward, f"rewards.{index}", longest_prompt + config.rollout.max_new_tokens)
             for index, reward in enumerate(config.rewards)
             if reward.model
         ]
-        size = ModelSize.of(model_config, config.trainer.lora, tuple(spec.parameters for spec in specs))
+        size = ModelSize.of(
+            model_config, config.trainer.lora, tuple(s.numbers(hardware.device) for s in specs)
+        )
         plan = plan_memory(config, size, longest_prompt, engine, hardware, training)
         why = None if plan.fits else shortfall(config, size, longest_prompt, engine, hardware, plan, training)
         dtype = hardware.compute_dtype(config.trainer.precision)
@@ -191,4 +194,17 @@ def _check_context(model_config: PreTrainedConfig, longest_prompt: int, max_new_
             f"The longest prompt ({longest_prompt} tokens) and {max_new_tokens} new tokens exceed the "
             f"model's context of {context}. Lower this or data.max_prompt_tokens.",
             key="rollout.max_new_tokens",
+        )
+
+
+def _check_layout(config: Config, model_config: PreTrainedConfig, engine: str) -> None:
+    if config.cluster is None:
+        return
+    from forge_rl.training.mesh import tensor_parallel_plan
+
+    tensor_parallel_plan(model_config, config.cluster.trainer.tensor_parallel)
+    if engine == "torch" and config.cluster.generator.tensor_parallel > 1:
+        raise SetupError(
+            "The torch engine cannot split a model. Set this to 1, or rollout.engine=vllm.",
+            key="cluster.generator.tensor_parallel",
         )

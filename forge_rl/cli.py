@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 from forge_rl.errors import RunError, SetupError
 from forge_rl.signals import Interruption, handling
 from forge_rl.text import literal
+from forge_rl.version import VERSION
 
 if TYPE_CHECKING:
     from forge_rl.config import Config
@@ -42,6 +43,7 @@ def _parse(argv: Sequence[str] | None) -> Namespace:
     parser = argparse.ArgumentParser(
         prog="forge-rl", description="RL post-training of language models from one YAML recipe."
     )
+    parser.add_argument("--version", action="version", version=VERSION)
     commands = parser.add_subparsers(dest="command", required=True)
 
     def command(run: Callable[[Namespace], int], summary: str, recipe: bool = False) -> Callable[..., object]:
@@ -64,7 +66,13 @@ def _parse(argv: Sequence[str] | None) -> Namespace:
     command(_train, "train a model", recipe=True)
     add = command(_eval, "score `model` on the recipe's evaluation sets", recipe=True)
     add("--output", metavar="FOLDER", help="default: evals/<recipe>/<time>")
-    add("--threshold", type=float, default=1.0, help="the first reward's least value that passes; default: 1")
+    add(
+        "--pass-threshold",
+        type=float,
+        metavar="X",
+        default=1.0,
+        help="the first reward's least value that passes; default: 1",
+    )
     add = command(_report, "draw runs on one HTML page")
     add("items", nargs="+", metavar="RUN", help="run folders; several are compared")
     add("--output", metavar="FILE", help="default: report.html, in the run folder or, for several runs, here")
@@ -122,7 +130,7 @@ def _eval(arguments: Namespace) -> int:
 
     from forge_rl.evaluation.command import evaluate_model
 
-    print(literal(evaluate_model(config, arguments.output, arguments.threshold)))
+    print(literal(evaluate_model(config, arguments.output, arguments.pass_threshold)))
     return 0
 
 

@@ -15,7 +15,10 @@ def is_installed(module: str) -> bool:
 
 def install_command(extra: str) -> str:
     """By the extra's own requirements, as the name forge-rl on PyPI is another project's."""
-    lines = (line.partition(";") for line in importlib.metadata.requires("forge-rl") or ())
+    try:
+        lines = [line.partition(";") for line in importlib.metadata.requires("forge-rl") or ()]
+    except importlib.metadata.PackageNotFoundError:
+        return f"`pip install '.[{extra}]'` in the checkout"
     needs = [need.strip() for need, _, marker in lines if re.search(f"extra == .{extra}.", marker)]
     return f"`{shlex.join([sys.executable, '-m', 'pip', 'install', *needs])}`"
 

@@ -125,7 +125,7 @@ def _rollout_metrics(groups: Sequence[Group], step: int) -> Metrics:
         "rollout/staleness": max(step - 1 - completion.version for completion in completions),
     }
     if turns := [sum(turn["role"] == "assistant" for turn in c.turns) for c in completions if c.turns]:
-        metrics |= {"episode/turns": fmean(turns), "episode/errors": sum(c.errors for c in completions)}
+        metrics |= {"episodes/turns": fmean(turns), "episodes/errors": sum(c.errors for c in completions)}
     return metrics
 
 

@@ -1,8 +1,8 @@
 """`forge-rl plan`: what a recipe would do, and the memory that it needs. It reads no data and no weights."""
 
-import math
 import re
 from collections.abc import Iterator
+from itertools import groupby
 
 import torch
 
@@ -10,16 +10,24 @@ from forge_rl.assembly import Blueprint
 from forge_rl.compilation import Compiler
 from forge_rl.config import Config
 from forge_rl.errors import SetupError
-from forge_rl.explaining import explained
+from forge_rl.explaining import describe_training, explained
 from forge_rl.models import loading
 from forge_rl.models.hardware import Hardware, select_device
-from forge_rl.models.memory import GIB, USABLE
 from forge_rl.rollout.build import choose_engine
-from forge_rl.training.mesh import tensor_parallel_plan
+from forge_rl.sizing.memory import GIB, USABLE
 
 ASSUMED_GPU = 80 * GIB
 _ORDER = (
-    *("weights", "master weights", "optimiser", "gradients", "gathered layers", "activations", "reference"),
+    *(
+        "weights",
+        "master weights",
+        "optimiser",
+        "gradients",
+        "gathered layers",
+        "transfer buffers",
+        "activations",
+        "reference",
+    ),
     *("generator's weights", "KV cache", "reward models", "runtime"),
 )
 
@@ -27,50 +35,47 @@ _ORDER = (
 def plan(config: Config, gpu_memory: str | None) -> tuple[str, bool]:
     """The plan in words, and whether the recipe fits."""
     with explained(config):
-        blueprint = draft(config, gpu_memory)
+        describe_training(config)
+        blueprint = blueprint_for(config, gpu_memory)
+    sized = gpu_memory is not None or torch.cuda.is_available()
     sections = {
         "Model": _model(blueprint),
         "Each step": _step(blueprint),
         f"compile: {str(config.compile).lower()}": _flag(blueprint),
         "Processes": _processes(blueprint),
-        "Memory in GiB, for each device": _memory(
-            blueprint, gpu_memory is not None or torch.cuda.is_available()
-        ),
+        "Memory in GiB, for each device": _memory(blueprint, sized),
     }
     return "\n\n".join("\n  ".join([title, *lines]) for title, lines in sections.items()), blueprint.plan.fits
 
 
-def draft(config: Config, gpu_memory: str | None = None) -> Blueprint:
+def blueprint_for(config: Config, gpu_memory: str | None = None) -> Blueprint:
     """What a run would decide, if its longest prompt were as long as the recipe allows."""
     if gpu_memory is not None and config.device == "cpu":
         raise SetupError("--gpu-memory is for a GPU, and this is cpu. Add device=cuda.", "device")
+    engine: str
     if gpu_memory is not None or (config.device == "cuda" and not torch.cuda.is_available()):
         hardware = Hardware(torch.device("cuda"), _bytes(gpu_memory) if gpu_memory else ASSUMED_GPU, True)
         engine = "vllm" if config.rollout.engine == "auto" else config.rollout.engine
     else:
         hardware, engine = Hardware.of(select_device(config.device)), config.rollout.engine
         engine = choose_engine(config.rollout, hardware.device) if engine == "auto" else engine
-    sets = [*config.data.training_sets().values(), *config.eval_sets().values()]
     # Shorter prompts may fit a context or a row that the limit on them would not.
-    room = (
-        loading.context_of(loading.load_model_config(config.model)) or math.inf
-    ) - config.rollout.max_new_tokens
-    longest = int(min(max(data.max_prompt_tokens for data in sets), max(room, 1)))
-    if isinstance(config.trainer.row_tokens, int):
-        longest = max(1, min(longest, config.trainer.row_tokens - config.rollout.max_new_tokens))
-    blueprint = Blueprint.draft(config, longest, engine, hardware)
-    if config.cluster is not None:
-        tensor_parallel_plan(blueprint.model_config, config.cluster.trainer.tensor_parallel)
-    return blueprint
+    bounds = loading.context_of(loading.load_model_config(config.model)), config.trainer.row_tokens
+    rooms = [bound - config.rollout.max_new_tokens for bound in bounds if isinstance(bound, int)]
+    return Blueprint.draft(config, max(1, min([_prompt_limit(config), *rooms])), engine, hardware)
+
+
+def _prompt_limit(config: Config) -> int:
+    sets = [*config.data.training_sets().values(), *config.eval_sets().values()]
+    return max(data.max_prompt_tokens for data in sets)
 
 
 def _bytes(text: str) -> int:
     """Makers of GPUs count in powers of two, whichever unit they print."""
-    if not (match := re.fullmatch(r"\s*(\d+\.?\d*)\s*(?:([GM])i?B?)?\s*", text, re.IGNORECASE)) or not float(
-        match[1]
-    ):
-        raise SetupError(f"--gpu-memory {text} is not a size. Write it as 80GB or 81559MiB.")
-    return int(float(match[1]) * (2**20 if (match[2] or "G").upper() == "M" else GIB))
+    match = re.fullmatch(r"(\d+\.?\d*) *([GM])I?B?", text.strip().upper())
+    if not (match and float(match[1])):
+        raise SetupError(f"--gpu-memory {text} is not a size with a unit. Write it as 80GB or 81559MiB.")
+    return int(float(match[1]) * {"M": 2**20, "G": GIB}[match[2]])
 
 
 def _model(blueprint: Blueprint) -> Iterator[str]:
@@ -87,9 +92,13 @@ def _step(blueprint: Blueprint) -> Iterator[str]:
     completions, updates = rollout.prompts_per_step * rollout.group_size, trainer.minibatches * trainer.epochs
     yield f"{rollout.prompts_per_step:,} prompts x {rollout.group_size} = {completions:,} completions."
     yield f"Each has up to {limit:,} tokens, after a prompt of up to {plan.sequence_tokens - limit:,}."
+    if plan.sequence_tokens - limit < _prompt_limit(config):
+        yield "A longer prompt would be refused: the context or the row has no room for it."
     if (rounds := config.algorithm.dynamic_rounds) > 1:
         yield f"Dynamic sampling may take up to {rounds} such batches to fill the step."
     yield f"The {blueprint.engine} engine's KV cache holds {plan.sequences:,} sequences of that full length."
+    if plan.sequences < plan.sequences_wanted:
+        yield f"More memory would let it hold {plan.sequences_wanted:,}, and generate faster."
     each = "about " * bool(rollout.prompts_per_step % trainer.minibatches)
     each += f"{completions // trainer.minibatches:,} completions"
     yield f"{config.algorithm.name} makes {updates} update{'s' * (updates > 1)} of {each}."
@@ -104,7 +113,7 @@ def _step(blueprint: Blueprint) -> Iterator[str]:
 def _flag(blueprint: Blueprint) -> Iterator[str]:
     config = blueprint.config
     consumers = ["trainer", *["reference"] * (config.algorithm.kl_coef > 0), f"{blueprint.engine} engine"]
-    consumers += [f"reward/{spec.config.label}" for spec in blueprint.reward_models]
+    consumers += ["reward model"] * bool(blueprint.reward_models)
     for consumer in consumers:
         yield f"{consumer}: {Compiler(config.compile).intent(consumer, blueprint.device)}"
 
@@ -114,15 +123,10 @@ def _processes(blueprint: Blueprint) -> Iterator[str]:
     if cluster is None:
         yield f"One process does everything, on {'GPU 0' if unit == 'GPU' else 'the CPU'}."
         return
-    trainer, first = cluster.trainer, 0
-    layout = f"{trainer.replicas} x {trainer.shards} x {trainer.tensor_parallel}"
-    groups = [(trainer.workers, f"trainer, a process each: {layout} (replicas x shards x tensor parallel)")]
-    groups += [
-        (cluster.generator.tensor_parallel, f"generator replica {i}")
-        for i in range(cluster.generator.replicas)
-    ]
-    groups += [(1, f"reward model {spec.config.label}") for spec in blueprint.reward_models]
-    for count, name in groups:
+    first = 0
+    for name, bundles in groupby(blueprint.config.bundles(), key=lambda bundle: bundle[0]):
+        count = sum(size for _, size in bundles)
+        name += f", a process each: {cluster.trainer}" * (name == "trainer")
         yield f"{unit} {first}{f'-{first + count - 1}' * (count > 1)}: {name}"
         first += count
     yield f"That is {first} {unit}s, and Ray chooses which is which."
@@ -131,7 +135,8 @@ def _processes(blueprint: Blueprint) -> Iterator[str]:
 
 def _memory(blueprint: Blueprint, sized: bool) -> Iterator[str]:
     plan, columns = blueprint.plan, blueprint.plan.footprints
-    rows = {part: [parts[part] for parts in columns.values()] for part in _ORDER}
+    names = dict.fromkeys([*_ORDER, *(name for parts in columns.values() for name in parts)])
+    rows = {name: [parts[name] for parts in columns.values()] for name in names}
     rows["total"] = [parts.total() for parts in columns.values()]
     yield f"{'':20}" + "".join(f"{name:>14}" for name in columns)
     for part, values in rows.items():

@@ -19,6 +19,7 @@ class Prompt:
     row: Mapping[str, Any] = field(default_factory=dict)
     source: str = "data"  # or its name in `data.mix` or `eval.sets`
     conversational: bool = False  # the data gave it as messages, not as text
+    chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     spent: int = 0  # of `max_new_tokens`, by the earlier turns with which it ends
 
 

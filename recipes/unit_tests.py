@@ -18,16 +18,18 @@ _LIMITS = """\
 import resource
 for kind, limit in (resource.RLIMIT_AS, {memory}), (resource.RLIMIT_FSIZE, 2**24), (resource.RLIMIT_CORE, 0):
     resource.setrlimit(kind, (limit, limit))
+open("started", "x")
 """
 
 
 def unit_tests(sample: forge_rl.Sample, seconds: float = 5, megabytes: int = 1024) -> bool:
     """Whether the completion's last block of code passes every test in the row's `test_list`."""
     answer = sample.completion.rpartition("</think>")[2]
-    code = [answer, *re.findall(r"```(?:python3?|py)?[ \t]*\n(.*?)```", answer, re.DOTALL | re.IGNORECASE)][
-        -1
-    ]
-    tests = "\n".join([sample.row.get("test_setup_code") or "", *sample.row["test_list"]])
+    blocks = re.findall(r"```(\w*)[ \t]*\n(.*?)```", answer, re.DOTALL)
+    code = [answer, *(text for kind, text in blocks if kind.lower() in ("", "py", "python", "python3"))][-1]
+    if not (isinstance(listed := sample.row["test_list"], list) and listed):
+        raise ValueError("`test_list` must be a list of tests. Keep the data in JSONL or Parquet.")
+    tests = "\n".join([sample.row.get("test_setup_code") or "", *listed])
     # An exit status of 0 proves nothing, as the code may exit before the tests.
     proof = secrets.token_hex(8)
     program = _LIMITS.format(memory=megabytes * 2**20) + (
@@ -56,4 +58,6 @@ def unit_tests(sample: forge_rl.Sample, seconds: float = 5, megabytes: int = 102
                     with contextlib.suppress(psutil.Error):
                         process.kill()
                 psutil.wait_procs(list(left), timeout=1)
+        if not Path(folder, "started").exists():
+            raise RuntimeError("Python did not start within the limits. Raise `seconds` or `megabytes`.")
         return Path(folder, proof).exists()

@@ -75,6 +75,7 @@ def test_lint_imports_only_what_the_github_action_installs():
     output = subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True).splitlines()[-1]
     theirs = {
         "annotated-types",
+        "attrs",  # OmegaConf takes it where it is installed
         "antlr4-python3-runtime",
         "packaging",
         "pydantic-core",

@@ -19,7 +19,7 @@ from tests import tiny
 
 EVAL = {"every": 2, "limit": 8, "sets": {"test": {"split": "test"}}}
 STEP_METRICS = """step loss grad_norm lr kl entropy reward/mean reward/regex reward/unscored reward/errors
-tokens/completion tokens/padding rollout/length rollout/truncated rollout/staleness rollout/logprob_gap
+tokens/completion tokens/padding_share rollout/length rollout/truncated rollout/staleness rollout/logprob_gap
 compile/new_graphs time/step time/generate time/score time/train time/sync memory/peak_gb"""
 
 

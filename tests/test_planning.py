@@ -9,9 +9,9 @@ import forge_rl
 from forge_rl.cli import main
 from forge_rl.errors import SetupError
 from forge_rl.models.hardware import Hardware
-from forge_rl.planning import draft
+from forge_rl.planning import blueprint_for
 from tests import tiny
-from tests.models.test_memory import MODELS
+from tests.sizing.test_memory import MODELS
 
 
 @pytest.fixture
@@ -59,12 +59,14 @@ def test_the_8b_recipe_in_words(plan):
 )
 def test_each_remedy_makes_it_fit(plan, arguments, among):
     status, text = plan("qwen3_8b", *arguments)
-    remedies = [line.strip() for line in text.partition("would make it fit:\n")[2].splitlines()]
+    remedies = [
+        line.strip() for line in text.partition("would make it fit:\n")[2].splitlines() if line[0] == " "
+    ]
     assert status == 2
     assert any(among in remedy for remedy in remedies), text
-    assert [plan("qwen3_8b", *arguments, *shlex.split(remedy))[0] for remedy in remedies] == [0] * len(
-        remedies
-    )
+    assert [plan("qwen3_8b", *arguments, *shlex.split(remedy, comments=True))[0] for remedy in remedies] == [
+        0
+    ] * len(remedies)
 
 
 def test_lora_trains_what_peft_would(plan):
@@ -74,7 +76,7 @@ def test_lora_trains_what_peft_would(plan):
 
 
 @pytest.mark.parametrize(
-    "arguments", [["--gpu-memory", "lots"], ["--gpu-memory=0"], ["--gpu-memory=8", "device=cpu"]]
+    "arguments", [["--gpu-memory", "lots"], ["--gpu-memory=23034"], ["--gpu-memory=8GB", "device=cpu"]]
 )
 def test_a_size_that_makes_no_sense_is_refused(plan, arguments):
     status, text = plan("qwen3_8b", *arguments)
@@ -95,7 +97,7 @@ def test_published_configs_give_the_published_counts(name, count):
     if not (data := os.environ.get("FORGE_RL_TEST_DATA")):
         pytest.skip("FORGE_RL_TEST_DATA does not name a folder with models/")
     config = forge_rl.load_config("qwen3_8b", [f"model='{Path(data, 'models', name)}'"])
-    assert draft(config).size.parameters == count
+    assert blueprint_for(config).size.parameters == count
 
 
 def test_training_warns_alike_before_it_reads_weights_and_refuses_what_cannot_fit(

@@ -26,10 +26,10 @@ HUB = {
 
 
 @pytest.mark.parametrize("path", sorted(RECIPES.glob("*.yaml")), ids=lambda path: path.stem)
-def test_it_runs_for_two_steps_on_a_tiny_model(path, tmp_path):
+def test_it_runs_for_two_steps_on_a_tiny_model(path, tmp_path, aot_eager):
     recipe = forge_rl.load_config(path)
     model = tiny.save(tmp_path / "model", template=tiny.CHAT_TEMPLATE, eos_token_id=tuple(range(256, 290)))
-    overrides = [f"model='{model}'", f"output_dir='{tmp_path}/run'", "compile=false", "device=cpu", "steps=2"]
+    overrides = [f"model='{model}'", f"output_dir='{tmp_path}/run'", "device=cpu", "steps=2"]
     overrides += [
         "rollout={prompts_per_step:4,group_size:2,max_new_tokens:48}",
         "eval.limit=2",
@@ -65,6 +65,7 @@ while True: pass
     cases = {
         f"First:\n```python\nx = 1 / 0\n```\nBetter:\n```python\n{right}```": 1,
         f"{right}if __name__ == '__main__': input()": 1,
+        f"```text\nplan\n```\nSo:\n```Python\n{right}```\n```sh\nrun\n```": 1,
         "def add(a, b): return a - b": 0,
         "import os; os._exit(0)": 0,
         f"{right}x = bytearray(2**30)": 0,

@@ -5,7 +5,7 @@ import re
 import tomllib
 from pathlib import Path
 
-from forge_rl.config import json_schema, keys
+from forge_rl.config import Config, json_schema, keys
 
 ROOT = Path(__file__).parents[1]
 NOTE = "Written by `make generate`."
@@ -25,7 +25,7 @@ def key_reference() -> str:
         assert owner is not None
         field = owner.model_fields[str(key[-1])]
         if section != (section := f"`{key[0]}`" if len(key) > 1 else "The top level"):
-            parent = keys.Config.model_fields[str(key[0])].description if len(key) > 1 else None
+            parent = Config.model_fields[str(key[0])].description if len(key) > 1 else None
             lines += ["", f"## {section}", *["", str(parent)] * bool(parent), ""]
             lines += ["| Key | Default | Values | Meaning |", "|---|---|---|---|"]
         default = (

@@ -33,7 +33,7 @@ def divisors(config: AlgorithmConfig, rewards: Rewards) -> list[float]:
     """For each group: the sample standard deviation of its rewards or of the batch's, plus epsilon; or 1."""
 
     def spread(values: Sequence[float]) -> float:
-        return (statistics.stdev(values) if len(values) > 1 else 0.0) + config.std_epsilon
+        return statistics.stdev(values) + config.std_epsilon if len(set(values)) > 1 else 1.0
 
     if config.scale == "group":
         return [spread(group) for group in rewards]

@@ -40,20 +40,18 @@ class Estimator:
         scored = {
             g: [i for i, score in enumerate(group.scores) if score.total is not None]
             for g, group in enumerate(groups)
-            if group.kept
+            if group.kept and any(score.total is not None for score in group.scores)
         }
         penalties = {(g, i): self._kl_penalties(groups[g], i) for g in scored for i in scored[g]}
         rewards = [
             [self._shaped(groups[g], i) - penalties[g, i].sum().item() for i in scored[g]] for g in scored
         ]
-        if self._own is None:
+        if self._own is None or not rewards:
             values, divisors = [maths.centred(config, r) for r in rewards], maths.divisors(config, rewards)
         else:
             lengths = [[groups[g].completions[i].sampled for i in scored[g]] for g in scored]
-            values, divisors = (
-                _checked(self._own(rewards=rewards, lengths=lengths), rewards),
-                [1.0] * len(scored),
-            )
+            values = _checked(self._own(rewards=rewards, lengths=lengths), rewards)
+            divisors = [1.0] * len(values)
         found = {
             (g, i): (value + (config.kl_in == "returns") * maths.penalties_before(penalties[g, i])) / divisor
             for g, group_values, divisor in zip(scored, values, divisors, strict=True)
@@ -67,7 +65,8 @@ class Estimator:
         ]
 
     def _shaped(self, group: Group, index: int) -> float:
-        total, tokens = group.scores[index].total, len(group.completions[index].token_ids)
+        total, completion = group.scores[index].total, group.completions[index]
+        tokens = self._limit if completion.truncated else len(completion.token_ids)
         assert total is not None
         return total - maths.overlong_penalty(self._config, tokens, self._limit)
 

@@ -46,19 +46,24 @@ def token_losses(config: AlgorithmConfig, tokens: Tokens, own: PolicyLoss | None
 
 
 def policy_loss(config: AlgorithmConfig, tokens: Tokens) -> Tensor:
-    """With r = pi / pi_old, or its geometric mean over the completion (GSPO):
+    """One of two uses of the ratio r:
 
     -min(r A, clip(r) A)       PPO and GRPO: a token that has moved far enough gets no gradient
     -clip(r) A log pi          CISPO, with no gradient through r: every token keeps one, of bounded weight
     """
+    ratio, clipped = ratios(config, tokens)
+    if config.clip == "weight":
+        return -clipped.detach() * tokens.advantages * tokens.logprobs
+    return -torch.minimum(ratio * tokens.advantages, clipped * tokens.advantages)
+
+
+def ratios(config: AlgorithmConfig, tokens: Tokens) -> tuple[Tensor, Tensor]:
+    """r = pi / pi_old, or its geometric mean over the completion (GSPO); and r clipped."""
     log_ratio = tokens.logprobs - tokens.old_logprobs
     if config.ratio == "sequence":
         log_ratio = _mean_by_completion(log_ratio, tokens.completions)
     ratio = _exp(log_ratio)
-    clipped = ratio.clamp(1 - config.clip_low, 1 + config.clip_high)
-    if config.clip == "weight":
-        return -clipped.detach() * tokens.advantages * tokens.logprobs
-    return -torch.minimum(ratio * tokens.advantages, clipped * tokens.advantages)
+    return ratio, ratio.clamp(1 - config.clip_low, 1 + config.clip_high)
 
 
 def kl_estimate(log_ratio: Tensor, estimator: str = "k3") -> Tensor:
@@ -71,13 +76,13 @@ def kl_estimate(log_ratio: Tensor, estimator: str = "k3") -> Tensor:
 
 def token_shares(config: AlgorithmConfig, lengths: Tensor, max_new_tokens: int) -> Tensor:
     """The weight of one token of each completion of an update, from their lengths."""
-    per_completion = {
+    divisors: dict[str, Tensor | int] = {
         "sequence": lengths,  # GRPO: the mean of each completion's mean
         "token": lengths.float().mean(),  # DAPO: the mean over all tokens
         "constant": max_new_tokens,  # Dr. GRPO
         "sum": 1,  # REINFORCE: the mean of each completion's sum
-    }[config.aggregation]
-    return torch.ones(len(lengths)) / (len(lengths) * per_completion)
+    }
+    return torch.ones(len(lengths)).div(divisors[config.aggregation]).div(len(lengths))
 
 
 def own_policy_loss(config: AlgorithmConfig) -> PolicyLoss | None:

@@ -9,7 +9,7 @@ import ray
 
 from forge_rl.assembly import Blueprint
 from forge_rl.cluster.trainer import RemoteTrainer
-from forge_rl.cluster.waiting import Call, error_of, explained, first_finished
+from forge_rl.cluster.waiting import Call, error_of, explanation, first_finished
 from forge_rl.cluster.workers import Report
 from forge_rl.compilation import Compiler
 from forge_rl.errors import RunError, SetupError
@@ -54,7 +54,7 @@ class RemoteGenerator:
         calls = {r.actor.build.remote(self._blueprint, self._compiler): r for r in self.replicas}
         for call, replica in calls.items():
             if error := error_of(self._first_finished([call])):
-                raise explained(error, replica.name)
+                raise explanation(error, replica.name)
         report: Report = ray.get(next(iter(calls)))
         return report
 
@@ -118,7 +118,7 @@ class RemoteGenerator:
         while error is not None:
             ray.kill(replica.actor)
             self._trainer.results(self._trainer.start("__ray_ready__"))  # or that is the real cause
-            cause = explained(error, replica.name)
+            cause = explanation(error, replica.name)
             if replica.restarts == MAX_RESTARTS:
                 raise RunError(f"Giving up after {MAX_RESTARTS} restarts in a row. {cause}")
             log.warning(f"{cause}\nRestarting it, and redoing its prompts.")

@@ -7,6 +7,7 @@ from typing import Any
 import torch.distributed as dist
 
 _Gloo: Any = dist.ProcessGroupGloo
+_groups: list[object] = []
 
 
 class _OneThread(_Gloo):  # type: ignore[misc]
@@ -16,6 +17,7 @@ class _OneThread(_Gloo):  # type: ignore[misc]
         options._devices = named or [_Gloo.create_default_device()]
         options._threads, options._timeout = 1, timeout
         super().__init__(store, rank, size, options)
+        _groups.append(self)  # torch tests their type, which it would forget with the Python object
 
 
 def use_one_thread() -> None:

@@ -15,17 +15,15 @@ from forge_rl.cluster.generator import RemoteGenerator
 from forge_rl.cluster.placement import bundle_sizes, by_node, check_size, reserve
 from forge_rl.cluster.session import ray_session
 from forge_rl.cluster.trainer import RemoteTrainer
-from forge_rl.cluster.waiting import Call, error_of, explained, first_finished
+from forge_rl.cluster.waiting import Call, error_of, explanation, first_finished
 from forge_rl.cluster.workers import GeneratorWorker, RewardWorker, TrainerWorker
 from forge_rl.compilation import Compiler
 from forge_rl.components import Models
 from forge_rl.config import Config
-from forge_rl.errors import SetupError
 from forge_rl.models.hardware import Hardware
 from forge_rl.records import Metrics, Sample
 from forge_rl.rewards.scorer import ScoringModel
 from forge_rl.rollout.build import choose_engine
-from forge_rl.training.mesh import tensor_parallel_plan
 
 log = logging.getLogger(__name__)
 
@@ -43,11 +41,6 @@ class Cluster:
         self._device = torch.device("cuda" if gpus else "cpu")
         self._placement = cleanup.enter_context(reserve(config, gpus))
         self._engine = choose_engine(config.rollout, self._device)
-        if self._engine == "torch" and self._sizes.generator.tensor_parallel > 1:
-            raise SetupError(
-                "The torch engine cannot split a model. Set this to 1, or rollout.engine=vllm.",
-                key="cluster.generator.tensor_parallel",
-            )
         trainers = [self._spawn(TrainerWorker, options) for options in self._placement.trainers]
         self.trainer = RemoteTrainer(trainers, self._sizes.timeout, config.algorithm.kl_in_reward)
         self._generators = [self._spawn_generator(index) for index in range(self._sizes.generator.replicas)]
@@ -58,10 +51,8 @@ class Cluster:
         devices = trainer.results(trainer.start("hardware"))
         weakest = Hardware(self._device, min(d.capacity_bytes for d in devices), all(d.bf16 for d in devices))
         blueprint = Blueprint.of(self._config, longest_prompt, self._engine, weakest)
-        tensor_parallel_plan(blueprint.model_config, sizes.trainer.tensor_parallel)
         log.info(
-            f"loading and warming up: trainer {sizes.trainer.replicas} x {sizes.trainer.shards} x "
-            f"{sizes.trainer.tensor_parallel} (replicas x shards x tensor parallel), generator "
+            f"loading and warming up: trainer {sizes.trainer}, generator "
             f"{sizes.generator.replicas} x {sizes.generator.tensor_parallel}"
         )
         trainer.connect()
@@ -104,7 +95,7 @@ class Cluster:
         if error := error_of(
             first_finished([call], "a reward model", self._sizes.timeout, self.trainer.watch)
         ):
-            raise explained(error, "a reward model")
+            raise explanation(error, "a reward model")
         return ray.get(call)
 
     def _spawn_generator(self, index: int) -> Any:

@@ -15,11 +15,7 @@ _PATIENCE = 60.0  # seconds for devices that exist but are in use
 
 
 def bundle_sizes(config: Config) -> list[int]:
-    """Devices that must share a node: the trainer's tensor-parallel groups, replicas, and reward models."""
-    assert config.cluster is not None
-    trainer, generator = config.cluster.trainer, config.cluster.generator
-    groups = [trainer.tensor_parallel] * (trainer.replicas * trainer.shards)
-    return groups + [generator.tensor_parallel] * generator.replicas + [1 for r in config.rewards if r.model]
+    return [size for _, size in config.bundles()]
 
 
 def check_size(config: Config, resource: str, nodes: list[int]) -> None:

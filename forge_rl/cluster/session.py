@@ -18,7 +18,7 @@ import ray
 from ray._private import ray_constants
 
 from forge_rl.cluster import reaper
-from forge_rl.environment import environment
+from forge_rl.env_vars import env_vars
 from forge_rl.errors import SetupError
 from forge_rl.models import rendezvous
 
@@ -66,7 +66,7 @@ def _start_private(processes: int, cleanup: ExitStack) -> None:
     # Importing Ray has already read the variable that sets this.
     cleanup.enter_context(patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
     cleanup.callback(ray.shutdown)
-    with environment(_PRIVATE | {"HOME": home}):
+    with env_vars(_PRIVATE | {"HOME": home}):
         ray.init(
             address="local",
             num_cpus=max(cores, processes),  # a laptop may try a layout with more workers than cores

@@ -9,7 +9,7 @@ import safetensors.torch
 from ray.exceptions import RayTaskError
 from torch import Tensor
 
-from forge_rl.cluster.waiting import Call, error_of, explained, first_finished
+from forge_rl.cluster.waiting import Call, error_of, explanation, first_finished
 from forge_rl.models.transfer import BUCKET_BYTES
 from forge_rl.models.weights import Tensors, in_buckets
 from forge_rl.records import Group, Metrics, Prompt
@@ -90,7 +90,7 @@ class RemoteTrainer:
         finished, _ = ray.wait(list(calls), num_returns=len(calls), timeout=_GRACE)
         failures = [(call, error) for call in [first, *finished] if (error := error_of(call))]
         call, error = min(failures, key=lambda failure: isinstance(failure[1], RayTaskError))
-        return explained(error, f"trainer worker {calls.index(call)}")
+        return explanation(error, f"trainer worker {calls.index(call)}")
 
     def _export(self, what: str) -> Iterator[tuple[str, Tensor]]:
         """A bucket at a time through Ray, so that only the driver needs the run folder."""

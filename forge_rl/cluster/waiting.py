@@ -35,7 +35,7 @@ def error_of(call: Call) -> RayError | None:
     return None
 
 
-def explained(error: Exception, whom: str) -> Exception:
+def explanation(error: Exception, whom: str) -> Exception:
     """Our own errors pass as they are. Any other brings the worker's traceback, or the cause of its death."""
     if not isinstance(error, RayTaskError):
         return RunError(f"{whom.capitalize()} died: {error}")

@@ -37,7 +37,8 @@ class Compiler:
             "reference": "each block is compiled, and the log-prob head",
             "vllm engine": "vLLM compiles its kernels" + ", and captures CUDA graphs" * gpu,
             "torch engine": "the decode step is compiled" + ", and captured as a CUDA graph" * gpu,
-        }.get(consumer, "each block is compiled, for up to three shapes")
+            "reward model": "each block is compiled, for up to three shapes",
+        }[consumer]
 
     def preflight(self, device: torch.device) -> None:
         """Compile one small kernel, so that a missing compiler fails before any model loads."""

@@ -16,8 +16,8 @@ _DEFAULTS = {
 def json_schema() -> str:
     schema = Config.model_json_schema()
     sections = schema["$defs"]
-    for section, name in ("DataConfig", "mix"), ("EvalConfig", "sets"):
-        sections[section]["properties"][name]["additionalProperties"] = {"$ref": "#/$defs/DataConfig"}
+    for owner, name in ("DataConfig", "mix"), ("EvalConfig", "sets"):
+        sections[owner]["properties"][name]["additionalProperties"] = {"$ref": "#/$defs/DataConfig"}
     for section in (schema, *sections.values()):
         section["properties"] = {name: _as_written(name, key) for name, key in section["properties"].items()}
     schema["properties"]["defaults"] = _DEFAULTS

@@ -13,6 +13,7 @@ from forge_rl.config.origin import Key
 Faults = Iterator[tuple[Key, str]]
 
 SECOND_SWITCH = "is a second compile switch. Remove it, and use the top-level `compile: true` or `false`."
+ROW_MULTIPLE = 128  # FlexAttention's block
 RESERVED_LABELS = ("mean", "errors", "unscored")
 # A rule that blames the first key also reads the second, and says nothing true while that is invalid.
 ALSO_READS = {
@@ -167,6 +168,11 @@ def algorithm(values: Mapping[str, Any], departures: Mapping[str, Any]) -> Fault
         for name in names:
             if values[function] and name in departures:
                 yield (name,), f"has no effect beside `{function}`. Remove one of the two."
+    if values["baseline"] == "none" and values["scale"] in ("group", "batch"):
+        yield (
+            ("scale",),
+            "with no baseline, equal rewards would be divided by almost 0. Use `whiten` or `none`.",
+        )
     if values["kl_coef"] and (values["kl_estimator"], values["kl_in"]) == ("k1", "loss"):
         yield (
             ("kl_estimator",),
@@ -232,9 +238,12 @@ def vllm_against_flag(flag: bool, arguments: Mapping[str, Any]) -> Faults:
 
 
 def row_tokens(tokens: int | str) -> Faults:
-    if isinstance(tokens, int) and (tokens < 1 or tokens % 128):
-        above = max(128, tokens + -tokens % 128)
-        yield ("row_tokens",), f"must be a positive multiple of 128, not {tokens}. Use {above} or `auto`."
+    if isinstance(tokens, int) and (tokens < 1 or tokens % ROW_MULTIPLE):
+        above = max(ROW_MULTIPLE, tokens + -tokens % ROW_MULTIPLE)
+        yield (
+            ("row_tokens",),
+            f"must be a positive multiple of {ROW_MULTIPLE}, not {tokens}. Use {above} or `auto`.",
+        )
 
 
 def minibatches(count: int, prompts_per_step: int) -> Faults:

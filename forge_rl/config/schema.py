@@ -329,6 +329,11 @@ class TrainerLayout(Section):
     def workers(self) -> int:
         return self.replicas * self.shards * self.tensor_parallel
 
+    def __str__(self) -> str:
+        return (
+            f"{self.replicas} x {self.shards} x {self.tensor_parallel} (replicas x shards x tensor parallel)"
+        )
+
 
 class GeneratorLayout(Section):
     replicas: int = Field(default=1, ge=1)
@@ -384,6 +389,17 @@ class Config(Section):
     def eval_sets(self) -> dict[str, DataConfig]:
         """Each entry of `eval.sets`, laid over `data`."""
         return {name: self.data.overlaid(overlay) for name, overlay in self.eval.sets.items()}
+
+    def bundles(self) -> list[tuple[str, int]]:
+        """Who needs devices on a cluster, and how many that must share a node."""
+        if self.cluster is None:
+            return []
+        trainer, generator = self.cluster.trainer, self.cluster.generator
+        return [
+            *[("trainer", trainer.tensor_parallel)] * (trainer.replicas * trainer.shards),
+            *((f"generator replica {i}", generator.tensor_parallel) for i in range(generator.replicas)),
+            *((f"reward model {reward.label}", 1) for reward in self.rewards if reward.model),
+        ]
 
     # Checks across sections are field validators, so that they run though a third section is invalid.
     # `info.data` holds the valid fields above.

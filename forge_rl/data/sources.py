@@ -18,7 +18,7 @@ EVAL_SPLITS = ("test", "validation", "valid", "val", "dev", "eval")
 def read_source(data: DataConfig, key: str, wanted: set[str]) -> Rows:
     """`key` is where `data` sits in the recipe."""
     if data.path is None:
-        return _task_rows(data, key)
+        return (("the arithmetic task", row) for row in arithmetic.problems()[data.split])
     path = Path(data.path)
     if path.is_file():
         if data.subset is not None:
@@ -35,15 +35,6 @@ def read_source(data: DataConfig, key: str, wanted: set[str]) -> Rows:
     if not path.exists() and (path.is_absolute() or suffix(path) in SUFFIXES):
         raise SetupError(f"{path} does not exist. Give a file, a folder or a hub data set's name.")
     return _dataset_rows(data, key)
-
-
-def _task_rows(data: DataConfig, key: str) -> Rows:
-    splits = arithmetic.problems()
-    if data.subset is not None:
-        raise SetupError("The arithmetic task has no subsets. Remove `subset`.", f"{key}.subset")
-    if data.split not in splits:
-        raise SetupError(f"The arithmetic task has no {data.split!r}. Use train or test.", f"{key}.split")
-    return (("the arithmetic task", row) for row in splits[data.split])
 
 
 def _names(name: str, *splits: str) -> bool:

@@ -43,6 +43,7 @@ class Encoder:
                 example.row,
                 table.name,
                 example.conversational,
+                table.data.chat_template_kwargs,
             )
             for ids, example in zip(encoded, examples, strict=True)
         ]

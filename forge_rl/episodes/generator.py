@@ -1,7 +1,6 @@
 """Playing episodes out. Each is one completion: the model's turns, with the replies masked between them."""
 
 import logging
-import zlib
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Self
@@ -14,8 +13,11 @@ from forge_rl.errors import RunError
 from forge_rl.models import loading
 from forge_rl.plugins.process import CallError
 from forge_rl.records import Completion, Group, Message, Prompt
+from forge_rl.seeds import seed_of
 
 log = logging.getLogger(__name__)
+
+MAX_CALLS = 16  # in one turn, as each may take its whole timeout
 
 
 class Episodes:
@@ -34,13 +36,11 @@ class Episodes:
         try:
             self.tools = self._hosts.start()
             ends = loading.end_token_ids(config.model, loading.load_model_config(config.model), tokenizer)
-            sets = [*config.data.training_sets().items(), *config.eval_sets().items()]
-            self._chats = {
-                key.removeprefix("data.mix."): Chat(tokenizer, ends, self.tools, data.chat_template_kwargs)
-                for key, data in sets
-            }
+            sets = [*config.data.training_sets().values(), *config.eval_sets().values()]
+            variables = {repr(data.chat_template_kwargs): data.chat_template_kwargs for data in sets}
+            self._chats = {key: Chat(tokenizer, ends, self.tools, each) for key, each in variables.items()}
         except BaseException:
-            self._hosts.close()
+            self._hosts.pool.close()
             raise
 
     def __enter__(self) -> Self:
@@ -48,7 +48,7 @@ class Episodes:
 
     def __exit__(self, *_: object) -> None:
         if self._hosts is not None:
-            self._hosts.close()
+            self._hosts.pool.close()
 
     def around(self, generator: Generator) -> Generator:
         self._generator = generator
@@ -65,7 +65,7 @@ class Episodes:
         places = [(g, group.prompt) for g, group in enumerate(groups) for _ in group.completions]
         # A group's episodes share a seed, so that they are attempts at the same task.
         episodes = [
-            _Episode(prompt, Session(n, prompt.row, zlib.crc32(repr((self._recipe.seed, batch, g)).encode())))
+            _Episode(prompt, Session(n, prompt.row, seed_of(self._recipe.seed, batch, g) % 2**32))
             for n, (g, prompt) in enumerate(places)
         ]
         turns = dict(enumerate(completion for group in groups for completion in group.completions))
@@ -97,16 +97,23 @@ class Episodes:
         before = episode.next_prompt().token_ids
         episode.append(turn.token_ids, turn.logprobs, True, [{"role": "assistant", "content": turn.text}])
         episode.update(text=turn.text, truncated=turn.truncated, version=turn.version)
-        return [] if turn.truncated else self._chats[episode.prompt.source].calls(before, turn.token_ids)
+        chat = self._chats[repr(episode.prompt.chat_template_kwargs)]
+        calls = [] if turn.truncated else chat.calls(before, turn.token_ids)
+        refusal = ToolCall("", {}, f"a turn may hold {MAX_CALLS} calls, so the rest were not made")
+        return calls if len(calls) <= MAX_CALLS else [*calls[:MAX_CALLS], refusal]
 
     def _answer(self, episode: "_Episode", calls: Sequence[ToolCall], last: bool) -> list[Message]:
         """No reply ends the episode. This runs in the thread of the episode's worker."""
         assert self._hosts is not None
-        if calls:
-            return [] if last else [self._use_tool(episode, call) for call in calls]
-        if self._config.environment is None:
-            return []
+        environment = self._config.environment
         try:
+            if environment and len(episode.so_far.turns) == 1:
+                self._hosts.reset(episode.session)
+            if calls and last:
+                episode.update(truncated=True)
+                return []
+            if calls or not environment:
+                return [self._use_tool(episode, call) for call in calls]
             reply, reward = self._hosts.step(episode.session, episode.so_far.text)
         except CallError as error:
             episode.failure = error
@@ -126,12 +133,12 @@ class Episodes:
             content = f"Error: the tool {call.name + ' ' * bool(call.name)}{error.summary}"
             if error.detail and "tool" not in self._shown:
                 self._shown.add("tool")
-                log.warning("A tool failed. The model is told, and episode/errors counts it. It %s", error)
+                log.warning("A tool failed. The model is told, and episodes/errors counts it. It %s", error)
         return {"role": "tool", "name": call.name, "content": content}
 
     def _add(self, episode: "_Episode", replies: Sequence[Message]) -> bool:
         """Says whether the replies leave room for another turn."""
-        chat, limit = self._chats[episode.prompt.source], self._config.max_reply_tokens
+        chat, limit = self._chats[repr(episode.prompt.chat_template_kwargs)], self._config.max_reply_tokens
         replies = [reply | {"content": chat.as_reply(reply["content"], limit)} for reply in replies]
         ids = chat.between(replies, episode.so_far.token_ids[-1])
         if len(episode.so_far.token_ids) + len(ids) >= self._recipe.rollout.max_new_tokens:
@@ -148,7 +155,7 @@ class Episodes:
         for failure in filter(None, failures):
             if failure.summary not in self._shown:
                 self._shown.add(failure.summary)
-                log.warning("The environment ended an episode, which episode/errors counts. It %s", failure)
+                log.warning("The environment ended an episode, which episodes/errors counts. It %s", failure)
 
 
 class _Episode:

@@ -76,7 +76,7 @@ class Server:
         self._episodes.clear()
 
     def _add_tool(self, spec: str) -> None:
-        from transformers.utils import get_json_schema
+        from transformers.utils.chat_template_utils import get_json_schema
 
         function = load(spec)
         try:

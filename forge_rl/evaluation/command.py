@@ -2,7 +2,6 @@
 
 import json
 import logging
-import time
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -11,64 +10,64 @@ from typing import Any
 
 from forge_rl.assembly import Blueprint
 from forge_rl.compilation import Compiler
-from forge_rl.config import Config
-from forge_rl.data import load_prompts
-from forge_rl.episodes import Episodes
-from forge_rl.errors import SetupError
+from forge_rl.config import Config, dump_config
+from forge_rl.errors import RunError, SetupError
 from forge_rl.evaluation.periodic import sample_and_score
 from forge_rl.evaluation.statistics import CONFIDENCE, interval, pass_at
+from forge_rl.evaluation.stored import StoredPolicy
 from forge_rl.explaining import explained
-from forge_rl.models import loading
 from forge_rl.models.hardware import Hardware, select_device
-from forge_rl.models.stored import StoredPolicy
 from forge_rl.records import Group
-from forge_rl.rewards.scorer import Scorer, reward_metrics
+from forge_rl.rewards.scorer import reward_metrics
 from forge_rl.rollout.build import choose_engine
 from forge_rl.runs import journal
-from forge_rl.runs.storage import publish
+from forge_rl.runs.folder import evaluation_folder
+from forge_rl.runs.storage import write_text
+from forge_rl.task import Task
 
 log = logging.getLogger(__name__)
 
 
 def evaluate_model(config: Config, output: str | None, threshold: float) -> str:
     """Writes the completions and a summary, and returns the summary in words."""
-    with explained(config):
-        return _evaluate(config, output, threshold)
+    with explained(config), ExitStack() as cleanup:
+        if not (config.eval.sets or config.eval.holdout):
+            raise SetupError("There is nothing to evaluate on. Add eval.sets or eval.holdout.", "eval")
+        folder = cleanup.enter_context(evaluation_folder(output, config.origin.name))
+        policy = StoredPolicy(config.model)
+        sets = _run(_without_trainer(config, policy), policy, cleanup)
+        judge = config.rewards[0].label
+        summaries = {name: _summary(groups, judge, threshold) for name, groups in sets.items()}
+        passing = {"reward": judge, "threshold": threshold}
+        summary = {"model": config.model, "confidence": CONFIDENCE, "pass": passing, "sets": summaries}
+        lines = [config.model, *(_in_words(name, each) for name, each in summaries.items())]
+        lines.append(f"A completion passes if `{judge}` is at least {threshold:g}.")
+        try:
+            write_text(folder / "summary.json", json.dumps(summary, indent=2) + "\n")
+            write_text(folder / "config.yaml", dump_config(config))
+            journal.write_evaluation(folder / "completions.jsonl", sets)
+        except OSError as error:
+            raise RunError("\n".join([*lines, f"Cannot write to {folder}: {error.strerror}."])) from error
+    return "\n".join([*lines, f"The completions are in {folder}."])
 
 
-def _evaluate(config: Config, output: str | None, threshold: float) -> str:
-    folder = Path(output or Path("evals", config.origin.name, time.strftime("%Y-%m-%d_%H-%M-%S"))).absolute()
-    if not (config.eval.sets or config.eval.holdout):
-        raise SetupError("There is nothing to evaluate on. Add eval.sets or eval.holdout.", "eval")
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise SetupError(f"{folder} is not an empty folder. Give --output a new or empty one.")
+def _without_trainer(config: Config, policy: StoredPolicy) -> Config:
     if config.cluster is not None:
         log.info("Evaluation runs in this process, on one device, so `cluster` is not used.")
-    policy = StoredPolicy(config.model)
-    with ExitStack() as cleanup:
-        sets = _run(config.model_copy(update={"model": policy.base, "cluster": None}), policy, cleanup)
-    summaries = {name: _summary(groups, config.rewards[0].label, threshold) for name, groups in sets.items()}
-    settings = {"model": config.model, "samples": config.eval.samples, "temperature": config.eval.temperature}
-
-    def write(partial: Path) -> None:
-        summary = settings | {"threshold": threshold, "sets": summaries}
-        (partial / "summary.json").write_text(json.dumps(summary, indent=2) + "\n")
-        journal.write_evaluation(partial / "completions.jsonl", sets)
-
-    publish(folder, write, replace=False)
-    return "\n".join([*(_in_words(name, each) for name, each in summaries.items()), f"Completions: {folder}"])
+    if config.output_dir and (run := Path(config.output_dir)).is_dir() and policy.run != run.absolute():
+        log.warning(f"This scores {config.model}, and not the run. For that, add model={run / 'model'}")
+    precision = policy.precision if config.trainer.precision == "auto" else config.trainer.precision
+    trainer = config.trainer.model_copy(update={"precision": precision, "row_tokens": "auto"})
+    return config.model_copy(update={"model": policy.base, "cluster": None, "trainer": trainer})
 
 
 def _run(config: Config, policy: StoredPolicy, cleanup: ExitStack) -> dict[str, list[Group]]:
     device, compiler = select_device(config.device), Compiler(config.compile)
-    engine, tokenizer = choose_engine(config.rollout, device), loading.load_tokenizer(config.model)
-    scorer = cleanup.enter_context(Scorer(config.rewards, config.steps))
-    episodes = cleanup.enter_context(Episodes(config, tokenizer))
-    prompts = load_prompts(config, tokenizer, scorer.needs_answer, episodes.tools)
+    engine, task = choose_engine(config.rollout, device), Task(config, cleanup)
+    prompts, scorer = task.prompts, task.scorer
     blueprint = Blueprint.of(config, prompts.longest, engine, Hardware.of(device), training=False)
     compiler.preflight(device)
-    generator = episodes.around(blueprint.generator_alone(compiler, cleanup))
-    scorer.models = blueprint.scoring_models(compiler)
+    generator = task.attach(blueprint.generator_alone(compiler, cleanup), blueprint.scoring_models(compiler))
     generator.load_weights(policy.weights(blueprint.dtype), version=0)
     with compiler.explain_failures():
         sets = prompts.eval_sets.items()
@@ -85,7 +84,7 @@ def _summary(groups: Sequence[Group], judge: str, threshold: float) -> dict[str,
     metrics.pop("reward/mean", None)
     return {
         "prompts": len(groups),
-        "mean": fmean(means) if means else None,
+        "reward": fmean(means) if means else None,
         "interval": interval(means),
         "pass_at": pass_at(passes, len(groups[0].completions)),
         "truncated": fmean(completion.truncated for group in groups for completion in group.completions),
@@ -96,7 +95,7 @@ def _summary(groups: Sequence[Group], judge: str, threshold: float) -> dict[str,
 
 
 def _in_words(name: str, summary: dict[str, Any]) -> str:
-    mean = "no score" if summary["mean"] is None else f"mean reward {summary['mean']:.3f}"
+    mean = "no score" if summary["reward"] is None else f"mean reward {summary['reward']:.3f}"
     if summary["interval"]:
         mean += " ({:.0%} interval {:.3f} to {:.3f})".format(CONFIDENCE, *summary["interval"])
     facts = [f"pass@{k} {value:.3f}" for k, value in summary["pass_at"].items()]

@@ -38,6 +38,13 @@ def blocks_of(model: PreTrainedModel) -> nn.ModuleList:
     return max(lists, key=lambda blocks: sum(p.numel() for p in blocks.parameters()))
 
 
+def block_kinds(model: PreTrainedModel) -> list[object]:
+    """For each block, a value that is equal for those that are alike."""
+    blocks = blocks_of(model)
+    types = getattr(model.config.get_text_config(), "layer_types", None) or [None] * len(blocks)
+    return [(kind, *dict(block.named_parameters())) for kind, block in zip(types, blocks, strict=False)]
+
+
 def choose_attention(model: PreTrainedModel) -> Architecture:
     """Give the fp32 model our attention if that leaves its results unchanged; otherwise keep its own."""
     own = model.config._attn_implementation

@@ -1,6 +1,5 @@
 """LoRA, through peft: adapters in a model's blocks, and the plain model's weights with them merged in."""
 
-import hashlib
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -18,6 +17,7 @@ from forge_rl.config import LoraConfig
 from forge_rl.errors import SetupError
 from forge_rl.models.architecture import blocks_of
 from forge_rl.models.weights import Tensors, export_weights, is_adapter, placed_like, whole
+from forge_rl.seeds import seed_of
 
 _FILE, _PREFIX = "adapter_model.safetensors", "base_model.model."  # of peft's file, and of the names in it
 
@@ -26,15 +26,15 @@ def target_layers(model: PreTrainedModel, config: LoraConfig) -> dict[str, nn.Li
     """Of a model without adapters. The embedding and the head never get one."""
     inside = set(blocks_of(model).modules())
     layers = {n: m for n, m in model.named_modules() if m in inside and type(m) in (nn.Linear, Conv1D)}
-    for target in config.targets or ():
+    for target in config.targets:
         if not any(name.endswith(f".{target}") for name in layers):
             known = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in layers))
             raise SetupError(
                 f"The model's blocks have no linear layer {target!r}. Choose from: {known}.",
                 "trainer.lora.targets",
             )
-    suffixes = tuple(f".{target}" for target in config.targets or ()) or ""
-    return {name: layer for name, layer in layers.items() if name.endswith(suffixes)}  # type: ignore[misc]
+    suffixes = tuple(f".{target}" for target in config.targets) or ""
+    return {name: layer for name, layer in layers.items() if name.endswith(suffixes)}
 
 
 def _peft_config(model: PreTrainedModel, config: LoraConfig, **settings: Any) -> Any:
@@ -43,7 +43,7 @@ def _peft_config(model: PreTrainedModel, config: LoraConfig, **settings: Any) ->
     layers = target_layers(model, config)
     return peft.LoraConfig(
         r=config.rank,
-        lora_alpha=config.alpha,
+        lora_alpha=config.alpha,  # type: ignore[arg-type]
         target_modules=list(layers),
         fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in layers.values()),
         **settings,
@@ -59,7 +59,11 @@ def add_adapters(model: PreTrainedModel, config: LoraConfig, dtype: torch.dtype)
         if not parameter.requires_grad:
             parameter.data = parameter.data.to(dtype)
     # Or the first block, whose input needs no gradient, would have a graph of its own.
-    model.enable_input_require_grads()
+    model.get_input_embeddings().register_forward_hook(_needing_gradient)
+
+
+def _needing_gradient(_module: nn.Module, _inputs: object, output: Tensor) -> None:
+    output.requires_grad_(torch.is_grad_enabled())
 
 
 @torch.no_grad()
@@ -67,7 +71,7 @@ def initialise(model: PreTrainedModel, seed: int) -> None:
     """B is zero already. A is uniform, as peft has it, but the same under any layout."""
     for name, own in export_weights(model).items():
         if ".lora_A." in name:
-            values = torch.rand(own.shape, generator=_generator(torch.device("cpu"), seed, name))
+            values = torch.rand(own.shape, generator=torch.Generator().manual_seed(seed_of(seed, name)))
             own.copy_(placed_like(own, (2 * values - 1) / math.sqrt(own.shape[1])))
 
 
@@ -124,13 +128,10 @@ def _rounded(tensor: Tensor, like: Tensor, name: str) -> Tensor:
     if like.dtype != torch.bfloat16:
         return tensor
     bits = tensor.contiguous().view(torch.int32)
-    noise = torch.empty_like(bits).random_(2**16, generator=_generator(bits.device, name))
+    noise = torch.empty_like(bits).random_(
+        2**16, generator=torch.Generator(bits.device).manual_seed(seed_of(name))
+    )
     return (bits + noise).bitwise_and_(-(2**16)).view(torch.float32).to(like.dtype)
-
-
-def _generator(device: torch.device, *parts: object) -> torch.Generator:
-    seed = int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=4).digest())
-    return torch.Generator(device).manual_seed(seed)
 
 
 def save_adapter(

@@ -12,7 +12,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.utils.hub import cached_file
 
 from forge_rl.errors import SetupError
-from forge_rl.models.architecture import Architecture, blocks_of, choose_attention
+from forge_rl.models.architecture import Architecture, block_kinds, blocks_of, choose_attention
 from forge_rl.models.loading import reading, skeleton
 from forge_rl.models.weights import Tensors, as_on_disk, export_weights, is_adapter, placed_like
 
@@ -34,8 +34,9 @@ class WeightFiles:
             paths = [cached_file(name, file) for file in sorted(names)]
             if None in paths:
                 raise OSError("LoRA, clusters and eval read weights from safetensors files, and it has none.")
-            files: list[Any] = [safe_open(str(path), "pt") for path in paths]
-        self._places = {key.replace("_orig_mod.", ""): (f, key) for f in files for key in f.keys()}  # noqa: SIM118
+            files: dict[str, Any] = {str(path): safe_open(str(path), "pt") for path in paths}
+        keys = ((path, key) for path, file in files.items() for key in file.keys())  # noqa: SIM118
+        self._places = {key.replace("_orig_mod.", ""): (path, key) for path, key in keys}
 
     @torch.no_grad()
     def fill(self, model: PreTrainedModel, device: torch.device) -> None:
@@ -62,8 +63,12 @@ class WeightFiles:
 
     def _find(self, name: str) -> Tensor | None:
         bare = name.removeprefix(f"{self._skeleton.base_model_prefix}.")
-        file, key = self._places.get(name) or self._places.get(bare) or (None, None)
-        return None if file is None else file.get_tensor(key)
+        if not (place := self._places.get(name) or self._places.get(bare)):
+            return None
+        # Opened anew, since all that was read through one mapping stays resident until it is closed.
+        file: Any = safe_open(place[0], "pt")
+        tensor: Tensor = file.get_tensor(place[1])
+        return tensor
 
 
 @torch.no_grad()
@@ -83,9 +88,7 @@ def allocate(model: PreTrainedModel, device: torch.device) -> None:
 def probe_first_blocks(files: WeightFiles, config: PreTrainedConfig, device: torch.device) -> Architecture:
     """`choose_attention` on as few blocks as still include one of every kind."""
     model = skeleton(config)
-    blocks = blocks_of(model)
-    types = getattr(config.get_text_config(), "layer_types", None) or [None] * len(blocks)
-    kinds = [(kind, *dict(block.named_parameters())) for kind, block in zip(types, blocks, strict=False)]
+    blocks, kinds = blocks_of(model), block_kinds(model)
     del blocks[max(map(kinds.index, kinds)) + 1 :]
     files.fill(model, device)
     return choose_attention(model)

@@ -22,7 +22,7 @@ class ModelWriter:
     def __init__(self, name: str) -> None:
         self._name, self._skeleton = name, loading.skeleton(loading.load_model_config(name))
         self._skeleton.config.architectures = [type(self._skeleton).__name__]
-        self.tokenizer = loading.load_tokenizer(name)
+        self._tokenizer = loading.load_tokenizer(name)
         self._generation = loading.load_generation_config(name, self._skeleton.config)
         try:
             self._generation.validate(strict=True)
@@ -31,19 +31,19 @@ class ModelWriter:
             ids = {key: getattr(self._generation, key) for key in ("bos_token_id", "eos_token_id")}
             self._generation = GenerationConfig(**ids)
 
-    def save_policy(self, folder: Path, master_weights: Tensors, dtype: torch.dtype) -> None:
+    def save_policy(self, folder: Path, weights: Tensors, dtype: torch.dtype) -> None:
         """Rounded to the precision in which it was sampled, trained and evaluated.
 
         Master weights also hold updates too small to have shown in bf16. Nothing has tried or corrected
         those, and together they can make a far worse model.
         """
         names = dict(self._skeleton.named_parameters())
-        self.save(folder, ((n, t.to(dtype) if n in names else t) for n, t in master_weights), dtype)
+        self.save(folder, ((n, t.to(dtype) if n in names else t) for n, t in weights), dtype)
 
     def save(self, folder: Path, weights: Tensors, dtype: torch.dtype = torch.float32) -> None:
         """`dtype` is what a loader will round them to, unless it is told otherwise."""
         self._skeleton.config.dtype = dtype
-        for part in (self._skeleton.config, self._generation, self.tokenizer):
+        for part in (self._skeleton.config, self._generation, self._tokenizer):
             part.save_pretrained(folder)
         save_tensors(folder, "model", as_on_disk(self._skeleton, weights))
 

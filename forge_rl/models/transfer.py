@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from forge_rl.environment import environment
+from forge_rl.env_vars import env_vars
 from forge_rl.models import rendezvous
 from forge_rl.models.weights import Tensors, in_buckets
 
@@ -103,6 +103,6 @@ def _process_group(store: Any, rank: int, size: int, device: str, timeout: float
     """Apart from the default group, which is the trainer's on one side and vLLM's on the other."""
     if device == "cuda":
         # This way a failure raises in `wait`. Otherwise NCCL's watchdog would end the whole process.
-        with environment({"TORCH_NCCL_BLOCKING_WAIT": "1"}):
+        with env_vars({"TORCH_NCCL_BLOCKING_WAIT": "1"}):
             return dist.ProcessGroupNCCL(store, rank, size, timedelta(seconds=timeout))  # type: ignore[arg-type]
     return dist.ProcessGroupGloo(store, rank, size, timedelta(seconds=timeout))

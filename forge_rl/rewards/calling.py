@@ -10,16 +10,14 @@ from typing import Any, NamedTuple
 from forge_rl.plugins.functions import check_call, load
 from forge_rl.plugins.process import CallError
 from forge_rl.plugins.worker import call
-from forge_rl.records import Sample
+from forge_rl.records import Completion, Prompt, Sample
 
 
 class Extras(NamedTuple):
     """What TRL's functions are told beside a sample."""
 
-    token_ids: tuple[int, ...]
-    conversational: bool
-    prompt_messages: int
-    steps_done: int
+    prompt: Prompt
+    completion: Completion
     steps: int
 
 
@@ -59,8 +57,8 @@ def trl(spec: str, args: dict[str, Any]) -> Callable[[Items], list[float | None]
         columns = dict.fromkeys(name for sample, _ in items for name in sample.row)
         arguments: dict[str, Any] = {name: [sample.row.get(name) for sample, _ in items] for name in columns}
         pairs = [
-            (s.messages[: e.prompt_messages], s.messages[e.prompt_messages :])
-            if e.conversational
+            (s.messages[: len(e.prompt.messages)], s.messages[len(e.prompt.messages) :])
+            if e.prompt.conversational
             else (s.prompt, s.completion)
             for s, e in items
         ]
@@ -68,8 +66,10 @@ def trl(spec: str, args: dict[str, Any]) -> Callable[[Items], list[float | None]
         arguments |= {
             "prompts": [prompt for prompt, _ in pairs],
             "completions": [completion for _, completion in pairs],
-            "completion_ids": [list(extras.token_ids) for _, extras in items],
-            "trainer_state": SimpleNamespace(global_step=items[0][1].steps_done, max_steps=items[0][1].steps),
+            "completion_ids": [list(extras.completion.token_ids) for _, extras in items],
+            "trainer_state": SimpleNamespace(
+                global_step=items[0][1].completion.version, max_steps=items[0][1].steps
+            ),
             "log_extra": _discard,
             "log_metric": _discard,
         }

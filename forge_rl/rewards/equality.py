@@ -15,7 +15,7 @@ from forge_rl.records import Sample
 from forge_rl.rewards import calling
 from forge_rl.rewards.answers import LONGEST, final_answers, gold_answer, plain_number
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 _TIMEOUT = 5.0
 _SPARE_BYTES = 2**31
@@ -37,7 +37,7 @@ def math_equal(completion: str, answer: str) -> bool:
         try:
             return bool(worker.call(Sample(prompt="", completion=completion, answer=str(answer)), _TIMEOUT))
         except CallError as error:
-            logger.warning("math_equal counts ...%r as wrong: the check %s", completion[-80:], error)
+            log.warning("math_equal counts ...%r as wrong: the check %s", completion[-80:], error)
             return False
 
 

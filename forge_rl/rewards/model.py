@@ -12,14 +12,15 @@ from forge_rl.compilation import Role
 from forge_rl.config import RewardConfig
 from forge_rl.errors import SetupError
 from forge_rl.models import loading
-from forge_rl.models.architecture import blocks_of
+from forge_rl.models.architecture import block_kinds, blocks_of
 from forge_rl.models.hardware import upload
-from forge_rl.records import Sample
+from forge_rl.records import Message, Sample
 
 log = logging.getLogger(__name__)
 
 BATCH_TOKENS = {"cpu": 512, "cuda": 8192}
-SHAPES, SHORTEST = 3, 64  # each is half as long as the one before
+SHAPES, SHORTEST = 3, 32  # each is a quarter as long as the one before
+MAX_GRAPHS = 8  # Dynamo's limit
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,13 @@ class RewardModelSpec:
     parameters: int
     label: int | None  # the class whose probability is the reward; None is the model's one output
     tokens: int  # of the longest shape
+    hidden: int
+
+    def numbers(self, device: torch.device) -> int:
+        """What it holds while it scores: its weights, one block's activations, and a mask."""
+        return self.parameters + max(self.tokens, BATCH_TOKENS[device.type]) * (
+            16 * self.hidden + self.tokens
+        )
 
     @classmethod
     def of(cls, config: RewardConfig, key: str, sequence_tokens: int) -> Self:
@@ -53,7 +61,8 @@ class RewardModelSpec:
         # Another tokenizer may need many more tokens for the same text.
         tokens = config.args.get("max_tokens") or 2 ** (2 * sequence_tokens).bit_length()
         context = loading.context_of(model_config) or tokens
-        return cls(config, key, sum(p.numel() for p in skeleton.parameters()), label, min(tokens, context))
+        parameters, hidden = skeleton.num_parameters(), model_config.get_text_config().hidden_size
+        return cls(config, key, parameters, label, min(tokens, context), hidden)
 
 
 class RewardModel:
@@ -68,8 +77,11 @@ class RewardModel:
             name, device, dtype, transformers.AutoModelForSequenceClassification, key
         )
         self._model.requires_grad_(False)
+        self._model.config.get_text_config().use_cache = False
         longest = min(spec.tokens, self._tokenizer.model_max_length)
-        self._lengths = [longest >> n for n in reversed(range(SHAPES)) if not n or longest >> n >= SHORTEST]
+        shapes = max(1, min(SHAPES, MAX_GRAPHS // len(set(block_kinds(self._model)))))
+        shorter = (longest // 4**n for n in range(1, shapes))
+        self._lengths = sorted([longest, *(length for length in shorter if length >= SHORTEST)])
         role.modules(list(blocks_of(self._model)), "blocks")
         with role.warm_up():
             for length in self._lengths:
@@ -92,7 +104,7 @@ class RewardModel:
         chat = bool(tokenizer.chat_template) and not only_completion
         text = sample.completion if only_completion else sample.prompt + sample.completion
         if chat:
-            text = tokenizer.apply_chat_template(sample.messages, tokenize=False)
+            text = self._render(sample.messages)
         ids: list[int] = tokenizer(text, add_special_tokens=not chat, verbose=False)["input_ids"]
         if len(ids) > limit:
             if not self._warned:
@@ -102,6 +114,17 @@ class RewardModel:
             self._warned = True
             ids = tokenizer(text, add_special_tokens=not chat, truncation=True, max_length=limit)["input_ids"]
         return ids or [tokenizer.eos_token_id or 0]
+
+    def _render(self, messages: list[Message]) -> str:
+        try:
+            return str(self._tokenizer.apply_chat_template(messages, tokenize=False))
+        except Exception as error:  # A template is the model's own code, and may raise anything.
+            roles = ", ".join(message["role"] for message in messages)
+            raise SetupError(
+                f"Its chat template cannot take a conversation ({roles}): {error}. Set args.text to "
+                "`completion`, or change the messages.",
+                self._spec.key,
+            ) from error
 
     def _batch_size(self, length: int) -> int:
         return max(1, BATCH_TOKENS[self._device.type] // length)

@@ -4,20 +4,20 @@ import logging
 import math
 import queue
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from itertools import islice
 from statistics import fmean
 from typing import Any, Self
 
 from forge_rl.config.schema import RewardConfig
-from forge_rl.errors import RunError, SetupError
+from forge_rl.errors import RunError
+from forge_rl.plugins.pool import Pool
 from forge_rl.plugins.process import CallError, LoadError, Worker
 from forge_rl.records import Group, Metrics, Sample, Score
 from forge_rl.rewards import calling
 from forge_rl.rewards.builtin import NEED_ANSWER
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 Outcome = float | CallError | None
 ScoringModel = Callable[[Sequence[Sample]], list[float]]
@@ -32,7 +32,7 @@ class Scorer:
         self._rewards, self._steps = [_Reward(config) for config in configs], steps
         try:
             for index, reward in enumerate(self._rewards):
-                reward.start(key=f"rewards.{index}.{'args' if reward.config.builtin else 'function'}")
+                reward.pool.start(key=f"rewards.{index}.{'args' if reward.config.builtin else 'function'}")
         except BaseException:
             self.close()
             raise
@@ -40,14 +40,9 @@ class Scorer:
     def score(self, groups: Sequence[Group]) -> list[Group]:
         """Returns the groups with their scores. If it is interrupted, the scorer closes."""
         items = [
-            (
-                sample,
-                calling.Extras(
-                    c.token_ids, g.prompt.conversational, len(g.prompt.messages), c.version, self._steps
-                ),
-            )
-            for g in groups
-            for sample, c in zip(g.samples(), g.completions, strict=True)
+            (sample, calling.Extras(group.prompt, completion, self._steps))
+            for group in groups
+            for sample, completion in zip(group.samples(), group.completions, strict=True)
         ]
         try:
             waits = [reward.submit(items, self.models) for reward in self._rewards]
@@ -62,7 +57,7 @@ class Scorer:
 
     def close(self) -> None:
         for reward in self._rewards:
-            reward.close()
+            reward.pool.close()
 
     def __enter__(self) -> Self:
         return self
@@ -99,27 +94,18 @@ def reward_metrics(groups: Sequence[Group]) -> Metrics:
 
 
 class _Reward:
-    """One reward's workers, with a thread to wait on each."""
+    """One reward, and the workers that call it."""
 
     def __init__(self, config: RewardConfig) -> None:
         self.config = config
         function = config.function or f"forge_rl.rewards.builtin:{config.builtin}"
         prepare: Any = {"forge_rl": calling.own, "trl": calling.trl, "verl": calling.verl}[config.style]
         count = 0 if config.model else config.concurrency
-        self._workers = [Worker(function, prepare, function, config.args) for _ in range(count)]
+        self.pool = Pool([Worker(function, prepare, function, config.args) for _ in range(count)])
         self._idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
-        for worker in self._workers:
+        for worker in self.pool.workers:
             self._idle.put(worker)
-        self._threads = ThreadPoolExecutor(config.concurrency, thread_name_prefix=f"reward-{config.label}")
         self._shown: set[str] = set()
-
-    def start(self, key: str) -> None:
-        try:
-            # One goes first, so that a broken file fails once and a download happens once.
-            for workers in (self._workers[:1], self._workers[1:]):
-                list(self._threads.map(Worker.start, workers))
-        except LoadError as error:
-            raise SetupError(str(error), key=key) from None
 
     def submit(self, items: calling.Items, models: Mapping[str, ScoringModel]) -> Callable[[], list[Outcome]]:
         """Starts the calls, and returns what waits for them."""
@@ -127,9 +113,9 @@ class _Reward:
         if self.config.model:
             return lambda: [s if math.isfinite(s) else no_number for s in models[self.config.label](samples)]
         if self.config.style == "trl":
-            whole = self._threads.submit(self._call, items)
+            whole = self.pool.threads.submit(self._call, items)
             return lambda: self._or_one_by_one(whole.result(), items)
-        calls = [self._threads.submit(self._call, sample) for sample in samples]
+        calls = [self.pool.threads.submit(self._call, sample) for sample in samples]
         return lambda: [call.result() for call in calls]
 
     def _or_one_by_one(self, result: Any, items: calling.Items) -> list[Outcome]:
@@ -139,8 +125,8 @@ class _Reward:
         if "batch" not in self._shown:
             self._shown.add("batch")
             note = "A batch of reward `%s` failed, so such a batch is scored one completion at a time. It %s"
-            logger.warning(note, self.config.label, result.summary)
-        singles = self._threads.map(self._call, [[item] for item in items])
+            log.warning(note, self.config.label, result.summary)
+        singles = self.pool.threads.map(self._call, [[item] for item in items])
         return [each if isinstance(each, CallError) else each[0] for each in singles]
 
     def report(self, outcomes: Sequence[Outcome]) -> None:
@@ -155,20 +141,13 @@ class _Reward:
         for error in errors:
             if error.summary not in self._shown:
                 self._shown.add(error.summary)
-                logger.warning(
+                log.warning(
                     "A call of reward `%s` failed and gets `on_error` (%s). More failures like it are only "
                     "counted, in reward/errors. It %s",
                     label,
                     on_error,
                     error,
                 )
-
-    def close(self) -> None:
-        for worker in self._workers:
-            worker.cancel()
-        self._threads.shutdown(cancel_futures=True)
-        for worker in self._workers:
-            worker.stop()
 
     def _call(self, message: object) -> Any:
         worker = self._idle.get()

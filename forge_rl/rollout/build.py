@@ -11,10 +11,10 @@ from forge_rl.config import RolloutConfig
 from forge_rl.errors import SetupError
 from forge_rl.extras import install_command, is_installed, require_extra
 from forge_rl.models.architecture import Architecture
-from forge_rl.models.memory import MemoryPlan
 from forge_rl.rollout.engine import Engine, Sampling
 from forge_rl.rollout.generate_engine import GenerateEngine
 from forge_rl.rollout.torch_engine import TorchEngine
+from forge_rl.sizing.memory import MemoryPlan
 
 log = logging.getLogger(__name__)
 

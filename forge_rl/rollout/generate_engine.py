@@ -11,10 +11,10 @@ from transformers import GenerationConfig, PreTrainedModel
 
 from forge_rl.compilation import Role
 from forge_rl.models.architecture import blocks_of
-from forge_rl.models.memory import MemoryPlan
+from forge_rl.rollout.embedded import Embedded
 from forge_rl.rollout.engine import Output, Request, Sampling
 from forge_rl.rollout.sampler import sample
-from forge_rl.rollout.torch_engine import Embedded
+from forge_rl.sizing.memory import MemoryPlan
 
 
 class GenerateEngine(Embedded):

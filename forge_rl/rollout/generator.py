@@ -1,6 +1,5 @@
 """From prompts to groups of completions, with any engine."""
 
-import hashlib
 import itertools
 from collections.abc import Collection, Mapping, Sequence
 
@@ -8,6 +7,7 @@ from forge_rl.errors import RunError
 from forge_rl.models.weights import Weights
 from forge_rl.records import Completion, Group, Prompt
 from forge_rl.rollout.engine import Engine, Output, Request, Sampling
+from forge_rl.seeds import seed_of
 
 
 class Generator:
@@ -34,7 +34,7 @@ class Generator:
         requests = [
             Request(
                 prompt.token_ids,
-                tuple(_hash(self._seed, batch, i, n) for n in range(samples)),
+                tuple(seed_of(self._seed, batch, i, n) for n in range(samples)),
                 self._sampling.max_new_tokens - prompt.spent,
             )
             for i, prompt in prompts.items()
@@ -63,8 +63,3 @@ class Generator:
             truncated=not output.stopped,
             version=version,
         )
-
-
-def _hash(*parts: object) -> int:
-    """Seeds that merely counted up would overlap between runs, steps and prompts."""
-    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()) >> 1

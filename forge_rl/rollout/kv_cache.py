@@ -98,8 +98,7 @@ class _Split:
         output: Tensor = self._by_lane(shared, shared_value) + (own[..., None] * own_value[:, :, None]).sum(
             -2
         )
-        output = output / (shared.sum(-1, keepdim=True) + own.sum(-1, keepdim=True))
-        return output.to(value.dtype)
+        return output.div(shared.sum(-1, keepdim=True) + own.sum(-1, keepdim=True)).to(value.dtype)
 
     def _by_lane(self, rows: Tensor, matrix: Tensor) -> Tensor:
         """[slots, heads, queries, A] @ [lanes, heads, A, B], as one product for each lane and head."""

@@ -16,6 +16,7 @@ from transformers import PreTrainedModel
 from forge_rl.models.architecture import blocks_of
 from forge_rl.models.hardware import Hardware
 from forge_rl.models.logits import Projection
+from forge_rl.models.lora import adapted_layers
 
 
 class PackedWeights:
@@ -23,7 +24,10 @@ class PackedWeights:
 
     def __init__(self, model: PreTrainedModel, batch: int) -> None:
         self._model, self._batch, self._layers = model, batch, list[Any]()
-        if model.device.type == "cpu" and model.dtype == torch.bfloat16 and Hardware.of(model.device).bf16:
+        helps = (
+            model.device.type == "cpu" and model.dtype == torch.bfloat16 and Hardware.of(model.device).bf16
+        )
+        if helps and not adapted_layers(model):  # LoRA is for where a second copy would not fit
             self._layers = [m for m in blocks_of(model).modules() if type(m) is nn.Linear]
             for layer in self._layers:
                 layer.forward = MethodType(_forward, layer)

@@ -13,38 +13,17 @@ from forge_rl.compilation import Role
 from forge_rl.models.architecture import blocks_of
 from forge_rl.models.hardware import upload
 from forge_rl.models.logits import Projection
-from forge_rl.models.lora import adapted_layers
-from forge_rl.models.memory import MemoryPlan
-from forge_rl.models.weights import Weights, export_weights, sharing_weights
+from forge_rl.models.weights import Weights, sharing_weights
+from forge_rl.rollout.embedded import Embedded
 from forge_rl.rollout.engine import Output, Request, Sampling
 from forge_rl.rollout.kv_cache import KVCache, PromptKV, Reach, prefill
 from forge_rl.rollout.packed import PackedWeights
 from forge_rl.rollout.sampler import sample
+from forge_rl.sizing.memory import MemoryPlan
 
 # Tokens decoded between two looks at the results. A look makes a GPU wait for the host, and costs a CPU
 # nothing; a sequence that has ended keeps its slot until the next.
 BURST = {"cpu": 1, "cuda": 16}
-
-
-class Embedded:
-    """An engine on a transformers model. Given the trainer's own parameters, it has nothing to copy."""
-
-    def __init__(self, model: PreTrainedModel) -> None:
-        self._model, self._adapted = model, bool(adapted_layers(model))
-
-    def load_weights(self, weights: Weights) -> None:
-        if self._adapted:
-            return  # it runs the trainer's own adapters. Merged weights would overwrite their base
-        own = export_weights(self._model)
-        for name, tensor in weights.items():
-            if own[name].data_ptr() != tensor.data_ptr():
-                own[name].copy_(tensor)
-
-    def sleep(self) -> None:
-        """It has nothing to give back."""
-
-    def close(self) -> None:
-        """It holds nothing but tensors."""
 
 
 @dataclass

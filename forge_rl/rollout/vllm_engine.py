@@ -13,10 +13,10 @@ import torch
 
 from forge_rl.compilation import Role
 from forge_rl.errors import RunError, SetupError
-from forge_rl.models.memory import MemoryPlan
 from forge_rl.models.transfer import Incoming
 from forge_rl.models.weights import Weights
 from forge_rl.rollout.engine import Output, Request, Sampling
+from forge_rl.sizing.memory import MemoryPlan
 
 # vLLM reads these as it is imported. All but the first yield to a value that the user has set.
 _IN_PROCESS = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}

@@ -14,7 +14,7 @@ from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 from forge_rl.records import Metrics
 from forge_rl.text import literal
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 
 class _ConsoleHandler(logging.Handler):
@@ -84,14 +84,14 @@ class Display:
             self._step_ends.append(monotonic())
             status = self._status(step, metrics)
             if self._bar is None:
-                logger.info("step %d/%d  %s", step, self._steps, status)
+                log.info("step %d/%d  %s", step, self._steps, status)
             else:
                 self._bar.update(self._bar.task_ids[0], completed=step, description=status, refresh=True)
         names = [name for name in metrics if name.startswith("eval/")]
         if names:
             names.sort(key=lambda name: name != "eval/reward")
             scores = "  ".join(f"{name.removeprefix('eval/')} {metrics[name]:.3f}" for name in names)
-            logger.info("eval at step %d  %s", step, scores)
+            log.info("eval at step %d  %s", step, scores)
 
     def _status(self, step: int, metrics: Metrics) -> str:
         fields = []

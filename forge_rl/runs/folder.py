@@ -18,7 +18,7 @@ LOCK = ".lock"
 @contextmanager
 def claim_folder(output_dir: str | None, recipe: str) -> Iterator[Path]:
     """A folder, empty or a run's, that no other can claim. One made here goes if it stays empty."""
-    wanted = Path(output_dir or Path("runs", recipe, time.strftime("%Y-%m-%d_%H-%M-%S"))).absolute()
+    wanted = Path(output_dir or _dated("runs", recipe)).absolute()
     with ExitStack() as cleanup:
         try:
             folder = _create(wanted, cleanup, reuse=bool(output_dir))
@@ -32,6 +32,28 @@ def claim_folder(output_dir: str | None, recipe: str) -> Iterator[Path]:
         except OSError as error:
             raise _refusal(f"Cannot write to {wanted}: {error.strerror or error}") from error
         yield folder
+
+
+@contextmanager
+def evaluation_folder(output: str | None, recipe: str) -> Iterator[Path]:
+    """The same for `forge-rl eval`, which takes only an empty one."""
+    wanted = Path(output or _dated("evals", recipe)).absolute()
+    with ExitStack() as cleanup:
+        try:
+            folder = _create(wanted, cleanup, reuse=bool(output))
+            if any(folder.iterdir()):
+                raise FileExistsError("it is not empty")
+            _lock(folder, cleanup)
+        except (OSError, SetupError) as error:
+            cause = "it is a file" if isinstance(error, SetupError) else error.strerror or error
+            raise SetupError(
+                f"Cannot write to {wanted}: {cause}. Give --output a new or empty folder."
+            ) from None
+        yield folder
+
+
+def _dated(parent: str, recipe: str) -> Path:
+    return Path(parent, recipe, time.strftime("%Y-%m-%d_%H-%M-%S"))
 
 
 def _create(wanted: Path, cleanup: ExitStack, *, reuse: bool) -> Path:

@@ -33,30 +33,38 @@ class Identity:
     precision: str = "auto"  # what the run computes in
     finished: int | None = None  # the last step, once all of it is written
     wandb_id: str = field(default_factory=lambda: secrets.token_hex(8))
+    release: str | None = None  # of forge_rl, at the latest start
     format: int = FORMAT_VERSION
 
     def write(self, folder: Path) -> None:
         write_json(folder / FILE, asdict(self))
 
 
+def read(folder: Path, key: str) -> Identity:
+    """`key` is where the recipe names the folder."""
+    path = folder / FILE
+    try:
+        stored = json.loads(path.read_text(encoding="utf-8"))
+        if stored["format"] > FORMAT_VERSION:
+            raise SetupError(f"{path} is of format {stored['format']}. Upgrade forge_rl.", key)
+        # Through the schema, so that a key that is newer than the run takes its default.
+        return Identity(
+            **stored | {"recipe": Config.model_validate(stored["recipe"]).model_dump(mode="json")}
+        )
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise SetupError(
+            f"{path} does not describe a run of forge_rl ({type(error).__name__}). Set {key} to another "
+            "folder.",
+            key,
+        ) from error
+
+
 def earlier_run(config: Config) -> Identity | None:
     """The run in `output_dir`, if there is one. Refuses a recipe that would not continue it."""
     if config.output_dir is None or not (path := Path(config.output_dir, FILE)).is_file():
         return None
-    try:
-        stored = json.loads(path.read_text(encoding="utf-8"))
-        if stored["format"] > FORMAT_VERSION:
-            raise SetupError(f"{path} is of format {stored['format']}. Upgrade forge_rl.", "output_dir")
-        identity = Identity(**stored)
-        # Through the schema, so that a key that is newer than the run takes its default.
-        before = Config.model_validate(identity.recipe).model_dump(mode="json")
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise SetupError(
-            f"{path} does not describe a run of forge_rl ({type(error).__name__}). Set output_dir to a new "
-            "or empty folder.",
-            key="output_dir",
-        ) from error
-    if changes := list(_changes(before, config.model_dump(mode="json"))):
+    identity = read(path.parent, "output_dir")
+    if changes := list(_changes(identity.recipe, config.model_dump(mode="json"))):
         listing = "".join(f"\n  {key}: {json.dumps(old)} -> {json.dumps(new)}" for key, old, new in changes)
         raise refusal(path.parent, f"was begun with another recipe:{listing}\nPut these back to resume it.")
     return identity

@@ -17,11 +17,12 @@ from forge_rl.runs.console import Display, show_progress
 from forge_rl.runs.folder import claim_folder
 from forge_rl.runs.identity import Identity, earlier_run, refusal
 from forge_rl.runs.storage import remove_leftovers, write_text
+from forge_rl.version import VERSION
 
 if TYPE_CHECKING:
     from forge_rl.runs.tracking import Tracker
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 
 class Run:
@@ -80,7 +81,7 @@ class Run:
         with self._writing():
             # First, as it is what lets a later run take the folder.
             self._identity.recipe, self._identity.finished = self._config.model_dump(mode="json"), None
-            self._identity.precision = precision
+            self._identity.precision, self._identity.release = precision, VERSION
             self._identity.write(self.folder)
             write_text(self.folder / "config.yaml", dump_config(self._config))
             write_text(self.folder / "compile.json", json.dumps(compile_report, indent=2) + "\n")
@@ -88,11 +89,11 @@ class Run:
             set_aside_after(self.folder, self.progress.step)
             journal.rewind(self.folder, self.progress.step or -1)
             self.last_metrics = journal.last_metrics(self.folder)
-        logger.info("run folder: %s", self.folder)
+        log.info("run folder: %s", self.folder)
         if self.checkpoint is not None:
-            logger.info("resuming after step %d", self.progress.step)
+            log.info("resuming after step %d", self.progress.step)
         for consumer, report in compile_report.items():
-            logger.info("%s", _describe(consumer, report))
+            log.info("%s", _describe(consumer, report))
         if self._tracker is not None:
             self._tracker.start(self._config.model_dump(mode="json"))
         self._display = self._cleanup.enter_context(show_progress(self._config.steps))
@@ -116,7 +117,7 @@ class Run:
             (self.folder / "profile").mkdir(exist_ok=True)
             for name, trace in traces.items():
                 (self.folder / "profile" / f"{name}.json.gz").write_bytes(trace)
-        logger.info("wrote a profile to %s", self.folder / "profile")
+        log.info("wrote a profile to %s", self.folder / "profile")
 
     def finish(self) -> None:
         self._identity.finished = self._config.steps
@@ -125,9 +126,9 @@ class Run:
         try:
             from forge_rl.runs.report import write_report
 
-            logger.info("report: %s", write_report([self.folder]))
+            log.info("report: %s", write_report([self.folder]))
         except Exception as error:  # the training is done and saved, whatever went wrong here
-            logger.warning("The run has finished, but `forge-rl report` failed on it: %s", error)
+            log.warning("The run has finished, but `forge-rl report` failed on it: %s", error)
 
     def _check_steps(self) -> None:
         step, finished = self.progress.step, self._identity.finished

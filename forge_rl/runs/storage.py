@@ -30,8 +30,8 @@ def partial_of(path: Path) -> Path:
     return path.with_name(f".{path.name}.partial")
 
 
-def publish(folder: Path, write: Callable[[Path], None], replace: bool = True) -> None:
-    """A folder of that name is replaced only once the new one is whole, or else only if it is empty."""
+def publish(folder: Path, write: Callable[[Path], None]) -> None:
+    """A folder of that name is replaced only once the new one is whole."""
     partial = partial_of(folder)
     try:
         shutil.rmtree(partial, ignore_errors=True)
@@ -39,8 +39,7 @@ def publish(folder: Path, write: Callable[[Path], None], replace: bool = True) -
         write(partial)
         for path in (*partial.rglob("*"), partial):
             flush(path)
-        if replace:
-            discard(folder)
+        discard(folder)
         partial.rename(folder)
         flush(folder.parent)
     except (OSError, SafetensorError) as error:

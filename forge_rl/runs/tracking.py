@@ -12,12 +12,12 @@ import wandb
 from wandb.errors import UsageError
 
 from forge_rl.config.schema import WandbConfig
-from forge_rl.environment import environment
+from forge_rl.env_vars import env_vars
 from forge_rl.errors import SetupError
 from forge_rl.records import Group, Metrics
 from forge_rl.runs.journal import rollout_rows
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 TABLES_PER_RUN = 20
 GROUPS_PER_TABLE = 4
@@ -58,7 +58,7 @@ class Tracker:
             if not resumed:
                 raise
             # Nobody is watching a job that was requeued, and an outage must not end it.
-            logger.warning("wandb cannot log in (%s), so it records offline, for `wandb sync`.", error)
+            log.warning("wandb cannot log in (%s), so it records offline, for `wandb sync`.", error)
             self._online, self._settings.mode = False, "offline"
 
     def start(self, recipe: dict[str, Any]) -> None:
@@ -70,7 +70,7 @@ class Tracker:
             except Exception as error:
                 if not self._online:
                     raise
-                logger.warning(
+                log.warning(
                     "wandb could not create the run (%s), so it records offline. "
                     "Upload it later with: wandb sync %s",
                     error,
@@ -109,7 +109,7 @@ class Tracker:
         except Exception as error:
             if not self._warned:
                 self._warned = True
-                logger.warning(
+                log.warning(
                     "wandb failed (%s: %s). Training goes on, and metrics.jsonl has every step. "
                     "Further errors from wandb are not shown.",
                     type(error).__name__,
@@ -150,7 +150,7 @@ def _require_login(own_mode: str) -> None:
 
 def _staging_in(folder: Path) -> AbstractContextManager[None]:
     """wandb stages tables under the home folder, which a batch job may be unable to write or to keep."""
-    return environment({"WANDB_DATA_DIR": os.environ.get("WANDB_DATA_DIR", str(folder))})
+    return env_vars({"WANDB_DATA_DIR": os.environ.get("WANDB_DATA_DIR", str(folder))})
 
 
 def _samples(step: int, groups: Sequence[Group]) -> wandb.Table:

@@ -37,7 +37,7 @@ class Targets:
         """Where a row's targets lie among the sampled tokens of all the completions, laid end to end."""
         counts = row.samples.unique_consecutive(return_counts=True)[1]
         firsts = (counts.cumsum(0) - counts).repeat_interleave(counts)
-        return self._starts[row.samples] + torch.arange(len(firsts)) - firsts
+        return (self._starts[row.samples] + torch.arange(len(firsts))).sub(firsts)
 
 
 @dataclass

@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 from forge_rl.compilation import Role
 from forge_rl.models.architecture import Architecture, blocks_of
 from forge_rl.models.logits import Projection
-from forge_rl.models.memory import MemoryPlan
+from forge_rl.sizing.memory import MemoryPlan
 from forge_rl.training.attention import RowAttention
 from forge_rl.training.fp8 import convert_to_fp8
 from forge_rl.training.head import LogprobHead

@@ -8,15 +8,15 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from forge_rl.algorithms.loss import Tokens, kl_estimate, own_policy_loss, token_losses, token_shares
+from forge_rl.algorithms.loss import Tokens, kl_estimate, own_policy_loss, ratios, token_losses, token_shares
 from forge_rl.compilation import Compiler
 from forge_rl.config import AlgorithmConfig, RolloutConfig, TrainerConfig
 from forge_rl.models import lora
 from forge_rl.models.architecture import Architecture
 from forge_rl.models.hardware import upload
-from forge_rl.models.memory import MemoryPlan
 from forge_rl.models.weights import Tensors, Weights, export_weights, frozen_copy, placed_like, whole
 from forge_rl.records import Completion, Group, Metrics
+from forge_rl.sizing.memory import MemoryPlan
 from forge_rl.training.fp8 import FP8_MULTIPLE
 from forge_rl.training.layout import Layout
 from forge_rl.training.optimizer import Optimizer, learning_rate
@@ -51,7 +51,6 @@ class Trainer:
         fp8 = config.precision == "fp8"
         one_sequence = plan.sequence_tokens + fp8 * (-plan.sequence_tokens % FP8_MULTIPLE)
         self._row_tokens = plan.row_tokens if self._share_rows else one_sequence
-        self._several_updates = config.minibatches * config.epochs > 1
         self._kl_in_loss = algorithm.kl_coef > 0 and not algorithm.kl_in_reward
         frozen = frozen_copy(model, layout.dtype) if algorithm.kl_coef > 0 and not self._adapted else None
         (row,) = pack([Tree((0,), {0: Completion((0,), (0.0,), (True,), "", False, 0)})], self._row_tokens)
@@ -66,7 +65,7 @@ class Trainer:
         with role.warm_up():
             self.policy(row)[0].sum().backward()
             self.optimizer.zero_grad()
-            if self._several_updates or algorithm.kl_in_reward:
+            if config.minibatches > 1 or algorithm.kl_in_reward:
                 _logprobs(self.policy, row)
 
         self.reference: Model | None = None
@@ -84,16 +83,20 @@ class Trainer:
     def step(self, groups: Sequence[Group], step: int) -> Metrics:
         lr, count = learning_rate(self._config, step, self._steps), self._config.minibatches
         groups = [group for group in groups if group.kept]
-        minibatches = [self.prepare(groups[i::count]) for i in range(count)]
-        totals, norms = torch.zeros(5, device=self._layout.device), []
+        minibatches: list[list[RowBatch]] = []
+        for index in range(count):
+            minibatches.append(self.prepare(groups[index::count], later=any(minibatches)))
+        totals, norms = torch.zeros(6, device=self._layout.device), []
         for minibatch in filter(None, minibatches * self._config.epochs):
             totals += self.backward(minibatch)
             norms.append(self.optimizer.step(lr))
         if not norms:
             return {"loss": 0.0, "grad_norm": 0.0, "lr": lr}
-        loss, tokens, entropy, gap, kl = self._layout.sum(totals).tolist()
+        loss, tokens, entropy, gap, kl, clipped = self._layout.sum(totals).tolist()
         metrics = {"loss": loss / len(norms), "grad_norm": fmean(norms), "lr": lr}
         metrics |= {"entropy": entropy / tokens, "rollout/logprob_gap": gap / tokens}
+        if count * self._config.epochs > 1:
+            metrics["clip_fraction"] = clipped / tokens
         metrics |= self._padding([batch.row for minibatch in minibatches for batch in minibatch[:-1]])
         if log_ratios := [each for group in groups for tokens in group.log_ratios for each in tokens]:
             return metrics | {"kl": kl_estimate(torch.tensor(log_ratios)).mean().item()}
@@ -116,8 +119,8 @@ class Trainer:
             for g in groups
         ]
 
-    def prepare(self, groups: Sequence[Group]) -> list[RowBatch]:
-        """This rank's rows of one update. No row comes back when no token has anything to learn from."""
+    def prepare(self, groups: Sequence[Group], later: bool = False) -> list[RowBatch]:
+        """This rank's rows of one update, which may come `later` than the step's first. It may have none."""
         targets = Targets(groups, lambda group, i: group.advantages[i] is not None)
         trees, advantages = targets.trees, targets.advantages()
         if not trees:
@@ -138,30 +141,27 @@ class Trainer:
             )
             if self._kl_in_loss and self.reference is not None:
                 batch.reference_logprobs = _logprobs(self.reference, batch.row)
-            if self._several_updates:
+            if later:
                 batch.old_logprobs = _logprobs(self.policy, batch.row)
             batches.append(batch)
         return batches
 
     def backward(self, minibatch: Sequence[RowBatch]) -> Tensor:
-        """Add up the gradient of one update. Returns this rank's sums: loss, tokens, entropy, gap, KL."""
+        """Add up the gradient of one update. Returns this rank's sums, for the metrics."""
         sums = []
         for batch in minibatch:
             self._layout.before_row(self.policy, last=batch is minibatch[-1])
             logprobs, entropy = self.policy(batch.row)
             now, reference = logprobs.detach(), batch.reference_logprobs
-            # Until the first update, the policy is the old policy: no forward of its own is needed.
-            old, sampler = (
-                now if batch.old_logprobs is None else batch.old_logprobs,
-                batch.row.sampler_logprobs,
-            )
+            if batch.old_logprobs is None:
+                batch.old_logprobs = now  # until the first update, the policy is the old policy
+            old, sampler = batch.old_logprobs, batch.row.sampler_logprobs
             tokens = Tokens(logprobs, old, sampler, reference, batch.advantages, entropy, batch.completions)
             losses = token_losses(self._algorithm, tokens, self._own_loss) * batch.shares
             losses.sum().backward()
             kl = kl_estimate(now - (now if reference is None else reference))
-            by_token = torch.stack(
-                [losses, torch.ones_like(now), entropy, (old - sampler).abs(), kl]
-            ).detach()
+            gap, clipped = (old - sampler).abs(), torch.ne(*ratios(self._algorithm, tokens))
+            by_token = torch.stack([losses, torch.ones_like(now), entropy, gap, kl, clipped]).detach()
             sums.append((by_token * (batch.shares > 0)).sum(1))
         self._layout.after_rows(self._model)
         return torch.stack(sums).sum(0)
@@ -178,7 +178,7 @@ class Trainer:
         if not rows:
             return {}
         used = self._layout.sum(torch.stack([row.sources.max() + 1 for row in rows]).sum()).item()
-        return {"tokens/padding": 1 - used / (len(rows) * self._layout.ranks * self._row_tokens)}
+        return {"tokens/padding_share": 1 - used / (len(rows) * self._layout.ranks * self._row_tokens)}
 
     def weights(self) -> Weights:
         """For a generator: the policy's own tensors, which on a cluster are shards, or merged copies."""

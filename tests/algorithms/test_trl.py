@@ -58,7 +58,7 @@ def test_the_gradient_is_trls(name, weights, folder, folder_of):
     algorithm = {"name": name, "kl_coef": KL, "std_epsilon": 1e-4, "max_importance_weight": None}
     sections = {"algorithm": algorithm | OURS.get(name, {}), "rollout": {"temperature": TEMPERATURE}}
     config = tiny.config(folder_of(), **sections)
-    _, trainer, _ = tiny.build(folder_of(), trainer={"epochs": 2}, **sections)
+    _, trainer, _ = tiny.build(folder_of(), **sections)
     groups = [
         Group(
             Prompt(tuple(tiny.tokenizer().encode(text)), text),
@@ -68,7 +68,7 @@ def test_the_gradient_is_trls(name, weights, folder, folder_of):
         for g, text in enumerate(PROMPTS)
     ]
     trainer.restore(0, load_file(folder / "old.safetensors").items())
-    rows = trainer.prepare(Estimator(config.algorithm, config.rollout).with_advantages(groups))
+    rows = trainer.prepare(Estimator(config.algorithm, config.rollout).with_advantages(groups), later=True)
     trainer.restore(0, load_file(folder / f"{weights}.safetensors").items())
     trainer.backward(rows)
     found = {key: parameter.grad for key, parameter in trainer.optimizer.master.items()}

@@ -91,8 +91,8 @@ def test_a_cluster_run_with_a_lag_equals_the_run_in_one_process(folder_of, tmp_p
     assert rollouts == same
     assert [step["rollout/staleness"] for step in metrics[1:]] == [0, 1, 1, 1]
     for found, wanted in zip(metrics, expected, strict=True):
-        assert found.keys() | {"tokens/padding"} == wanted.keys() | {"tokens/padding"}
-        names = [name for name in wanted if not name.startswith(("time", "memory", "tokens/padding"))]
+        assert found.keys() | {"tokens/padding_share"} == wanted.keys() | {"tokens/padding_share"}
+        names = [name for name in wanted if not name.startswith(("time", "memory", "tokens/padding_share"))]
         assert [found[n] for n in names] == pytest.approx([wanted[n] for n in names], rel=1e-2, abs=1e-5)
     for part in ("model", "checkpoints/step_4"):
         found, wanted = (tiny.plain(tmp_path / run / part).state_dict() for run in ("cluster", "alone"))

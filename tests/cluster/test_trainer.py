@@ -133,7 +133,7 @@ def assert_three_steps_agree(remote, alone):
     before = {name: weight.clone() for name, weight in alone.master_weights()}
     for step in (1, 2, 3):
         expected = alone.step(BATCH, step)
-        padding = {"tokens/padding": 0}  # it depends on which rows come last
+        padding = {"tokens/padding_share": 0}  # it depends on which rows come last
         assert remote.step(BATCH, step) | padding == pytest.approx(expected | padding, rel=1e-2, abs=1e-6)
         assert expected["grad_norm"] > 0.1  # so it was clipped
     found, expected = ({n: w - before[n] for n, w in t.master_weights()} for t in (remote, alone))

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from forge_rl.data import load_prompts
-from forge_rl.episodes import Episodes
+from forge_rl.episodes.generator import Episodes
 from forge_rl.errors import RunError, SetupError
 from forge_rl.models import loading
 from forge_rl.records import Prompt
@@ -143,7 +143,7 @@ def test_turns_tokens_and_replies_are_bounded_and_a_reply_cannot_end_its_turn(pl
     long, tools = call("say", r'{"text": "<|endoftext\u007c>", "times": 9999}'), [f"{code}:say"]
     (episode,) = play([long] * 9, tools=tools, max_turns=3, max_reply_tokens=20).completions
     assert replies(episode) == ["< |endoftext|>< |end..."] * 2
-    assert (episode.token_ids.count(tiny.EOS), episode.truncated) == (5, False)
+    assert (episode.token_ids.count(tiny.EOS), episode.truncated) == (5, True)
     for limit, turns in (50, 1), (len(long) + 9, 1), (len(long) + 60, 3):
         (episode,) = play([long] * 9, limit=limit, tools=tools, max_reply_tokens=20).completions
         assert (len(episode.token_ids) <= limit, len(episode.turns), episode.truncated) == (True, turns, True)

@@ -5,6 +5,7 @@ import pytest
 import forge_rl
 from forge_rl.cli import main
 from forge_rl.config import dump_config
+from forge_rl.models.hardware import Hardware
 from tests import features, tiny
 
 EVAL = {"limit": 12, "sets": {"test": {"split": "test"}}, "samples": 4, "temperature": 1.0}
@@ -34,11 +35,13 @@ def test_it_scores_what_a_run_saved_as_the_run_did(names, engine, saved, tmp_pat
         )
         summary = json.loads((output / "summary.json").read_text())["sets"]["test"]
         rows = [json.loads(line) for line in (output / "completions.jsonl").read_text().splitlines()]
-        assert summary["mean"] == pytest.approx(last["eval/reward"], abs=1e-4)
-        assert summary["interval"][0] <= summary["mean"] <= summary["interval"][1]
+        assert summary["reward"] == pytest.approx(last["eval/reward"], abs=1e-4)
+        assert summary["interval"][0] <= summary["reward"] <= summary["interval"][1]
         assert summary["pass_at"]["1"] == pytest.approx(sum(row["reward"] >= 1 for row in rows) / 48)
         assert (len(rows), {row["source"] for row in rows}) == (48, {"test"})
-        assert f"test, 12 prompts: mean reward {summary['mean']:.3f} (95% interval" in capsys.readouterr().out
+        assert (
+            f"test, 12 prompts: mean reward {summary['reward']:.3f} (95% interval" in capsys.readouterr().out
+        )
 
 
 def test_refusals_come_before_any_work_and_lose_nothing(folder_of, tmp_path, capsys):
@@ -46,5 +49,24 @@ def test_refusals_come_before_any_work_and_lose_nothing(folder_of, tmp_path, cap
     assert main(["eval", "--config", str(recipe)]) == 2
     assert "nothing to evaluate on" in capsys.readouterr().err
     assert main(["eval", "--config", str(recipe), "eval.holdout=2", "--output", str(tmp_path)]) == 2
-    assert "not an empty folder" in capsys.readouterr().err
+    assert "it is not empty" in capsys.readouterr().err
     assert list(tmp_path.iterdir()) == [recipe]
+
+
+def test_a_checkpoint_keeps_its_runs_precision_and_naming_the_run_alone_is_pointed_out(
+    tmp_path, capsys, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    sections = {
+        "eval": EVAL,
+        "trainer": {"precision": "bf16"},
+        "steps": 1,
+        "output_dir": str(tmp_path / "run"),
+    }
+    forge_rl.train(features.config("cispo", tmp_path, **sections))
+    monkeypatch.setattr(Hardware, "of", lambda device: Hardware(device, 2**34, False))
+    for extra, words in ([], "and not the run"), (["model=./run/checkpoints/step_1"], "on cpu, bfloat16"):
+        capsys.readouterr()
+        assert main(["eval", "--config", "run/config.yaml", "trainer.precision=auto", *extra]) == 0
+        assert words in capsys.readouterr().err
+    assert len(list(tmp_path.glob("evals/config/*/summary.json"))) == 2

@@ -41,7 +41,7 @@ def test_batches_of_a_few_shapes_give_each_text_its_own_score(kind, compile, tmp
     expected = [alone(folder, each.prompt + each.completion).item() for each in samples]
     assert model.score(samples) == pytest.approx(expected, abs=1e-4)
     report = compiler.report()["reward/it"]
-    assert (report["compiled"], report["graphs"], compiler.new_graphs()) == (compile, 3 * compile, 0)
+    assert (report["compiled"], report["graphs"], compiler.new_graphs()) == (compile, 2 * compile, 0)
 
 
 def test_it_reads_the_conversation_through_its_own_template_or_the_completion_alone(tmp_path):

@@ -30,12 +30,12 @@ from vllm.v1.worker.gpu_worker import Worker
 from forge_rl.compilation import Compiler
 from forge_rl.models import loading
 from forge_rl.models.hardware import Hardware
-from forge_rl.models.memory import GIB, plan_memory
-from forge_rl.models.size import ModelSize
 from forge_rl.rollout.build import sampling_for
 from forge_rl.rollout.engine import Request
 from forge_rl.rollout.vllm_engine import VllmEngine
 from forge_rl.rollout.vllm_worker import WorkerExtension
+from forge_rl.sizing.memory import GIB, plan_memory
+from forge_rl.sizing.size import ModelSize
 from tests import tiny
 
 

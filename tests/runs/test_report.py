@@ -188,15 +188,6 @@ def test_values_that_are_not_finite_are_counted(begun):
     assert page.texts("text[@class='note']") == ["2 not finite", "4 not finite"]
 
 
-def test_length_is_derived_where_it_was_not_logged(begun):
-    metrics = [
-        {"step": 1, "tokens/completion": 60},
-        {"step": 2, "tokens/completion": 60, "rollout/length": 7},
-    ]
-    run = read_run(begun(metrics=metrics, rollout={"prompts_per_step": 3, "group_size": 2}))
-    assert list(run.curves["rollout/length"].points()) == [(1, 10), (2, 7)]
-
-
 def test_time_and_compilation(begun):
     step = {"time/step": 100, "time/generate": 60, "time/score": 5, "time/train": 34, "time/sync": 1}
     step |= {"tokens/completion": 250_000, "memory/peak_gb": 7.5, "compile/new_graphs": 1}

@@ -8,8 +8,8 @@ from torch.nn.functional import scaled_dot_product_attention
 from forge_rl.compilation import Compiler
 from forge_rl.models.architecture import choose_attention
 from forge_rl.models.loading import load_model
-from forge_rl.models.memory import MemoryPlan
 from forge_rl.models.weights import frozen_copy
+from forge_rl.sizing.memory import MemoryPlan
 from forge_rl.training.attention import RowAttention, _block_mask
 from forge_rl.training.layout import Layout
 from forge_rl.training.packing import Tree, pack, visibility

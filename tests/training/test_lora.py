@@ -31,7 +31,7 @@ def in_peft(folder, trainer, output):
 def test_the_gradient_is_pefts_and_the_reference_is_the_base(
     kind, compile, checkpointing, folder_of, tmp_path, aot_eager
 ):
-    trainer_ = {"lora": LORA, "activation_checkpointing": checkpointing, "epochs": 2}
+    trainer_ = {"lora": LORA, "activation_checkpointing": checkpointing, "minibatches": 2}
     algorithm = {"kl_coef": 0.5, "max_importance_weight": None}
     generator, trainer, compiler = tiny.build(folder_of(kind), compile, trainer=trainer_, algorithm=algorithm)
     tiny.perturb(trainer)

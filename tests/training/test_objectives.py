@@ -45,7 +45,6 @@ def test_each_token_gets_its_own_advantage(folder_of):
     assert tiny.worst_relative_error(tiny.gradients(trainer, groups), expected) < 1e-4
 
 
-@torch.no_grad()
 def test_log_ratios_are_of_the_policy_to_the_first_model(folder_of):
     _, trainer, _ = tiny.build(folder_of(), algorithm={"name": "rloo", "kl_coef": 0.1})
     tiny.perturb(trainer)

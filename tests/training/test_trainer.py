@@ -177,5 +177,5 @@ def test_the_padding_metric_leaves_out_the_last_row(folder_of):
     _, trainer, _ = tiny.build(folder_of())
     prompts = [Prompt((1,) * length, "") for length in (30, 20, 10)]
     groups = [Group(p, (tiny.completion([2] * 21),) * 4, advantages=(1.0,) * 4) for p in prompts]
-    assert trainer.step(groups, 1)["tokens/padding"] == pytest.approx(1 - (110 + 100) / 256)
-    assert "tokens/padding" not in trainer.step(groups[:1], 2)
+    assert trainer.step(groups, 1)["tokens/padding_share"] == pytest.approx(1 - (110 + 100) / 256)
+    assert "tokens/padding_share" not in trainer.step(groups[:1], 2)

@@ -1,7 +1,6 @@
 """A run folder as it is now: the run may be finished, killed or still writing."""
 
 import json
-import math
 import shlex
 from array import array
 from collections import defaultdict
@@ -43,7 +42,6 @@ def read_run(folder: str | Path) -> RunLog:
             f"Cannot read {error.filename or folder}: {error.strerror or error}. "
             "Check the path and its permissions."
         ) from error
-    _add_length(curves, recipe)
     compiled = {name: row for name, row in _object(folder / "compile.json").items() if isinstance(row, dict)}
     return RunLog(folder, recipe, identity.get("finished") is not None, step, curves, compiled, snapshots)
 
@@ -112,15 +110,3 @@ def _metrics(path: Path) -> tuple[int, dict[str, Curve]]:
                 steps.append(step)
                 values.append(value)
     return step, {name: Curve(steps, values, nulls[name]) for name, (steps, values) in columns.items()}
-
-
-def _add_length(curves: dict[str, Curve], recipe: dict[str, Any]) -> None:
-    """For the steps that were logged without `rollout/length`, which in a resumed run may be some only."""
-    completions = math.prod(
-        number(recipe.get(f"rollout.{k}")) or 0 for k in ("prompts_per_step", "group_size")
-    )
-    if completions and (tokens := curves.get("tokens/completion")):
-        lengths = {step: count / completions for step, count in tokens.points()}
-        lengths.update(curves.get("rollout/length", Curve()).points())
-        steps = sorted(lengths)
-        curves["rollout/length"] = Curve(steps, [lengths[step] for step in steps])

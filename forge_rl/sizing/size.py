@@ -20,7 +20,7 @@ class ModelSize:
     saved_per_layer: int  # numbers that one token keeps for backward in one eager block
     kv_per_token: int  # numbers that one token takes in a KV cache
     adapter_width: int  # the parameters of LoRA adapters of rank 1
-    reward_parameters: tuple[int, ...]  # of each reward model
+    reward_numbers: tuple[int, ...]  # that each reward model holds
 
     @classmethod
     def of(
@@ -46,5 +46,5 @@ class ModelSize:
             adapter_width=sum(
                 sum(m.weight.shape) for m in target_layers(model, lora or LoraConfig()).values()
             ),
-            reward_parameters=rewards,
+            reward_numbers=rewards,
         )

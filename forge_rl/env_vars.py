@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 
 @contextmanager
-def environment(variables: Mapping[str, str]) -> Iterator[None]:
+def env_vars(variables: Mapping[str, str]) -> Iterator[None]:
     """Only these are put back afterwards. What the body sets itself stays."""
     before = {name: os.environ[name] for name in variables if name in os.environ}
     os.environ.update(variables)

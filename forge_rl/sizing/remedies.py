@@ -9,10 +9,11 @@ from pydantic import ValidationError
 from forge_rl.config import ClusterConfig, Config
 from forge_rl.errors import SetupError
 from forge_rl.models.hardware import Hardware
-from forge_rl.models.memory import GIB, USABLE, MemoryPlan, plan_memory, whole_blocks
-from forge_rl.models.size import ModelSize
+from forge_rl.sizing.memory import GIB, USABLE, MemoryPlan, plan_memory, whole_blocks
+from forge_rl.sizing.size import ModelSize
 
 MOST_KEYS, MOST_REMEDIES = 3, 4
+_CHANGE_LEARNING = {"trainer.lora.rank", "algorithm.kl_coef", "rollout.max_new_tokens"}
 
 
 def shortfall(
@@ -26,7 +27,7 @@ def shortfall(
 ) -> str:
     """Why `plan` does not fit, and what would."""
     found = remedies(config, size, longest_prompt, engine, hardware) if training else []
-    lines = [" ".join(shlex.quote(f"{key}={str(value).lower()}") for key, value in r.items()) for r in found]
+    lines = [_as_typed(overrides, _gpus(config, overrides)) for overrides in found]
     advice = "\n  ".join(["Each of these lines of overrides would make it fit:", *lines])
     return (
         f"By estimate, {config.model} does not fit: it needs a device of "
@@ -38,7 +39,7 @@ def shortfall(
 def remedies(
     config: Config, size: ModelSize, longest_prompt: int, engine: str, hardware: Hardware
 ) -> list[dict[str, Any]]:
-    """Those with the fewest keys, each with its mildest value. What leaves the learning alone comes first."""
+    """None has a key to spare, and each key has its mildest value. Those on the fewest GPUs come first."""
 
     def fits(overrides: dict[str, Any]) -> bool:
         try:
@@ -57,7 +58,19 @@ def remedies(
                 for key in reversed(keys):
                     overrides[key] = next(value for value in options[key] if fits(overrides | {key: value}))
                 found.append(overrides)
-    return found[:MOST_REMEDIES]
+    found.sort(key=lambda overrides: (_gpus(config, overrides), len(_CHANGE_LEARNING & set(overrides))))
+    same_learning = [overrides for overrides in found if not _CHANGE_LEARNING & set(overrides)]
+    return [each for each in found if each in found[: MOST_REMEDIES - 1] or each in same_learning[:1]]
+
+
+def _gpus(config: Config, overrides: dict[str, Any]) -> int:
+    return sum(size for _, size in _overridden(config, overrides).bundles()) or 1
+
+
+def _as_typed(overrides: dict[str, Any], gpus: int) -> str:
+    words = shlex.join(f"{key}={str(value).lower()}" for key, value in overrides.items())
+    notes = [f"{gpus} GPUs"] * (gpus > 1) + ["changes the learning"] * bool(_CHANGE_LEARNING & set(overrides))
+    return f"{words}  # {', '.join(notes)}" if notes else words
 
 
 def _options(config: Config, longest_prompt: int, engine: str, hardware: Hardware) -> dict[str, list[Any]]:

@@ -12,8 +12,8 @@ from forge_rl.config.composing import bundled_recipes
 from forge_rl.errors import SetupError
 from forge_rl.models.hardware import Hardware
 from forge_rl.models.loading import load_model_config
-from forge_rl.models.memory import GIB, plan_memory
-from forge_rl.models.size import ModelSize
+from forge_rl.sizing.memory import GIB, plan_memory
+from forge_rl.sizing.size import ModelSize
 from forge_rl.training.mesh import tensor_parallel_plan
 from tests import tiny
 

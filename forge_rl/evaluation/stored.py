@@ -9,6 +9,7 @@ from forge_rl.errors import SetupError
 from forge_rl.models import loading, lora
 from forge_rl.models.piecewise import WeightFiles
 from forge_rl.models.weights import Weights
+from forge_rl.runs import identity
 
 _OTHER_KINDS = ("use_dora", "use_rslora", "rank_pattern", "alpha_pattern", "modules_to_save")
 
@@ -16,6 +17,10 @@ _OTHER_KINDS = ("use_dora", "use_rslora", "rank_pattern", "alpha_pattern", "modu
 class StoredPolicy:
     def __init__(self, name: str) -> None:
         self.base, self._folder, self._adapter = name, Path(name), None
+        # In another precision than its run's, a checkpoint would be another policy.
+        parents = self._folder.absolute().parents[:2] if self._folder.is_dir() else ()
+        self.run = next((parent for parent in parents if (parent / identity.FILE).is_file()), None)
+        self.precision = identity.read(self.run, "model").precision if self.run else "auto"
         if (path := self._folder / "adapter_config.json").is_file():
             with loading.reading(name):
                 settings = json.loads(path.read_text())

@@ -5,12 +5,13 @@ from dataclasses import dataclass
 
 from forge_rl.compilation import Compiler
 from forge_rl.config import ClusterConfig, Config
+from forge_rl.config.rules import ROW_MULTIPLE
 from forge_rl.errors import SetupError
 from forge_rl.models.hardware import Hardware
-from forge_rl.models.size import ModelSize
+from forge_rl.models.transfer import BUCKET_BYTES
+from forge_rl.sizing.size import ModelSize
 
 GIB = 2**30
-ROW_MULTIPLE = 128  # FlexAttention's block
 USABLE = 0.9  # of a device's memory; the rest is for a GPU's runtime and for fragmentation
 
 Parts = Counter[str]  # bytes
@@ -42,6 +43,7 @@ class MemoryPlan:
     head_chunk: int
     activation_checkpointing: bool
     sequences: int  # of the longest kind, that the KV cache holds
+    sequences_wanted: int
     kv_cache_bytes: int
     engine_bytes: int  # all that vLLM holds while awake
     footprints: dict[str, Parts]  # by phase on a shared device, and otherwise by kind of worker
@@ -90,8 +92,13 @@ def plan_memory(
     workspace = Parts({"runtime": sizes.vllm_workspace * (engine == "vllm")})
     copy = size.parameters * width // generators.tensor_parallel
     weights = Parts({"generator's weights": 0 if shared and training and engine == "torch" else copy})
-    scorers = [Parts({"reward models": count * width}) for count in size.reward_parameters]
-    state, gradients = _trainer_state(config, size, width) if training else (Parts(), Parts())
+    # The torch engine repacks a CPU's bf16 weights while it generates, unless it runs adapters.
+    packs = engine == "torch" and hardware.device.type == "cpu" and hardware.bf16 and width == 2
+    packed = Parts(
+        {"generator's weights": copy * (packs and not (shared and training and config.trainer.lora))}
+    )
+    scorers = [Parts({"reward models": count * width}) for count in size.reward_numbers]
+    state, gradients = _trainer_state(config, size, width, hardware) if training else (Parts(), Parts())
 
     def footprints(checkpointing: bool, sequences: int) -> dict[str, Parts]:
         update = gradients + _activations(
@@ -99,15 +106,18 @@ def plan_memory(
         )
         awake = weights + Parts({"KV cache": sequences * per_sequence})
         if not shared:
-            workers = {"trainer": state + update, "generator": workspace + awake}
+            workers = {"trainer": state + update, "generator": workspace + awake + packed}
             workers |= {"reward model": max(scorers, key=Parts.total)} if scorers else {}
             return {name: runtime + parts for name, parts in workers.items()}
         always = sum(scorers, runtime + state + workspace)
         if not training:
-            return {"generating": always + awake}
+            return {"generating": always + awake + packed}
         # Beside a trainer, vLLM gives its weights and cache back between batches, but only on a GPU.
         sleeps = engine == "vllm" and hardware.device.type == "cuda"
-        return {"training": always + update + (Parts() if sleeps else awake), "generating": always + awake}
+        return {
+            "training": always + update + (Parts() if sleeps else awake),
+            "generating": always + awake + packed,
+        }
 
     def holding_cache(checkpointing: bool, sequences: int) -> int:
         return max(p.total() for p in footprints(checkpointing, sequences).values() if p["KV cache"])
@@ -122,6 +132,7 @@ def plan_memory(
         head_chunk=head_chunk,
         activation_checkpointing=checkpointing,
         sequences=sequences,
+        sequences_wanted=wanted,
         kv_cache_bytes=sequences * per_sequence,
         engine_bytes=(weights + workspace).total() + sequences * per_sequence,
         footprints=footprints(checkpointing, sequences),
@@ -129,7 +140,7 @@ def plan_memory(
     )
 
 
-def _trainer_state(config: Config, size: ModelSize, width: int) -> tuple[Parts, Parts]:
+def _trainer_state(config: Config, size: ModelSize, width: int, hardware: Hardware) -> tuple[Parts, Parts]:
     """What a trainer's device holds all the time, and what more during an update, activations apart."""
     lora, layout = config.trainer.lora, (config.cluster or ClusterConfig()).trainer
     ends, blocks = size.parameters - size.block_parameters, size.block_parameters // layout.tensor_parallel
@@ -146,6 +157,9 @@ def _trainer_state(config: Config, size: ModelSize, width: int) -> tuple[Parts, 
         # Embedding and head stay gathered through a row, beside the block at work and the one being fetched.
         # Each needs its weights and, to be trained, their gradient and an fp32 buffer to reduce that in.
         update["gathered layers"] = (ends + 2 * blocks // size.layers) * (width if lora else 2 * width + 4)
+        update["gathered layers"] *= 2 if hardware.device.type == "cpu" else 1  # gloo works on copies
+        # Weights leave for generators and checkpoints a bucket at a time, gathered and then joined.
+        update["transfer buffers"] = 2 * min(BUCKET_BYTES, size.parameters * 4)
     return state, update
 
 

@@ -1,0 +1,25 @@
+"""All of a recipe that is checked before a model loads: its rewards, tools, environment and prompts."""
+
+from collections.abc import Mapping
+from contextlib import ExitStack
+
+from forge_rl.components import Generator
+from forge_rl.config import Config
+from forge_rl.data import load_prompts
+from forge_rl.episodes.generator import Episodes
+from forge_rl.models import loading
+from forge_rl.rewards.scorer import Scorer, ScoringModel
+
+
+class Task:
+    def __init__(self, config: Config, cleanup: ExitStack) -> None:
+        self.scorer = cleanup.enter_context(Scorer(config.rewards, config.steps))
+        loading.load_model_config(config.model)  # whose refusals are clearer than the tokenizer's
+        tokenizer = loading.load_tokenizer(config.model)
+        self._episodes = cleanup.enter_context(Episodes(config, tokenizer))
+        self.prompts = load_prompts(config, tokenizer, self.scorer.needs_answer, self._episodes.tools)
+
+    def attach(self, generator: Generator, reward_models: Mapping[str, ScoringModel]) -> Generator:
+        """Takes the models once they are built. Returns the generator to use, which may play episodes."""
+        self.scorer.models = reward_models
+        return self._episodes.around(generator)
