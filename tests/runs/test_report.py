@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 import forge_rl
 from forge_rl.cli import main
 from forge_rl.runs import Run, console_logging
-from forge_rl.runs.report import Chart, read_run, rows, write_report
+from forge_rl.runs.report import Chart, rows, write_report
 from forge_rl.runs.report.axis import Axis
 from forge_rl.runs.report.curve import Curve
 from tests import tiny
