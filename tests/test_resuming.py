@@ -123,7 +123,8 @@ def test_a_kill_or_a_full_disk_at_each_write_loses_nothing(stride, error, recipe
     with monkeypatch.context() as patch:
         writes = failing(patch, os, "fsync", 0, fail)
         expected = uninterrupted(recipe, **sections)
-    for write in range(1, len(writes) + 1, stride):
+    # The last write is the report's, whose failure is only a warning.
+    for write in range(1, len(writes) + isinstance(error, Killed), stride):
         config = recipe(f"run {write}", **sections)
         with monkeypatch.context() as patch, pytest.raises((Killed, RunError)):
             failing(patch, os, "fsync", write, fail)

@@ -27,7 +27,8 @@ class PackedWeights:
         helps = (
             model.device.type == "cpu" and model.dtype == torch.bfloat16 and Hardware.of(model.device).bf16
         )
-        if helps and not adapted_layers(model):  # LoRA is for where a second copy would not fit
+        able = helps and torch.ops.mkldnn._is_mkldnn_bf16_supported()  # ONEDNN_MAX_CPU_ISA can forbid it
+        if able and not adapted_layers(model):  # LoRA is for where a second copy would not fit
             self._layers = [m for m in blocks_of(model).modules() if type(m) is nn.Linear]
             for layer in self._layers:
                 layer.forward = MethodType(_forward, layer)

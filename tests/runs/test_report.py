@@ -158,7 +158,7 @@ def test_the_command_reads_format_1_and_imports_nothing_heavy(tmp_path):
     assert (result.returncode, result.stdout, result.stderr) == (0, f"{output}\n", "")
     page = Page(output.read_text("utf-8"))
     assert page.table("runs") == [["base", "arithmetic", "2 of 3 unfinished", "0.5 → 0.25", "\u2013"]]
-    assert "Not logged: eval/reward." in page.text
+    assert "Not logged: eval/reward, rollout/length." in page.text
     assert "O\ufffd\\x1b" in page.sampled
 
 

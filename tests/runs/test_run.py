@@ -72,6 +72,7 @@ def test_rollouts_hold_every_completion(run, scored_group):
         "tokens": 2,
         "truncated": False,
         "version": 3,
+        "source": "data",
     }
     assert [row["group"] for row in rows] == [0, 0, 0, 1, 1, 1]
     assert [(row["reward"], row["advantage"]) for row in rows[1:]] == [(None, None)] * 5

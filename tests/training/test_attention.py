@@ -70,7 +70,7 @@ def test_sparse_attention_equals_dense_attention_in_value_and_gradient(window):
 def test_flex_forward_equals_the_cpu_path(kind, compile, folder_of):
     model = load_model(folder_of(kind), tiny.CPU)
     architecture = choose_attention(model)
-    plan = MemoryPlan(64, 256, 128, False, 1, 0, 0, 0, 0)
+    plan = MemoryPlan(64, 256, 128, False, 1, 0, 0, 0, {}, 0)
     role = Compiler(compile).role("reference")
     dense = wrap(
         frozen_copy(model, torch.float32), architecture, plan, 1.0, Compiler(False).role("dense"), LAYOUT
