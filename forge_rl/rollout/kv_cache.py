@@ -95,15 +95,14 @@ class _Split:
         # A softmax over both parts. Joining them first would undo the fusion.
         top = torch.maximum(scores[0].amax(-1, keepdim=True), scores[1].amax(-1, keepdim=True))
         shared, own = ((part - top).exp() for part in scores)
-        output: Tensor = self._by_lane(shared, shared_value) + (own[..., None] * own_value[:, :, None]).sum(
-            -2
-        )
+        from_own: Tensor = (own[..., None] * own_value[:, :, None]).sum(-2)
+        output = self._by_lane(shared, shared_value) + from_own
         return output.div(shared.sum(-1, keepdim=True) + own.sum(-1, keepdim=True)).to(value.dtype)
 
     def _by_lane(self, rows: Tensor, matrix: Tensor) -> Tensor:
         """[slots, heads, queries, A] @ [lanes, heads, A, B], as one product for each lane and head."""
-        product = rows.unflatten(0, (-1, self.lane)).transpose(1, 2).flatten(2, 3) @ matrix
-        return product.unflatten(2, (self.lane, -1)).transpose(1, 2).flatten(0, 1)
+        product = torch.unflatten(rows, 0, (-1, self.lane)).transpose(1, 2).flatten(2, 3) @ matrix
+        return torch.unflatten(product, 2, (self.lane, -1)).transpose(1, 2).flatten(0, 1)
 
 
 @dataclass

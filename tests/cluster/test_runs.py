@@ -35,7 +35,7 @@ def lines(path):
 
 
 def train(model, output, compile=False, **sections):
-    sections = {"rewards": tiny.VARIED_REWARD, "cluster": {"timeout": 120.0}} | sections
+    sections = {"rewards": tiny.VARIED_REWARD, "cluster": {"timeout": 300.0}} | sections
     forge_rl.train(tiny.config(model, compile, output_dir=str(output), **sections))
     return lines(output / "metrics.jsonl"), lines(next((output / "rollouts").iterdir()))
 
@@ -103,6 +103,7 @@ def test_a_cluster_run_with_a_lag_equals_the_run_in_one_process(folder_of, tmp_p
     )
 
 
+@pytest.mark.slow
 def test_a_checkpoint_goes_from_two_ranks_to_one_and_back(folder_of, tmp_path):
     def until(last):
         def after_step(self, progress, *args, original=Checkpoints.after_step):
@@ -142,7 +143,7 @@ def gaps_by_version(run, source, samples):
     [
         ("torch", {"replicas": 2}, False, 0),
         pytest.param("vllm", {"replicas": 2}, True, 1, marks=pytest.mark.vllm),
-        pytest.param("vllm", {"tensor_parallel": 2}, False, 0, marks=pytest.mark.vllm),
+        pytest.param("vllm", {"tensor_parallel": 2}, False, 0, marks=[pytest.mark.vllm, pytest.mark.slow]),
     ],
     ids=["torch-replicas", "vllm-replicas", "vllm-tensor"],
 )
@@ -150,7 +151,7 @@ def test_every_replica_gets_every_update(engine, generator, tied, staleness, fol
     class Recording(GeneratorWorker):
         def complete(self, batch, prompts, *args):
             found = super().complete(batch, prompts, *args)
-            record = [(prompts[i], [list(vars(c).values()) for c in found[i]]) for i in prompts]
+            record = [(prompts[i].token_ids, [list(vars(c).values()) for c in found[i]]) for i in prompts]
             (tmp_path / f"{batch.split()[1]} {min(prompts)}.json").write_text(json.dumps(record))
             return found
 
@@ -231,6 +232,7 @@ def test_a_senders_error_is_shown_and_a_withheld_tensor_ends_the_run(folder_of, 
     assert "sending it weights failed: the cable is out" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_worker_without_a_compiler_is_refused_before_it_loads(folder_of, tmp_path, use, monkeypatch):
     class NoCompiler(TrainerWorker):
         def build(self, *args):

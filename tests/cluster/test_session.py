@@ -75,7 +75,7 @@ def titled(processes, title):
 @pytest.mark.parametrize(
     ("number", "moment"),
     [
-        (signal.SIGINT, "start-up"),
+        pytest.param(signal.SIGINT, "start-up", marks=pytest.mark.slow),
         (signal.SIGTERM, "mid-step"),
         (signal.SIGKILL, "mid-step"),
         pytest.param(signal.SIGINT, "mid-step", marks=pytest.mark.slow),

@@ -149,11 +149,13 @@ def cases():
                     (layout, tied, checkpointing),
                     layout + "-tied" * tied + "-checkpointed" * checkpointing,
                 )
-                marks = [pytest.mark.slow] * (checkpointing and not tied)
+                marks = [pytest.mark.slow] * (
+                    checkpointing != tied or (layout == "shards_x_tensor" and not tied)
+                )
                 yield pytest.param(*case, "recording", marks=marks, id=name)
                 yield pytest.param(*case, "inductor", marks=pytest.mark.slow, id=f"{name}-inductor")
     for layout in list(LAYOUTS)[4:]:
-        yield pytest.param(layout, True, False, "recording", id=layout)
+        yield pytest.param(layout, True, False, "recording", marks=pytest.mark.slow, id=layout)
 
 
 @pytest.mark.parametrize(("layout", "tied", "checkpointing", "backend"), list(cases()))
@@ -173,6 +175,7 @@ def test_workers_equal_one_process(layout, tied, checkpointing, backend, build, 
         assert collectives - {"wait_tensor"} == ({"all_reduce"} if "tensor" in layout else set())
 
 
+@pytest.mark.slow
 def test_two_cold_workers_share_a_compile_cache(build, folder_of):
     remote, alone = build(folder_of(), "shards", "inductor")
     assert gradient_error(remote, alone) < 1e-4
@@ -203,7 +206,7 @@ def test_other_architectures_split(kind, build, folder_of):
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp8"])
-@pytest.mark.parametrize("layout", ["shards", "shards_x_tensor"])
+@pytest.mark.parametrize("layout", ["shards", pytest.param("shards_x_tensor", marks=pytest.mark.slow)])
 def test_low_precision_is_near_one_process(layout, precision, build, folder_of):
     remote, alone = build(folder_of(), layout, precision=precision)
     # Splitting a matrix changes its FP8 scales, and so the rounding.

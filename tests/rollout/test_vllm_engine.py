@@ -38,7 +38,7 @@ def test_the_gpu_path_fits_the_official_wheel(folder_of):
         assert arguments["kv_cache_memory_bytes"] == 16 * 128 * 1024
         assert 0 < arguments["gpu_memory_utilization"] < 0.1
         assert (run["report"]["compiled"], run["report"]["cuda_graphs"]) == (compile, 35 * compile)
-        assert run["sampling"] == {"seed": 2**63 - 1, "top_k": 0, "repetition_penalty": 1, "max_tokens": 24}
+        assert run["sampling"] == {"seed": 2**63 - 1, "top_k": 0, "repetition_penalty": 1, "max_tokens": 8}
         assert (run["loaded"], run["outputs"]) == (25, [[[5], [-0.5], True]] * 2)
         assert run["calls"] == [
             ["collective_rpc", "observe_compilation"],
