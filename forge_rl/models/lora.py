@@ -115,8 +115,9 @@ class Merged:
             tensor, prefix = whole(self.tensors[name].detach()), name.removesuffix(".weight")
             if layer := self.layers.get(prefix):
                 a, b = (whole(self.tensors[f"{prefix}.lora_{x}.weight"].detach()).float() for x in "AB")
-                change = layer.scaling * b @ a
-                tensor = _rounded(tensor.float() + (change.T if layer.transposed else change), tensor, name)
+                # In one call: a freed temporary between each two results would double a CPU's heap.
+                factors = (a.T, b.T) if layer.transposed else (b, a)
+                tensor = _rounded(torch.addmm(tensor.float(), *factors, alpha=layer.scaling), tensor, name)
             yield name, tensor
 
 
