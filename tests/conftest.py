@@ -1,4 +1,5 @@
 import functools
+import gc
 import logging
 import os
 import tempfile
@@ -12,6 +13,9 @@ os.environ |= {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "WANDB_E
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_finish(session):
+    # Tracing allocates so much that the collector would keep walking all that torch has imported.
+    gc.freeze()
+    gc.set_threshold(50_000)
     config = session.config
     if not any(item.get_closest_marker("cluster") for item in session.items):
         return

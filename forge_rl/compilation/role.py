@@ -196,4 +196,6 @@ def cause_of(error: Exception) -> str:
     """The first lines of a compiler's message; the rest is advice for torch's developers."""
     if isinstance(error, FailOnRecompileLimitHit):
         return "one function reached the limit on graphs (TORCH_LOGS=recompiles shows why)."
+    if "in _grouped_mm_fallback_backward" in str(error):
+        return "a mixture of experts needs transformers 5.23 or later to compile in fp32."
     return " ".join(line.strip() for line in str(error).strip().split("\n\n")[0].splitlines()[:3])

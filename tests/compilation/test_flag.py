@@ -129,6 +129,7 @@ def test_eager_needs_no_compiler(recipe, tmp_path):
     assert process.returncode == 0
 
 
+@pytest.mark.slow
 def test_two_cold_workers_share_a_cache(tmp_path):
     code = (
         "import torch; from forge_rl.compilation import Compiler\n"

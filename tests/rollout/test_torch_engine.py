@@ -102,10 +102,14 @@ def test_reading_a_groups_prompt_once_changes_no_sample(kind, burst, folder_of, 
     assert compiler.new_graphs() == 0
 
 
-@pytest.mark.parametrize(("kind", "compile"), [("qwen3", True), ("phi", False)])
-def test_bf16_decoding_follows_each_update(kind, compile, folder_of):
+@pytest.mark.parametrize(
+    ("kind", "backend"),
+    [("qwen3", "aot_eager"), pytest.param("qwen3", "inductor", marks=pytest.mark.slow), ("phi", None)],
+)
+def test_bf16_decoding_follows_each_update(kind, backend, folder_of, monkeypatch):
     """On a CPU it reads packed copies of the weights, which must not go stale."""
-    generator, trainer, compiler = tiny.build(folder_of(kind), compile, trainer={"precision": "bf16"})
+    monkeypatch.setattr("forge_rl.compilation.flag.BACKEND", backend)
+    generator, trainer, compiler = tiny.build(folder_of(kind), bool(backend), trainer={"precision": "bf16"})
     generator.sleep()
     tiny.perturb(trainer)
     generator.load_weights(trainer.weights(), version=1)

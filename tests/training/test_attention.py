@@ -65,7 +65,7 @@ def test_sparse_attention_equals_dense_attention_in_value_and_gradient(window):
 
 @pytest.mark.parametrize(
     ("kind", "compile"),
-    [("gemma2", True), pytest.param("gemma2", False, marks=pytest.mark.slow), ("qwen3", False)],
+    [*(pytest.param("gemma2", each, marks=pytest.mark.slow) for each in (True, False)), ("qwen3", False)],
 )
 def test_flex_forward_equals_the_cpu_path(kind, compile, folder_of):
     model = load_model(folder_of(kind), tiny.CPU)

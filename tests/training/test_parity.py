@@ -2,7 +2,10 @@
 
 import pytest
 import torch
+import transformers
+from packaging.version import Version
 
+from forge_rl.errors import SetupError
 from tests import tiny
 
 UNSHARED = {"lfm2", "bloom", "gpt_oss"}
@@ -34,12 +37,13 @@ def assert_same(found, expected):
 @pytest.mark.parametrize("kind", tiny.KINDS)
 def test_packed_eager_and_compiled_equal_solo(kind, folder_of, aot_eager):
     folder, groups = folder_of(kind), tiny.groups()
-    expected, eager, compiled = (
-        solo(folder, groups),
-        packed(folder, groups, False),
-        packed(folder, groups, True),
-    )
+    expected, eager = solo(folder, groups), packed(folder, groups, False)
     assert_same(eager, expected)
+    if kind in ("qwen3_moe", "gpt_oss") and Version(transformers.__version__) < Version("5.23"):
+        with pytest.raises(SetupError, match=r"needs transformers 5\.23"):
+            packed(folder, groups, True)
+        return
+    compiled = packed(folder, groups, True)
     assert_same(compiled, expected)
     assert_same(compiled, eager)
 
