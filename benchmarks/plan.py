@@ -80,7 +80,7 @@ def _trainer(options: Namespace, device: str) -> Iterator[Job]:
 
 def _growth(options: Namespace, device: str) -> Iterator[Job]:
     small = _task(options, device, "growth", GROWTH) | FORGE["torch"]
-    small |= {"model": str(options.output / "inputs" / "random-model")}
+    small |= {"model": str(options.output / "inputs" / "random-model"), "precision": "auto"}
     large = small | {"prompts_per_step": 10 * GROWTH.prompts_per_step}
     yield Job("growth/steps", "forge_steps", small | {"steps": options.growth_steps})
     yield Job("growth/time", "growth_time", small | {"steps": 22})
