@@ -214,6 +214,7 @@ def test_a_generator_killed_while_it_samples_or_receives_is_replaced(folder_of, 
     assert rollouts == train(folder_of(), tmp_path / "alone", cluster=None, **sections)[1]
 
 
+@pytest.mark.slow
 def test_a_senders_error_is_shown_and_a_withheld_tensor_ends_the_run(folder_of, tmp_path, use, capsys):
     class Unplugged(TrainerWorker):
         def send_weights(self, replicas):

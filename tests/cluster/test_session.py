@@ -146,6 +146,7 @@ def test_an_address_where_nothing_answers_is_refused(folder_of, tmp_path):
             assert "cluster.address: Cannot join Ray" in run.log()
 
 
+@pytest.mark.slow
 def test_a_run_spans_two_nodes_and_survives_a_killed_generator(folder_of, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]

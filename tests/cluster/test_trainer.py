@@ -190,6 +190,7 @@ def test_a_rank_with_no_rows(build, folder_of):
     assert remote.step(unscored, 1) == alone.step(unscored, 1) == {"loss": 0, "grad_norm": 0, "lr": 1e-3}
 
 
+@pytest.mark.slow
 def test_several_updates_a_step(build, folder_of):
     assert_three_steps_agree(*build(folder_of(), "replicas_x_shards", minibatches=2, epochs=2, lr=1e-4))
 
