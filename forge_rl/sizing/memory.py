@@ -75,7 +75,7 @@ def plan_memory(
     training: bool = True,
 ) -> MemoryPlan:
     """Choose the row length, activation checkpointing and the size of the KV cache."""
-    sizes, rollout, shared = _SIZES[hardware.device.type], config.rollout, config.cluster is None
+    sizes, rollout = _SIZES[hardware.device.type], config.rollout
     generators, usable = (config.cluster or ClusterConfig()).generator, int(USABLE * hardware.capacity_bytes)
     width = hardware.compute_dtype(config.trainer.precision).itemsize
     sequence_tokens = longest_prompt + rollout.max_new_tokens
@@ -87,45 +87,17 @@ def plan_memory(
     wanted = -(-rollout.prompts_per_step // generators.replicas) * rollout.group_size
     if engine == "torch":
         wanted = min(wanted, sizes.sequences)
-
-    runtime = Parts({"runtime": sizes.runtime})
-    workspace = Parts({"runtime": sizes.vllm_workspace * (engine == "vllm")})
-    copy = size.parameters * width // generators.tensor_parallel
-    weights = Parts({"generator's weights": 0 if shared and training and engine == "torch" else copy})
-    # The torch engine repacks a CPU's bf16 weights while it generates, unless it runs adapters.
-    packs = engine == "torch" and hardware.device.type == "cpu" and hardware.bf16 and width == 2
-    packed = Parts(
-        {"generator's weights": copy * (packs and not (shared and training and config.trainer.lora))}
-    )
-    scorers = [Parts({"reward models": count * width}) for count in size.reward_numbers]
-    state, gradients = _trainer_state(config, size, width, hardware) if training else (Parts(), Parts())
+    job = _Job(config, size, width, engine, hardware, training)
 
     def footprints(checkpointing: bool, sequences: int) -> dict[str, Parts]:
-        update = gradients + _activations(
-            config, size, row_tokens, head_chunk, width, checkpointing, hardware
-        )
-        awake = weights + Parts({"KV cache": sequences * per_sequence})
-        if not shared:
-            workers = {"trainer": state + update, "generator": workspace + awake + packed}
-            workers |= {"reward model": max(scorers, key=Parts.total)} if scorers else {}
-            return {name: runtime + parts for name, parts in workers.items()}
-        always = sum(scorers, runtime + state + workspace)
-        if not training:
-            return {"generating": always + awake + packed}
-        # Beside a trainer, vLLM gives its weights and cache back between batches, but only on a GPU.
-        sleeps = engine == "vllm" and hardware.device.type == "cuda"
-        return {
-            "training": always + update + (Parts() if sleeps else awake),
-            "generating": always + awake + packed,
-        }
-
-    def holding_cache(checkpointing: bool, sequences: int) -> int:
-        return max(p.total() for p in footprints(checkpointing, sequences).values() if p["KV cache"])
+        activations = _activations(config, size, row_tokens, head_chunk, width, checkpointing, hardware)
+        return job.footprints(activations, sequences * per_sequence)
 
     checkpointing = config.trainer.activation_checkpointing
     if checkpointing == "auto":
         checkpointing = next(iter(footprints(False, wanted).values())).total() > usable
-    sequences = max(1, min(wanted, 1 + (usable - holding_cache(checkpointing, 1)) // per_sequence))
+    with_one = max(parts.total() for parts in footprints(checkpointing, 1).values() if parts["KV cache"])
+    sequences = max(1, min(wanted, 1 + (usable - with_one) // per_sequence))
     return MemoryPlan(
         sequence_tokens=sequence_tokens,
         row_tokens=row_tokens,
@@ -134,10 +106,47 @@ def plan_memory(
         sequences=sequences,
         sequences_wanted=wanted,
         kv_cache_bytes=sequences * per_sequence,
-        engine_bytes=(weights + workspace).total() + sequences * per_sequence,
+        engine_bytes=(job.weights + job.workspace).total() + sequences * per_sequence,
         footprints=footprints(checkpointing, sequences),
         capacity_bytes=hardware.capacity_bytes,
     )
+
+
+class _Job:
+    """The parts that no choice of the plan changes, and which of them are held at the same time."""
+
+    def __init__(
+        self, config: Config, size: ModelSize, width: int, engine: str, hardware: Hardware, training: bool
+    ) -> None:
+        sizes, device = _SIZES[hardware.device.type], hardware.device.type
+        self.shared, self.training = config.cluster is None, training
+        beside_trainer = self.shared and training
+        copy = size.parameters * width // (config.cluster or ClusterConfig()).generator.tensor_parallel
+        self.runtime = Parts({"runtime": sizes.runtime})
+        self.workspace = Parts({"runtime": sizes.vllm_workspace * (engine == "vllm")})
+        self.weights = Parts({"generator's weights": 0 if beside_trainer and engine == "torch" else copy})
+        # The torch engine repacks a CPU's bf16 weights while it generates, unless it runs adapters.
+        packs = engine == "torch" and device == "cpu" and hardware.bf16 and width == 2
+        packs = packs and not (beside_trainer and config.trainer.lora)
+        self.packed = Parts({"generator's weights": copy * packs})
+        # Beside a trainer, vLLM gives its weights and cache back between batches, but only on a GPU.
+        self.sleeps = engine == "vllm" and device == "cuda"
+        self.scorers = [Parts({"reward models": count * width}) for count in size.reward_numbers]
+        self.state, self.gradients = (
+            _trainer_state(config, size, width, hardware) if training else (Parts(), Parts())
+        )
+
+    def footprints(self, activations: Parts, cache_bytes: int) -> dict[str, Parts]:
+        update, awake = self.gradients + activations, self.weights + Parts({"KV cache": cache_bytes})
+        if not self.shared:
+            workers = {"trainer": self.state + update, "generator": self.workspace + awake + self.packed}
+            workers |= {"reward model": max(self.scorers, key=Parts.total)} if self.scorers else {}
+            return {name: self.runtime + parts for name, parts in workers.items()}
+        always = sum(self.scorers, self.runtime + self.state + self.workspace)
+        generating = {"generating": always + awake + self.packed}
+        if not self.training:
+            return generating
+        return {"training": always + update + (Parts() if self.sleeps else awake), **generating}
 
 
 def _trainer_state(config: Config, size: ModelSize, width: int, hardware: Hardware) -> tuple[Parts, Parts]:
