@@ -18,16 +18,8 @@ from forge_rl.sizing.memory import GIB, USABLE
 
 ASSUMED_GPU = 80 * GIB
 _ORDER = (
-    *(
-        "weights",
-        "master weights",
-        "optimiser",
-        "gradients",
-        "gathered layers",
-        "transfer buffers",
-        "activations",
-        "reference",
-    ),
+    *("weights", "master weights", "optimiser", "gradients"),
+    *("gathered layers", "transfer buffers", "activations", "reference"),
     *("generator's weights", "KV cache", "reward models", "runtime"),
 )
 

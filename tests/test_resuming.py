@@ -234,10 +234,12 @@ def test_a_resumed_run_keeps_its_precision_and_clears_a_cut_off_save(recipe, tmp
     config = recipe(trainer={"precision": "auto"}, checkpoint={"every": None, "every_minutes": 60.0})
     monkeypatch.setattr(Hardware, "of", lambda device: Hardware(device, 2**36, bf16=True))
     forge_rl.train(config.model_copy(update={"steps": 1}))
-    (tmp_path / "run/checkpoints/.step_9.partial").mkdir()
+    for leftover in ("checkpoints/.step_9.partial", ".adapter.partial"):
+        (tmp_path / "run" / leftover).mkdir()
     monkeypatch.setattr(Hardware, "of", lambda device: Hardware(device, 2**36, bf16=False))
     assert tiny.plain(forge_rl.train(config).folder / "model").dtype == torch.bfloat16
     assert sorted(path.name for path in (tmp_path / "run/checkpoints").iterdir()) == ["step_1", "step_6"]
+    assert not list((tmp_path / "run").glob(".*.partial"))
 
 
 def test_a_second_signal_ends_the_process_at_once():

@@ -62,7 +62,7 @@ def discard(folder: Path) -> None:
 def remove_leftovers(run_folder: Path) -> None:
     """Of writes and removals that a kill cut short."""
     for parent in (run_folder, run_folder / "checkpoints", run_folder / "exports"):
-        for path in (*parent.glob(".step_*.partial"), parent / ".model.partial", parent / ".discarded"):
+        for path in (*parent.glob(".*.partial"), parent / ".discarded"):
             shutil.rmtree(path, ignore_errors=True)
 
 
