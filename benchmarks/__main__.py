@@ -62,7 +62,10 @@ def _prepare(options: argparse.Namespace) -> Record:
     }
     found = launch(Job("inputs", "inputs", task), options.output, {})
     if "error" in found:
-        sys.exit(f"Cannot prepare the prompts in {options.output}: {found['error']}")
+        sys.exit(
+            f"Cannot prepare the prompts in {options.output}: {found['error']}\n"
+            "Where the hub cannot be reached, give --data a JSONL file of GSM8K, and --model a folder."
+        )
     if earlier.get("setting", found["setting"]) != found["setting"]:
         sys.exit(f"{options.output} holds results for other hardware. Give another --output.")
     return {"setting": found["setting"], "jobs": earlier.get("jobs", {})}
