@@ -2,6 +2,7 @@
 
 import json
 import logging
+import shlex
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -15,12 +16,13 @@ from forge_rl.errors import RunError, SetupError
 from forge_rl.evaluation.periodic import sample_and_score
 from forge_rl.evaluation.statistics import CONFIDENCE, interval, pass_at
 from forge_rl.evaluation.stored import StoredPolicy
+from forge_rl.evaluation.unseen import check_unseen
 from forge_rl.explaining import explained
 from forge_rl.models.hardware import Hardware, select_device
 from forge_rl.records import Group
 from forge_rl.rewards.scorer import reward_metrics
 from forge_rl.rollout.build import choose_engine
-from forge_rl.runs import journal
+from forge_rl.runs import identity, journal
 from forge_rl.runs.folder import evaluation_folder
 from forge_rl.runs.storage import write_text
 from forge_rl.task import Task
@@ -32,9 +34,15 @@ def evaluate_model(config: Config, output: str | None, threshold: float) -> str:
     """Writes the completions and a summary, and returns the summary in words."""
     with explained(config), ExitStack() as cleanup:
         if not (config.eval.sets or config.eval.holdout):
-            raise SetupError("There is nothing to evaluate on. Add eval.sets or eval.holdout.", "eval")
+            raise SetupError(
+                "There is nothing to evaluate on. Add eval.sets, or an eval.holdout that training had too.",
+                "eval",
+            )
         folder = cleanup.enter_context(evaluation_folder(output, config.origin.name))
         policy = StoredPolicy(config.model)
+        if policy.run and policy.recipe:
+            check_unseen(config, policy.recipe, policy.run)
+        _point_to_run(config, policy)
         sets = _run(_without_trainer(config, policy), policy, cleanup)
         judge = config.rewards[0].label
         summaries = {name: _summary(groups, judge, threshold) for name, groups in sets.items()}
@@ -51,11 +59,19 @@ def evaluate_model(config: Config, output: str | None, threshold: float) -> str:
     return "\n".join([*lines, f"The completions are in {folder}."])
 
 
+def _point_to_run(config: Config, policy: StoredPolicy) -> None:
+    """A run's own recipe names the model that it began with."""
+    beside = {place.file.parent for place in config.origin.places.values() if place.file}
+    folders = [*([Path(config.output_dir)] if config.output_dir else []), *sorted(beside)]
+    run = next((folder for folder in folders if (folder / identity.FILE).is_file()), None)
+    if run and not (policy.run and policy.run.samefile(run)):
+        override = shlex.quote(f"model={run / 'model'}")
+        log.warning(f"This scores {config.model}, and not the run. For that, add {override}")
+
+
 def _without_trainer(config: Config, policy: StoredPolicy) -> Config:
     if config.cluster is not None:
         log.info("Evaluation runs in this process, on one device, so `cluster` is not used.")
-    if config.output_dir and (run := Path(config.output_dir)).is_dir() and policy.run != run.absolute():
-        log.warning(f"This scores {config.model}, and not the run. For that, add model={run / 'model'}")
     precision = policy.precision if config.trainer.precision == "auto" else config.trainer.precision
     trainer = config.trainer.model_copy(update={"precision": precision, "row_tokens": "auto"})
     return config.model_copy(update={"model": policy.base, "cluster": None, "trainer": trainer})

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import torch
 
+from forge_rl.config import Config
 from forge_rl.errors import SetupError
 from forge_rl.models import loading, lora
 from forge_rl.models.piecewise import WeightFiles
@@ -20,7 +21,9 @@ class StoredPolicy:
         # In another precision than its run's, a checkpoint would be another policy.
         parents = self._folder.absolute().parents[:2] if self._folder.is_dir() else ()
         self.run = next((parent for parent in parents if (parent / identity.FILE).is_file()), None)
-        self.precision = identity.read(self.run, "model").precision if self.run else "auto"
+        stored = identity.read(self.run, "model") if self.run else None
+        self.precision = stored.precision if stored else "auto"
+        self.recipe = Config.model_validate(stored.recipe) if stored else None
         if (path := self._folder / "adapter_config.json").is_file():
             with loading.reading(name):
                 settings = json.loads(path.read_text())

@@ -70,3 +70,27 @@ def test_a_checkpoint_keeps_its_runs_precision_and_naming_the_run_alone_is_point
         assert main(["eval", "--config", "run/config.yaml", "trainer.precision=auto", *extra]) == 0
         assert words in capsys.readouterr().err
     assert len(list(tmp_path.glob("evals/config/*/summary.json"))) == 2
+
+
+def test_a_run_in_the_default_folder_is_pointed_out_and_its_training_rows_are_refused(
+    folder_of, tmp_path, capsys, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    for name in "rows", "other":
+        lines = [json.dumps({"prompt": f"{name} {number}"}) for number in range(12)]
+        (tmp_path / f"{name}.jsonl").write_text("\n".join(lines))
+    data = {"task": None, "path": str(tmp_path / "rows.jsonl")}
+    run, _ = forge_rl.train(tiny.config(folder_of(), steps=1, data=data, eval={"holdout": 3}))
+    model = f"model='{run / 'model'}'"
+    for overrides, status, words in [
+        ([], 0, "and not the run"),
+        ([model, "eval.holdout=4"], 2, "held out 3 of these rows and trained on the rest"),
+        ([model, "data.path=other.jsonl", "eval.sets.old.path=rows.jsonl"], 2, "trained on these rows"),
+        ([model, "data.max_prompt_tokens=99"], 0, "had another data.max_prompt_tokens"),
+        ([model, "eval.holdout=4", "eval.limit=3"], 0, None),
+        ([model, "eval.holdout=4", "data.path=other.jsonl"], 0, None),
+    ]:
+        capsys.readouterr()
+        assert main(["eval", "--config", str(run / "config.yaml"), *overrides]) == status, overrides
+        said = capsys.readouterr().err
+        assert words in said if words else "warning" not in said, said

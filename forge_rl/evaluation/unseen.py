@@ -1,0 +1,42 @@
+"""A recipe keeps evaluation apart from its own training, but a saved model may come of another recipe."""
+
+import logging
+from pathlib import Path
+
+from forge_rl.config import Config, DataConfig, rules
+from forge_rl.errors import SetupError
+
+log = logging.getLogger(__name__)
+
+_LEAVE_THE_ROWS = {"shuffle", "weight", "mix"}
+
+
+def check_unseen(config: Config, trained: Config, run: Path) -> None:
+    """`trained` is the recipe of the model's `run`. Only the recipes are compared: its data may be gone."""
+    sources = trained.data.training_sets().values()
+    for name, data in config.eval_sets().items():
+        if any(_overlap(source, data) for source in sources):
+            raise SetupError(
+                f"The run in {run} trained on these rows. Give this set another `split` or `path`.",
+                f"eval.sets.{name}",
+            )
+    if not (config.eval.holdout and any(_overlap(source, config.data) for source in sources)):
+        return
+    kept = (trained.eval.holdout or 0) if _overlap(trained.data, config.data) else 0
+    # A smaller holdout is the start of a larger one.
+    if min(config.eval.holdout, config.eval.limit or config.eval.holdout) > kept:
+        remedy = f"Set this to at most {kept}, or" if kept else "Remove this, and"
+        raise SetupError(
+            f"The run in {run} held out {kept} of these rows and trained on the rest. "
+            f"{remedy} name other data in eval.sets.",
+            "eval.holdout",
+        )
+    then, now = (each.data.model_dump(exclude=_LEAVE_THE_ROWS) for each in (trained, config))
+    if changed := ", ".join(f"data.{key}" for key in now if now[key] != then[key]):
+        log.warning(
+            f"The run in {run} had another {changed}, so it may have trained on rows of this holdout."
+        )
+
+
+def _overlap(training: DataConfig, evaluation: DataConfig) -> bool:
+    return any(rules.unseen_rows(training.model_dump(), evaluation.model_dump()))
