@@ -1,8 +1,10 @@
 """Reading a model from the hub or a folder."""
 
 import copy
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from types import MethodType
 from typing import Any
 
@@ -121,8 +123,10 @@ def reading(name: str, key: str = "model") -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError, SafetensorError) as error:
-        raise SetupError(
-            f"Cannot load {name}: {str(error).strip().splitlines()[0]}\n"
-            "Name a model on the Hugging Face hub that you have access to, or a folder that holds one.",
-            key,
-        ) from error
+        cause = str(error).strip().splitlines()[0]
+        remedy = "Name a model on the Hugging Face hub that you have access to, or a folder that holds one."
+        if not os.path.exists(name) and (name.count("/") > 1 or name.startswith(("/", ".", "~"))):  # noqa: PTH110
+            cause = "there is no such folder."
+        elif os.path.isfile(inner := Path(name, "model", "config.json")):  # noqa: PTH113 (these never raise)
+            remedy = f"If this is a run's folder, name its model: {inner.parent}"
+        raise SetupError(f"Cannot load {name}: {cause}\n{remedy}", key) from error

@@ -103,3 +103,12 @@ def test_loading_piece_by_piece_equals_from_pretrained(kind, settings, tmp_path)
     for tensors in (torch.nn.Module.named_parameters, torch.nn.Module.named_buffers):
         torch.testing.assert_close(dict(tensors(model)), dict(tensors(whole)), rtol=0, atol=0)
     assert probe_first_blocks(files, config, tiny.CPU) == choose_attention(whole)
+
+
+def test_a_missing_folder_and_a_runs_own_folder_are_told_apart(tmp_path):
+    transformers.LlamaConfig().save_pretrained(tmp_path / "model")
+    with pytest.raises(SetupError, match="there is no such folder"):
+        load_model_config(str(tmp_path / "checkpoints" / "step_10"))
+    with pytest.raises(SetupError) as caught:
+        load_model_config(str(tmp_path))
+    assert str(caught.value).endswith(f"name its model: {tmp_path / 'model'}")
