@@ -36,7 +36,8 @@ class Compiler:
             "trainer": "each block is compiled, and the log-prob head with its gradient",
             "reference": "each block is compiled, and the log-prob head",
             "vllm engine": "vLLM compiles its kernels" + ", and captures CUDA graphs" * gpu,
-            "torch engine": "the decode step is compiled" + ", and captured as a CUDA graph" * gpu,
+            "torch engine": "the decode step is compiled"
+            + ", and captured as a CUDA graph if the model can share a row" * gpu,
             "reward model": "each block is compiled, for up to three shapes",
         }[consumer]
 
