@@ -29,13 +29,12 @@ def plan(config: Config, gpu_memory: str | None) -> tuple[str, bool]:
     with explained(config):
         describe_training(config)
         blueprint = blueprint_for(config, gpu_memory)
-    sized = gpu_memory is not None or torch.cuda.is_available()
     sections = {
         "Model": _model(blueprint),
         "Each step": _step(blueprint),
         f"compile: {str(config.compile).lower()}": _flag(blueprint),
         "Processes": _processes(blueprint),
-        "Memory in GiB, for each device": _memory(blueprint, sized),
+        "Memory in GiB, for each device": _memory(blueprint, gpu_memory),
     }
     return "\n\n".join("\n  ".join([title, *lines]) for title, lines in sections.items()), blueprint.plan.fits
 
@@ -54,7 +53,8 @@ def blueprint_for(config: Config, gpu_memory: str | None = None) -> Blueprint:
     # Shorter prompts may fit a context or a row that the limit on them would not.
     bounds = loading.context_of(loading.load_model_config(config.model)), config.trainer.row_tokens
     rooms = [bound - config.rollout.max_new_tokens for bound in bounds if isinstance(bound, int)]
-    return Blueprint.draft(config, max(1, min([_prompt_limit(config), *rooms])), engine, hardware)
+    longest = min([_prompt_limit(config), *(room for room in rooms if room > 0)])
+    return Blueprint.draft(config, longest, engine, hardware)
 
 
 def _prompt_limit(config: Config) -> int:
@@ -125,7 +125,7 @@ def _processes(blueprint: Blueprint) -> Iterator[str]:
     yield "Data and reward functions stay in the driver."
 
 
-def _memory(blueprint: Blueprint, sized: bool) -> Iterator[str]:
+def _memory(blueprint: Blueprint, gpu_memory: str | None) -> Iterator[str]:
     plan, columns = blueprint.plan, blueprint.plan.footprints
     names = dict.fromkeys([*_ORDER, *(name for parts in columns.values() for name in parts)])
     rows = {name: [parts[name] for parts in columns.values()] for name in names}
@@ -136,12 +136,19 @@ def _memory(blueprint: Blueprint, sized: bool) -> Iterator[str]:
             yield f"{part:20}" + "".join(f"{f'{value / GIB:.2f}' if value else '-':>14}" for value in values)
     if blueprint.device.type == "cuda":
         yield "These are estimates: none has been measured on a GPU."
-        if not sized:
+        assumed = gpu_memory is not None or not torch.cuda.is_available()
+        if assumed and gpu_memory is None:
             yield f"They assume a GPU of {ASSUMED_GPU // GIB} GB. Give yours with --gpu-memory."
+        if assumed and blueprint.config.trainer.precision == "auto":
+            yield "For a GPU without bf16, such as a T4 or a V100, add trainer.precision=fp32."
+    elif plan.neighbours:
+        yield f"The {sum(plan.neighbours.values())} workers share this machine's memory, so theirs adds up."
     elif blueprint.config.cluster is not None:
         yield "Workers on one machine share its memory, so add theirs up."
+    needed, capacity = plan.needed_bytes / USABLE / GIB, plan.capacity_bytes / GIB
     if blueprint.shortfall:
         yield from blueprint.shortfall.splitlines()
+    elif 1 < plan.sequences < plan.sequences_wanted:
+        yield f"It fits in {capacity:.1f} GiB, and the KV cache takes all that is to spare."
     else:
-        needed, capacity = plan.peak_bytes / USABLE / GIB, plan.capacity_bytes / GIB
         yield f"It fits: with a margin, it needs a device of {needed:.1f} GiB, and has {capacity:.1f}."

@@ -10,8 +10,9 @@ from forge_rl.cli import main
 from forge_rl.errors import SetupError
 from forge_rl.models.hardware import Hardware
 from forge_rl.planning import blueprint_for
+from forge_rl.sizing.memory import GIB
 from tests import tiny
-from tests.sizing.test_memory import MODELS
+from tests.sizing.test_memory import MODELS, qwen3
 
 
 @pytest.fixture
@@ -111,3 +112,45 @@ def test_training_warns_alike_before_it_reads_weights_and_refuses_what_cannot_fi
         with pytest.raises(SetupError, match=words):
             forge_rl.train(config)
     assert capsys.readouterr().err.count("warning: By estimate") == 1
+
+
+def test_a_cache_that_fills_the_device_is_not_called_a_need(plan):
+    status, text = plan("qwen3_8b_lora", "--gpu-memory=24GB")
+    assert (status, "More memory would let it hold" in text) == (0, True)
+    assert "It fits in 24.0 GiB, and the KV cache takes all that is to spare." in text
+
+
+def test_an_unseen_gpu_is_said_to_have_bf16(plan):
+    assert "add trainer.precision=fp32" in plan("qwen3_8b", "--gpu-memory=80GB")[1]
+    assert "without bf16" not in plan("qwen3_8b", "--gpu-memory=80GB", "trainer.precision=fp32")[1]
+
+
+def test_a_row_without_room_for_any_prompt_gets_the_size_that_holds_them_all(plan):
+    sizes = "data.max_prompt_tokens=512", "rollout.max_new_tokens=2048"
+    status, text = plan("qwen3_8b", *sizes, "trainer.row_tokens=2048")
+    assert (status, "Set it to 2560" in text) == (2, True)
+
+
+def test_generators_are_split_only_as_vllm_can_split_them(plan, tmp_path):
+    status, text = plan("qwen3_8b", "cluster.generator.tensor_parallel=3")
+    assert (status, "cannot be split 3 ways" in text) == (2, True)
+    # Beyond one device for each of the 8 KV heads, a device's share of the cache stops falling.
+    caches = [plan("qwen3_8b", f"cluster.generator.tensor_parallel={ways}")[1] for ways in (4, 8, 16)]
+    four, eight, sixteen = (float(row(text, "KV cache")[1]) for text in caches)
+    assert (four, sixteen) == (pytest.approx(2 * eight, abs=0.02), eight)
+    for heads, offered in (32, True), (9, False):
+        model = qwen3(4096, 12288, 36, heads, tied=False)
+        model.num_key_value_heads = heads
+        model.save_pretrained(tmp_path)
+        text = plan("qwen3_8b", "cluster.trainer.shards=64", "trainer.lora.rank=16", "--gpu-memory=12GB")[1]
+        assert ("cluster.generator.tensor_parallel=" in text) == offered, text
+
+
+def test_the_workers_of_a_private_cpu_cluster_must_fit_together(folder_of, monkeypatch):
+    monkeypatch.setattr(Hardware, "of", lambda device: Hardware(device, 3 * GIB, False))
+    # Each worker takes a little over 0.6 GiB, and there is a generator too.
+    clusters = [{"trainer": {"shards": 2}}, {"trainer": {"shards": 4}}]
+    clusters += [clusters[1] | {"address": "auto"}]
+    plans = [blueprint_for(tiny.config(folder_of(), cluster=cluster)).plan for cluster in clusters]
+    assert [each.fits for each in plans] == [True, False, True]
+    assert plans[1].neighbours == {"trainer": 4, "generator": 1}

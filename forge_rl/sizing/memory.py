@@ -1,7 +1,7 @@
 """The one estimate of memory, and the sizes that follow from it."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from forge_rl.compilation import Compiler
 from forge_rl.config import ClusterConfig, Config
@@ -48,14 +48,20 @@ class MemoryPlan:
     engine_bytes: int  # all that vLLM holds while awake
     footprints: dict[str, Parts]  # by phase on a shared device, and otherwise by kind of worker
     capacity_bytes: int
+    neighbours: dict[str, int] = field(default_factory=dict)  # by kind, the workers in one machine's memory
 
     @property
     def peak_bytes(self) -> int:
         return max(parts.total() for parts in self.footprints.values())
 
     @property
+    def needed_bytes(self) -> int:
+        together = sum(count * self.footprints[kind].total() for kind, count in self.neighbours.items())
+        return together or self.peak_bytes
+
+    @property
     def fits(self) -> bool:
-        return self.peak_bytes <= USABLE * self.capacity_bytes
+        return self.needed_bytes <= USABLE * self.capacity_bytes
 
     @property
     def hopeless(self) -> bool:
@@ -83,7 +89,7 @@ def plan_memory(
     head_chunk = min(sizes.head_chunk, row_tokens)
     # vLLM's cache is made of whole blocks, and needs some to spare.
     slot_tokens = whole_blocks(sequence_tokens) + ROW_MULTIPLE if engine == "vllm" else sequence_tokens
-    per_sequence = max(1, slot_tokens * size.kv_per_token * width // generators.tensor_parallel)
+    per_sequence = max(1, slot_tokens * width * _kv_per_device(size, generators.tensor_parallel))
     wanted = -(-rollout.prompts_per_step // generators.replicas) * rollout.group_size
     if engine == "torch":
         wanted = min(wanted, sizes.sequences)
@@ -109,7 +115,16 @@ def plan_memory(
         engine_bytes=(job.weights + job.workspace).total() + sequences * per_sequence,
         footprints=footprints(checkpointing, sequences),
         capacity_bytes=hardware.capacity_bytes,
+        neighbours=_neighbours(config, hardware),
     )
+
+
+def _neighbours(config: Config, hardware: Hardware) -> dict[str, int]:
+    """A private cluster is all on this machine, and without GPUs its workers share the memory."""
+    if config.cluster is None or config.cluster.address or hardware.device.type != "cpu":
+        return {}
+    kinds = ("trainer", "generator", "reward model")
+    return Counter(k for name, count in config.bundles() for k in kinds * count if name.startswith(k))
 
 
 class _Job:
@@ -183,6 +198,17 @@ def _activations(
     # A chunk of logits in several forms, and the head's gradient on its way into the sum.
     head = size.vocabulary * (12 * chunk + 6 * size.hidden * (config.trainer.lora is None))
     return Parts({"activations": int(row * saved * width) + head})
+
+
+def _kv_per_device(size: ModelSize, ways: int) -> int:
+    """vLLM deals out whole heads. Where there are more devices than KV heads, it copies those."""
+    if size.heads % ways or (size.kv_heads % ways and ways % size.kv_heads):
+        raise SetupError(
+            f"The model's {size.heads} attention heads and {size.kv_heads} KV heads cannot be split {ways} "
+            "ways. Use a number that divides both.",
+            key="cluster.generator.tensor_parallel",
+        )
+    return size.kv_per_token // min(ways, size.kv_heads)
 
 
 def whole_blocks(tokens: int) -> int:

@@ -31,7 +31,7 @@ def shortfall(
     advice = "\n  ".join(["Each of these lines of overrides would make it fit:", *lines])
     return (
         f"By estimate, {config.model} does not fit: it needs a device of "
-        f"{plan.peak_bytes / USABLE / GIB:.1f} GiB, and has {hardware.capacity_bytes / GIB:.1f}. "
+        f"{plan.needed_bytes / USABLE / GIB:.1f} GiB, and has {hardware.capacity_bytes / GIB:.1f}. "
         + (advice if lines else "Use a smaller model, or a device with more memory.")
     )
 

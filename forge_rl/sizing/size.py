@@ -19,6 +19,8 @@ class ModelSize:
     vocabulary: int
     saved_per_layer: int  # numbers that one token keeps for backward in one eager block
     kv_per_token: int  # numbers that one token takes in a KV cache
+    heads: int  # of attention; 0 in a model without it
+    kv_heads: int
     adapter_width: int  # the parameters of LoRA adapters of rank 1
     reward_numbers: tuple[int, ...]  # that each reward model holds
 
@@ -28,9 +30,11 @@ class ModelSize:
     ) -> "ModelSize":
         config = model_config.get_text_config()
         hidden, layers = config.hidden_size, config.num_hidden_layers
-        heads = getattr(config, "num_attention_heads", None) or 1
+        attends = getattr(config, "num_attention_heads", None) or 0
+        heads = attends or 1
         width = getattr(config, "head_dim", None) or hidden // heads
-        kv = 2 * (getattr(config, "num_key_value_heads", None) or heads) * width
+        kv_heads = getattr(config, "num_key_value_heads", None) or heads
+        kv = 2 * kv_heads * width
         inner = getattr(config, "moe_intermediate_size", None) or getattr(config, "intermediate_size", None)
         inner = inner if isinstance(inner, int) else 4 * hidden
         inner *= getattr(config, "num_experts_per_tok", None) or 1
@@ -43,6 +47,8 @@ class ModelSize:
             vocabulary=config.vocab_size,
             saved_per_layer=4 * inner + 6 * hidden + 2 * (heads * width + kv),
             kv_per_token=layers * kv,
+            heads=attends,
+            kv_heads=kv_heads,
             adapter_width=sum(
                 sum(m.weight.shape) for m in target_layers(model, lora or LoraConfig()).values()
             ),
