@@ -121,10 +121,15 @@ def plan_memory(
 
 def _neighbours(config: Config, hardware: Hardware) -> dict[str, int]:
     """A private cluster is all on this machine, and without GPUs its workers share the memory."""
-    if config.cluster is None or config.cluster.address or hardware.device.type != "cpu":
+    cluster = config.cluster
+    if cluster is None or cluster.address or hardware.device.type != "cpu":
         return {}
-    kinds = ("trainer", "generator", "reward model")
-    return Counter(k for name, count in config.bundles() for k in kinds * count if name.startswith(k))
+    workers = {
+        "trainer": cluster.trainer.workers,
+        "generator": cluster.generator.replicas * cluster.generator.tensor_parallel,
+        "reward model": sum(1 for reward in config.rewards if reward.model),
+    }
+    return {kind: count for kind, count in workers.items() if count}
 
 
 class _Job:
