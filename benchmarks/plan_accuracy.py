@@ -20,6 +20,7 @@ RUNS = [
     "model=HuggingFaceTB/SmolLM2-360M-Instruct trainer.row_tokens=512 trainer.lora.rank=16",
     "cluster.trainer.shards=2",
     "model=distilbert/distilgpt2 cluster.trainer.shards=2 compile=false",
+    "model=HuggingFaceTB/SmolLM2-360M-Instruct cluster.trainer.shards=2 compile=false trainer.lora.rank=16",
 ]
 
 

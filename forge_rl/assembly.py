@@ -15,7 +15,7 @@ from forge_rl.config import Config
 from forge_rl.errors import SetupError
 from forge_rl.models import loading, lora
 from forge_rl.models.architecture import Architecture, choose_attention
-from forge_rl.models.hardware import Hardware, keep_freed_memory, peak_bytes
+from forge_rl.models.hardware import Hardware, peak_bytes, tune_allocator
 from forge_rl.models.piecewise import allocate, empty_model
 from forge_rl.models.weights import export_weights, frozen_copy, sharing_weights
 from forge_rl.profiling import Profiler
@@ -165,7 +165,7 @@ def build_here(blueprint: Blueprint, compiler: Compiler, cleanup: ExitStack) -> 
     engine = engine or embedded_engine(unwrapped, architecture, sampling, blueprint.plan, role)
     rewards = blueprint.scoring_models(compiler)
     generator = blueprint.generator(engine, sampling)
-    keep_freed_memory(device)
+    tune_allocator(device)
     return Models(
         generator,
         trainer,

@@ -18,7 +18,7 @@ from forge_rl.cluster import gloo
 from forge_rl.compilation import Compiler
 from forge_rl.errors import SetupError
 from forge_rl.models import lora, rendezvous, transfer
-from forge_rl.models.hardware import Hardware, explain_out_of_memory, keep_freed_memory
+from forge_rl.models.hardware import Hardware, explain_out_of_memory, tune_allocator
 from forge_rl.models.piecewise import empty_model
 from forge_rl.models.weights import export_weights, in_buckets, whole
 from forge_rl.profiling import Profiler
@@ -56,7 +56,7 @@ class _Worker:
             )
         self._compiler = compiler
         compiler.preflight(self._device)
-        keep_freed_memory(self._device)
+        tune_allocator(self._device, sharded=isinstance(self, TrainerWorker))
 
 
 class TrainerWorker(_Worker):

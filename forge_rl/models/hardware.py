@@ -11,7 +11,7 @@ import torch
 
 from forge_rl.errors import RunError, SetupError
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from malloc.h
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4  # from malloc.h
 
 
 def select_device(requested: str) -> torch.device:
@@ -43,12 +43,18 @@ class Hardware(NamedTuple):
         return torch.bfloat16 if bf16 else torch.float32
 
 
-def keep_freed_memory(device: torch.device) -> None:
-    """Have glibc reuse large blocks, as torch does on a GPU. It would map and zero each one afresh."""
+def tune_allocator(device: torch.device, sharded: bool = False) -> None:
+    """Have glibc reuse large blocks, as torch does on a GPU. It would map and zero each one afresh.
+
+    A sharded trainer gives them back: kept, FSDP's buffers leave gaps that raise the peak unpredictably.
+    """
     if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_MAX, 0)
-        mallopt(_M_TRIM_THRESHOLD, -1)
+        if sharded:
+            mallopt(_M_MMAP_THRESHOLD, 2**20)
+        else:
+            mallopt(_M_MMAP_MAX, 0)
+            mallopt(_M_TRIM_THRESHOLD, -1)
 
 
 @contextmanager

@@ -152,13 +152,16 @@ class _Job:
         # Beside a trainer, vLLM gives its weights and cache back between batches, but only on a GPU.
         self.sleeps = engine == "vllm" and device == "cuda"
         self.scorers = [Parts({"reward models": count * width}) for count in size.reward_numbers]
-        self.state, self.gradients = (
-            _trainer_state(config, size, width, hardware) if training else (Parts(), Parts())
-        )
+        self.state, self.gradients = _trainer_state(config, size, width) if training else (Parts(), Parts())
+        self.on_cpu, self.bucket = device == "cpu", min(BUCKET_BYTES, size.parameters * 4)
 
     def footprints(self, activations: Parts, cache_bytes: int) -> dict[str, Parts]:
         update, awake = self.gradients + activations, self.weights + Parts({"KV cache": cache_bytes})
         if not self.shared:
+            # Weights leave a bucket at a time, gathered and then joined. Main memory also holds the copies
+            # that Ray sends, but by then the update has freed its own.
+            beyond_update = max(0, 5 * self.bucket - update.total())
+            update["transfer buffers"] = beyond_update if self.on_cpu else 2 * self.bucket
             workers = {"trainer": self.state + update, "generator": self.workspace + awake + self.packed}
             workers |= {"reward model": max(self.scorers, key=Parts.total)} if self.scorers else {}
             return {name: self.runtime + parts for name, parts in workers.items()}
@@ -169,7 +172,7 @@ class _Job:
         return {"training": always + update + (Parts() if self.sleeps else awake), **generating}
 
 
-def _trainer_state(config: Config, size: ModelSize, width: int, hardware: Hardware) -> tuple[Parts, Parts]:
+def _trainer_state(config: Config, size: ModelSize, width: int) -> tuple[Parts, Parts]:
     """What a trainer's device holds all the time, and what more during an update, activations apart."""
     lora, layout = config.trainer.lora, (config.cluster or ClusterConfig()).trainer
     ends, blocks = size.parameters - size.block_parameters, size.block_parameters // layout.tensor_parallel
@@ -186,9 +189,6 @@ def _trainer_state(config: Config, size: ModelSize, width: int, hardware: Hardwa
         # Embedding and head stay gathered through a row, beside the block at work and the one being fetched.
         # Each needs its weights and, to be trained, their gradient and an fp32 buffer to reduce that in.
         update["gathered layers"] = (ends + 2 * blocks // size.layers) * (width if lora else 2 * width + 4)
-        update["gathered layers"] *= 2 if hardware.device.type == "cpu" else 1  # gloo works on copies
-        # Weights leave for generators and checkpoints a bucket at a time, gathered and then joined.
-        update["transfer buffers"] = 2 * min(BUCKET_BYTES, size.parameters * 4)
     return state, update
 
 

@@ -114,3 +114,15 @@ def test_the_estimate_is_near_what_autograd_saves(kind, folder_of):
 def test_a_row_too_short_is_refused(folder_of):
     with pytest.raises(SetupError, match="Set it to 256 or auto"):
         tiny.build(folder_of(), longest_prompt=105)
+
+
+@pytest.mark.parametrize(("more", "measured"), [([], 2.91), (["trainer.lora.rank=16"], 1.92)])
+def test_a_sharded_cpu_trainer_is_near_its_recorded_peak(more, measured):
+    """SmolLM2-135M, by `benchmarks.plan_accuracy`. With LoRA, the peak comes as the model is saved."""
+    sizes = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30}
+    heads = {"num_attention_heads": 9, "num_key_value_heads": 3}
+    model = LlamaConfig(vocab_size=49152, tie_word_embeddings=True, **sizes, **heads)
+    overrides = ["cluster.trainer.shards=2", "compile=false", "rollout.prompts_per_step=2", *more]
+    config, cpu = load_config("smollm2_135m", overrides), Hardware(torch.device("cpu"), 64 * GIB, bf16=False)
+    found = plan_memory(config, ModelSize.of(model), 40, "torch", cpu)
+    assert found.peak_bytes / GIB == pytest.approx(measured, rel=0.15)
