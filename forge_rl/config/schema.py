@@ -103,6 +103,8 @@ class RewardConfig(Section):
     """Seconds for one call."""
     concurrency: int = Field(default=1, ge=1)
     """Calls that may run at once."""
+    retries: int = Field(default=0, ge=0)
+    """Further tries of a call that fails, each after a longer wait."""
     on_error: float | Literal["skip"] = 0.0
     """The score of a call that raises, times out or returns no number."""
 
@@ -356,6 +358,8 @@ class Config(Section):
     """Compiles the trainer and the reference model, and turns on the generator's CUDA graphs."""
     model: Text
     """A hub name or a folder."""
+    revision: Text | None = None
+    """A hub model's branch, tag or commit. A run keeps the commit that it began with."""
     steps: int = Field(default=100, ge=1)
     """Each samples a batch and trains on it."""
     seed: int = Field(default=0, ge=0, lt=2**63)
