@@ -21,6 +21,8 @@ class Prompt:
     conversational: bool = False  # the data gave it as messages, not as text
     chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     spent: int = 0  # of `max_new_tokens`, by the earlier turns with which it ends
+    tools: tuple[Mapping[str, Any], ...] = ()  # the JSON Schemas of the row's own tools
+    prefill: str = ""  # the start of the assistant's reply, with which `token_ids` ends
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
+from datetime import datetime
 from typing import Any, Self
 
 from forge_rl.components import Generator
@@ -25,7 +26,8 @@ class Episodes:
 
     _generator: Generator
 
-    def __init__(self, config: Config, tokenizer: Any) -> None:
+    def __init__(self, config: Config, tokenizer: Any, now: datetime | None = None) -> None:
+        """`now` is the date that a chat template's `strftime_now` gives."""
         self.tools: list[dict[str, Any]] = []
         self._recipe, self._hosts = config, None if config.episodes is None else Hosts(config.episodes)
         self._temperatures: dict[str, float] = {}
@@ -38,7 +40,10 @@ class Episodes:
             ends = loading.end_token_ids(config.model, loading.load_model_config(config.model), tokenizer)
             sets = [*config.data.training_sets().values(), *config.eval_sets().values()]
             variables = {repr(data.chat_template_kwargs): data.chat_template_kwargs for data in sets}
-            self._chats = {key: Chat(tokenizer, ends, self.tools, each) for key, each in variables.items()}
+            clock = {} if now is None else {"strftime_now": now.strftime}
+            self._chats = {
+                key: Chat(tokenizer, ends, self.tools, clock | each) for key, each in variables.items()
+            }
         except BaseException:
             self._hosts.pool.close()
             raise
