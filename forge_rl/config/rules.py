@@ -96,8 +96,15 @@ def mix(sets: Mapping[str, Mapping[str, Any]]) -> Faults:
     for name, overlay in sets.items():
         if "mix" in overlay:
             yield ("mix", name, "mix"), "mixes do not nest. List every set under `data.mix`."
+        elif "epochs" in overlay:
+            yield ("mix", name, "epochs"), "counts passes over all the training data. Set `data.epochs`."
         elif not {"path", "task", "subset", "split"} & set(overlay):
             yield ("mix", name), "would be the same rows as `data`. Give it a `path`, `subset` or `split`."
+
+
+def length(has_steps: bool, epochs: float | None) -> Faults:
+    if has_steps and epochs is not None:
+        yield ("data", "epochs"), "cannot stand beside `steps`, as each sets the run's length. Keep one."
 
 
 def _function(key: Key, spec: str | None) -> Faults:
@@ -262,7 +269,7 @@ def evaluation(
     if samples > 1 and temperature == 0:
         yield ("samples",), "greedy samples are all alike. Use 1, or raise `eval.temperature`."
     for name in sets:
-        for key in {"weight", "mix"} & set(sets[name]):
+        for key in {"weight", "mix", "epochs"} & set(sets[name]):
             yield ("sets", name, key), "is for training data. Remove it; each set is evaluated by itself."
         if not re.fullmatch(r"[^/\s][^/]*", name):
             yield ("sets", name), "becomes part of `eval/<set>/<reward>`. Use a name without a slash."

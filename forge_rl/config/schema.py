@@ -7,9 +7,11 @@ from pydantic import (
     ConfigDict,
     Field,
     PrivateAttr,
+    SerializerFunctionWrapHandler,
     ValidationError,
     ValidationInfo,
     field_validator,
+    model_serializer,
     model_validator,
 )
 
@@ -48,6 +50,8 @@ class DataConfig(Section):
     """Longer prompts are dropped, with a count."""
     shuffle: bool = True
     """Whether each epoch has a new order."""
+    epochs: float | None = Field(default=None, gt=0)
+    """Passes over the training data, in place of `steps`."""
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     """Variables for the model's chat template, such as `enable_thinking`."""
     weight: float = Field(default=1.0, gt=0)
@@ -65,7 +69,7 @@ class DataConfig(Section):
     def overlaid(self, overlay: dict[str, Any]) -> "DataConfig":
         """These settings under another set's. One that names a source inherits no other."""
         source = set(SOURCE_KEYS) if overlay.get("path") or overlay.get("task") else set()
-        return DataConfig(**self.model_dump(exclude={*source, "weight", "mix"}) | overlay)
+        return DataConfig(**self.model_dump(exclude={*source, "weight", "mix", "epochs"}) | overlay)
 
     def check_overlays(self, key: str, overlays: dict[str, dict[str, Any]], unseen: bool = False) -> None:
         errors = []
@@ -390,6 +394,14 @@ class Config(Section):
     def origin(self) -> Origin:
         return self._origin
 
+    @model_serializer(mode="wrap")
+    def _without_derived_steps(self, serialize: SerializerFunctionWrapHandler) -> Any:
+        """`steps` follows from `data.epochs`, and a recipe that stated both would not load again."""
+        values = serialize(self)
+        if "data" in self.model_fields_set and self.data.epochs is not None:
+            values.pop("steps", None)
+        return values
+
     def eval_sets(self) -> dict[str, DataConfig]:
         """Each entry of `eval.sets`, laid over `data`."""
         return {name: self.data.overlaid(overlay) for name, overlay in self.eval.sets.items()}
@@ -407,6 +419,11 @@ class Config(Section):
 
     # Checks across sections are field validators, so that they run though a third section is invalid.
     # `info.data` holds the valid fields above.
+
+    @model_validator(mode="after")
+    def _check_length(self) -> Self:
+        rules.enforce(rules.length("steps" in self.model_fields_set, self.data.epochs))
+        return self
 
     @field_validator("rewards")
     @classmethod

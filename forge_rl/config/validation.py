@@ -24,6 +24,7 @@ def validate(values: Any, tree: Node, problems: list[Problem], unknown: list[Key
 
     A section's rules run only once its keys are valid, so bad keys are removed and the rest is tried again.
     """
+    _keep_later_length(values, tree)
     settled = [*unknown, *(problem.key for problem in problems if problem.key)]
     removed: list[Key] = []
     while True:
@@ -42,6 +43,21 @@ def validate(values: Any, tree: Node, problems: list[Problem], unknown: list[Key
             return None
         removed += newly_removed
         settled += found
+
+
+def _keep_later_length(values: Any, tree: Node) -> None:
+    """`steps` and `data.epochs` are one setting: an override beats the file, and the file its `defaults:`."""
+
+    def layer(node: Node) -> tuple[bool, bool]:
+        return node.place.override is not None, node.place.file == tree.place.file
+
+    steps, epochs = tree.get("steps"), tree.get("data", "epochs")
+    if steps is None or epochs is None or epochs.is_null:
+        return
+    if layer(steps) < layer(epochs):
+        _remove(values, ("steps",))
+    elif layer(epochs) < layer(steps):
+        _remove(values, ("data", "epochs"))
 
 
 def _key_of(entry: ErrorDetails) -> Key:

@@ -49,8 +49,8 @@ class Columns:
         self._seen: tuple[str, ...] | None = None
         self._renames: dict[str, str] = {}
 
-    def read(self, place: str, row: Row) -> tuple[Example, str]:
-        """The example, and the row's own part of its prompt: blank if it is empty, equal in duplicates."""
+    def read(self, place: str, row: Row) -> tuple[Example, list[str]]:
+        """The example, and the row's own parts of its prompt: blank if it is empty, equal in duplicates."""
         if (columns := tuple(row)) != self._seen:
             self._match(place, row)
             self._seen = columns
@@ -61,9 +61,9 @@ class Columns:
         if self.data.prompt_field in self.inputs:
             messages = self._conversation(place, row[self.data.prompt_field])
         question = next(message for message in reversed(messages) if message["role"] == "user")
-        own = "".join(values.values())
+        own = list(values.values())
         if question["content"].strip():
-            own += "".join([message["content"] for message in messages if message["role"] != "system"])
+            own += [message["content"] for message in messages if message["role"] != "system"]
         if self.data.prompt_template is not None:
             if self.data.prompt_field in self.inputs:
                 values[self.data.prompt_field] = question["content"]
@@ -81,7 +81,7 @@ class Columns:
         given = row.get(self.data.prompt_field)
         conversational = bool(system or isinstance(given, list) or _MESSAGES_AS_TEXT.match(str(given)))
         example = Example(messages, question["content"], None if missing else answer, row, conversational)
-        return example, own.strip()
+        return example, own
 
     def _answer(self, row: Row) -> tuple[bool, Any]:
         """Whether the row has the answer's column, and its value. Dots reach into nested values."""

@@ -105,7 +105,7 @@ def _encoding(path: Path) -> str:
     return "cp1252"
 
 
-class _WrittenFloat(float):
+class WrittenFloat(float):
     """Prints as the file spelled it, so that the answer 1.50 stays 1.50. It is stored as a plain float."""
 
     text: str
@@ -118,8 +118,8 @@ class _WrittenFloat(float):
     def __str__(self) -> str:
         return self.text
 
-    def __reduce__(self) -> tuple[type[float], tuple[float]]:
-        return float, (float(self),)
+    def __reduce__(self) -> tuple[type[float], tuple[str]]:
+        return float, (self.text,)
 
 
 def _json_rows(path: Path, text: IO[str], wanted: set[str]) -> Rows:
@@ -161,7 +161,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> Row:
 
 def _json_objects(path: Path, text: IO[str]) -> Rows:
     """One object a line, or one array of objects, without holding the whole array."""
-    decode = json.JSONDecoder(parse_float=_WrittenFloat, object_pairs_hook=_without_repeats).raw_decode
+    decode = json.JSONDecoder(parse_float=WrittenFloat, object_pairs_hook=_without_repeats).raw_decode
     buffer, end, line = text.read(CHUNK), 0, 1
     is_array = buffer.lstrip().startswith("[")
     while True:

@@ -46,6 +46,9 @@ class Stream:
     def __len__(self) -> int:
         return len(self._rows)
 
+    def digest(self) -> str:
+        return self._table.digest()
+
     def take(self, positions: range, round_: int) -> list[Prompt]:
         """Each further round of dynamic sampling goes through the rows in a random order of its own."""
         rows = [self._row_at(position, round_) for position in positions]

@@ -4,7 +4,10 @@ import hashlib
 import itertools
 import json
 import logging
+import math
 from collections.abc import Iterator, Sequence
+from datetime import datetime
+from fractions import Fraction
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -27,12 +30,22 @@ MEASURED_CHUNKS = 40
 
 
 def load_prompts(
-    config: Config, tokenizer: "PreTrainedTokenizerBase", needs_answer: bool, tools: Sequence[Any] = ()
+    config: Config,
+    tokenizer: "PreTrainedTokenizerBase",
+    needs_answer: bool,
+    tools: Sequence[Any] = (),
+    now: datetime | None = None,
+    format_1: bool = False,
 ) -> "Prompts":
-    """Reads and checks the training data and every evaluation set."""
-    encode, sources, longest = Encoder(tokenizer, tools), [], 0
+    """Reads and checks the training data and every evaluation set.
+
+    `now` is the date that a chat template's `strftime_now` gives; by default it is the time of this call.
+    `format_1` is for a run that was begun in run format 1, at each of its resumes. It chooses rows by the
+    rules of that format, so that the run keeps its order and its holdout.
+    """
+    encode, sources, longest = Encoder(tokenizer, tools, now or datetime.now()), [], 0
     for key, data in config.data.training_sets().items():
-        table = Table(data, key, needs_answer)
+        table = Table(data, key, needs_answer, format_1)
         lengths = _measure(table, encode)
         rows = np.flatnonzero(lengths <= data.max_prompt_tokens)
         longest = max(longest, int(lengths[rows].max()) if lengths.all() else data.max_prompt_tokens)
@@ -40,7 +53,7 @@ def load_prompts(
     trained = np.concatenate([table.identities[rows] for table, rows in sources])
     eval_sets = {}
     for name, data in config.eval_sets().items():
-        other = Table(data, f"eval.sets.{name}", needs_answer)
+        other = Table(data, f"eval.sets.{name}", needs_answer, format_1)
         # The inherited `shuffle` is about training; only the set's own changes which rows it has.
         order = permutation(len(other), 0) if config.eval.sets[name].get("shuffle") else np.arange(len(other))
         chosen = _first_that_fit(other, order, config.eval.limit, encode)
@@ -48,7 +61,10 @@ def load_prompts(
         eval_sets[name] = list(chosen.values())
     if config.eval.holdout:
         table, rows = sources[0]
-        held = _first_that_fit(table, rows[permutation(len(rows), 0)], config.eval.holdout, encode)
+        order = rows[permutation(len(rows), 0)]
+        if not format_1:
+            order = _distinct(order, table)
+        held = _first_that_fit(table, order, config.eval.holdout, encode)
         identities = table.identities[list(held)]
         sources = [(t, _without(r, identities, t, len(held) * (t is table))) for t, r in sources]
         eval_sets["holdout"] = list(held.values())[: config.eval.limit]
@@ -81,6 +97,14 @@ class Prompts:
         spans = zip(self._streams, start, end, strict=True)
         return [prompt for stream, *span in spans for prompt in stream.take(range(*span), round_)]
 
+    def steps_for(self, epochs: float) -> int:
+        """The fewest steps that train on `epochs` times as many prompts as there are rows."""
+        return math.ceil(Fraction(str(epochs)) * len(self) / self._batch_size)
+
+    def rows_digest(self) -> str:
+        """Changes with any value in any row of the training data, and with the order of the rows."""
+        return hashlib.sha256(" ".join(stream.digest() for stream in self._streams).encode()).hexdigest()
+
     def digest(self) -> str:
         """Changes with the number of rows and with the first batch, so it tells most edits of the data."""
         first = [(prompt.token_ids, prompt.answer) for prompt in self.batch(1)]
@@ -89,6 +113,12 @@ class Prompts:
 
 def _chunks(indices: Indices) -> Iterator[list[int]]:
     return (indices[start : start + CHUNK].tolist() for start in range(0, len(indices), CHUNK))
+
+
+def _distinct(order: Indices, table: Table) -> Indices:
+    """`order` without the rows that repeat an earlier one's prompt."""
+    _, first = np.unique(table.identities[order], return_index=True)
+    return order[np.sort(first)]
 
 
 def _measure(table: Table, encode: Encoder) -> Indices:
@@ -149,7 +179,12 @@ def _without(rows: Indices, held: Indices, table: Table, own: int) -> Indices:
     """The rows left to train on. A copy of a held-out prompt would leak it, so copies go too."""
     left = rows[~np.isin(table.identities[rows], held)]
     if not len(left):
-        raise SetupError(f"This leaves none of the {len(rows):,} rows to train on. Lower it.", "eval.holdout")
+        distinct = len(np.unique(table.identities[rows]))
+        raise SetupError(
+            f"This leaves none of the {len(rows):,} rows to train on, as they hold {distinct:,} different "
+            "prompts. Lower it.",
+            "eval.holdout",
+        )
     if copies := len(rows) - len(left) - own:
         log.warning("%s: dropped rows: %s that repeat a held-out prompt", table.key, f"{copies:,}")
     return left

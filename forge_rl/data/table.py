@@ -1,5 +1,6 @@
 """Checks every row once, and keeps it on disk, so that memory does not grow with the text."""
 
+import io
 import logging
 import os
 import pickle
@@ -7,11 +8,14 @@ import tempfile
 import weakref
 from array import array
 from collections import Counter
+from typing import Any
 
 import numpy as np
+import xxhash
 
 from forge_rl.config.schema import DataConfig
 from forge_rl.data.columns import Columns, Example
+from forge_rl.data.files import CHUNK, Row, WrittenFloat
 from forge_rl.data.sources import read_source
 from forge_rl.errors import SetupError
 
@@ -21,16 +25,14 @@ log = logging.getLogger(__name__)
 class Table:
     """The usable rows of one source, by index. `key` is where `data` sits in the recipe."""
 
-    def __init__(self, data: DataConfig, key: str, needs_answer: bool) -> None:
-        self.data, self.key = data, key
+    def __init__(self, data: DataConfig, key: str, needs_answer: bool, format_1: bool) -> None:
+        self.data, self.key, self.format_1 = data, key, format_1
         self.name = key.removeprefix("data.mix.").removeprefix("eval.sets.")
         self.source_key = f"{key}.{'task' if data.path is None else 'path'}"
-        self._offsets = array("q", [0])
+        self._columns = Columns(data, key, needs_answer)
         try:
-            # It has no name, so it vanishes however the process ends, and holds only our own pickles.
-            self._file = tempfile.TemporaryFile()  # noqa: SIM115
-            weakref.finalize(self, self._file.close)
-            identities, sizes = self._fill(Columns(data, key, needs_answer))
+            self._rows = _RowFile()
+            identities, sizes = self._fill(self._columns)
         except SetupError as error:
             error.key = error.key or self.source_key
             raise
@@ -44,18 +46,23 @@ class Table:
         self.sizes = np.asarray(sizes)  # bytes of each conversation
 
     def __len__(self) -> int:
-        return len(self._offsets) - 1
+        return len(self._rows)
 
     def __getitem__(self, index: int) -> Example:
-        start, end = self._offsets[index], self._offsets[index + 1]
-        return Example(*pickle.loads(os.pread(self._file.fileno(), end - start, start)))
+        example, _ = self._columns.read(self.key, self._rows[index])
+        # Pickling makes each `WrittenFloat` the plain float that rewards expect.
+        return Example(*pickle.loads(pickle.dumps(tuple(example))))
+
+    def digest(self) -> str:
+        return self._rows.hash.hexdigest()
 
     def _fill(self, columns: Columns) -> tuple["array[int]", "array[int]"]:
         identities, sizes = array("q"), array("I")
         dropped: Counter[str] = Counter()
         first: dict[str, str] = {}
         for place, row in read_source(self.data, self.key, columns.wanted):
-            example, own_text = columns.read(place, row)
+            example, own = columns.read(place, row)
+            own_text = "".join(own).strip()
             if cause := _unusable(example, own_text, columns.needs_answer):
                 dropped[cause] += 1
                 first.setdefault(cause, place)
@@ -65,9 +72,12 @@ class Table:
             except UnicodeEncodeError as error:
                 half = error.object[error.start]
                 raise SetupError(f"{place}: {half!r} is half of a character. Remove it.") from error
-            identities.append(hash(own_text))
-            self._offsets.append(self._offsets[-1] + self._file.write(pickle.dumps(tuple(example))))
-        self._file.flush()
+            if self.format_1 or len(own) == 1:
+                identities.append(hash(own_text))
+            else:  # Joined, the parts 1 and 23 would be the same prompt as 12 and 3.
+                identities.append(hash(tuple(map(str.strip, own))))
+            self._rows.append(row)
+        self._rows.flush()
         notes = [f"{count:,} with {cause} (first: {first[cause]})" for cause, count in dropped.items()]
         if not self:
             why = f"only {' and '.join(notes)}" if notes else "it is empty"
@@ -75,6 +85,51 @@ class Table:
         for note in notes:
             log.warning("%s: dropped rows: %s", self.key, note)
         return identities, sizes
+
+
+class _RowFile:
+    """Rows by index, with a hash of them all."""
+
+    def __init__(self) -> None:
+        # It has no name, so it vanishes however the process ends, and holds only our own pickles.
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        self.hash = xxhash.xxh3_128()
+        self._offsets, self._written, self._pending = array("q", [0]), 0, io.BytesIO()
+        # Runs store the hash, so equal rows must give equal bytes. Protocol 3 has no frames, and `fast`
+        # turns off the references by which the bytes would depend on which objects are shared.
+        self._pickler = pickle.Pickler(self._pending, protocol=3)
+        self._pickler.fast = True
+
+    def __len__(self) -> int:
+        return len(self._offsets) - 1
+
+    def __getitem__(self, index: int) -> Row:
+        start, end = self._offsets[index], self._offsets[index + 1]
+        row: Row = _Unpickler(io.BytesIO(os.pread(self._file.fileno(), end - start, start))).load()
+        return row
+
+    def append(self, row: Row) -> None:
+        self._pickler.dump(row)
+        size = self._pending.tell()
+        self._offsets.append(self._written + size)
+        if size > CHUNK:
+            self.flush()
+
+    def flush(self) -> None:
+        data = self._pending.getvalue()
+        self.hash.update(data)
+        self._written += self._file.write(data)
+        self._file.flush()
+        self._pending.seek(0)
+        self._pending.truncate()
+
+
+class _Unpickler(pickle.Unpickler):
+    """Gives numbers their spelling back."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        return WrittenFloat if (module, name) == ("builtins", "float") else super().find_class(module, name)
 
 
 def _unusable(example: Example, own_text: str, needs_answer: bool) -> str | None:

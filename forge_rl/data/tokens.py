@@ -3,8 +3,10 @@
 import logging
 import re
 from collections.abc import Sequence
+from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
+from forge_rl.data.chat_templates import with_fixed_date
 from forge_rl.data.columns import Example
 from forge_rl.data.table import Table
 from forge_rl.errors import SetupError
@@ -19,10 +21,13 @@ _OURS = ("messages", "tools", "add_generation_prompt")
 
 
 class Encoder:
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase", tools: Sequence[Any] = ()) -> None:
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase", tools: Sequence[Any], now: datetime) -> None:
         """`tools` are JSON Schemas, for the chat template to list."""
         self._tokenizer: Any = tokenizer
         self._tools = list(tools) or None
+        self._template = None
+        if tokenizer.chat_template:
+            self._template = with_fixed_date(tokenizer.get_chat_template(tools=self._tools), now)
         self._bos = self._tokenizer.bos_token_id
         # Many tokenizers name such a token although their models never start with it.
         self._adds_bos = self._tokenizer("a")["input_ids"][:1] == [self._bos]
@@ -73,6 +78,7 @@ class Encoder:
             text: str = self._tokenizer.apply_chat_template(
                 messages,
                 self._tools,
+                chat_template=self._template,
                 tokenize=False,
                 add_generation_prompt=True,
                 **table.data.chat_template_kwargs,

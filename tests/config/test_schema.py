@@ -3,7 +3,7 @@ import re
 import pytest
 from pydantic import ValidationError
 
-from forge_rl.config import Config, DataConfig, RewardConfig, TrainerConfig, load_config
+from forge_rl.config import Config, DataConfig, RewardConfig, TrainerConfig, dump_config, load_config
 
 COMPILATION = "rollout: {vllm: {compilation_config: {%s}}}"
 
@@ -180,3 +180,21 @@ def test_a_config_built_in_python_is_checked_and_equals_its_file(recipe):
         Config(compile=1, **parts)
     with pytest.raises(ValidationError):
         TrainerConfig(row_tokens=100)
+
+
+def test_epochs_take_the_place_of_steps(recipe, write, refusal):
+    epochs = "data: {task: arithmetic, epochs: 2}"
+    [line] = refusal(recipe(f"steps: 100\n{epochs}"))
+    assert line.startswith("r.yaml:2: data.epochs: cannot stand beside `steps`")
+    config = load_config(recipe(f"defaults: [qwen3_0_6b]\n{epochs}\nsteps: 5"), ["data.epochs=3"])
+    assert config.data.epochs == 3
+    config = load_config(recipe(f"defaults: [qwen3_0_6b]\n{epochs}"))
+    assert load_config(write("dumped.yaml", dump_config(config.model_copy(update={"steps": 7})))) == config
+    config = load_config(recipe(epochs), ["steps=3"])
+    assert (config.steps, config.data.epochs) == (3, None)
+
+
+@pytest.mark.parametrize("key", ["data.mix.x", "eval.sets.x"])
+def test_only_the_whole_training_data_has_epochs(recipe, refusal, key):
+    [line] = refusal(recipe(), f"{key}.split=test", f"{key}.epochs=2")
+    assert f"{key}.epochs: " in line

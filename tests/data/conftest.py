@@ -44,7 +44,18 @@ def write(tmp_path):
 
 @pytest.fixture
 def load(byte_tokenizer):
-    def load(path=None, *, tokenizer=None, needs_answer=True, batch=1, seed=0, eval=None, **data):
+    def load(
+        path=None,
+        *,
+        tokenizer=None,
+        needs_answer=True,
+        batch=1,
+        seed=0,
+        eval=None,
+        now=None,
+        format_1=False,
+        **data,
+    ):
         config = Config(
             compile=False,
             model="unused",
@@ -54,7 +65,7 @@ def load(byte_tokenizer):
             rollout={"prompts_per_step": batch},
             eval=eval or {},
         )
-        return load_prompts(config, tokenizer or byte_tokenizer(), needs_answer)
+        return load_prompts(config, tokenizer or byte_tokenizer(), needs_answer, now=now, format_1=format_1)
 
     return load
 

@@ -114,3 +114,38 @@ def test_memory_grows_by_a_few_numbers_a_row(load, write):
         tracemalloc.stop()
         assert len(prompts) == count
     assert (peaks[1] - peaks[0]) / 900_000 < 80
+
+
+def test_a_holdout_from_repeated_rows_has_as_many_different_prompts_as_asked(load, write):
+    path = write(rows([*range(30)] * 100))
+    prompts = load(path, batch=1000, eval={"holdout": 20})
+    held = set(texts(prompts.eval_sets["holdout"]))
+    assert (len(held), len(prompts)) == (20, 1000)
+    assert set(texts(prompts.batch(1))) == set(map(str, range(30))) - held
+    with pytest.raises(SetupError, match="hold 30 different prompts"):
+        load(path, eval={"holdout": 30})
+
+
+def test_rows_whose_values_join_to_the_same_text_are_different(load, write):
+    path = write([{"a": 1, "b": 23, "answer": 24}, {"a": 12, "b": 3, "answer": 15}])
+    prompts = load(path, prompt_template="{a}+{b}", eval={"holdout": 1})
+    assert sorted(texts(prompts.batch(1) + prompts.eval_sets["holdout"])) == ["1+23", "12+3"]
+
+
+@pytest.mark.parametrize(("epochs", "steps"), [(1, 8), (2, 15), (0.4, 3), (0.01, 1)])
+def test_epochs_become_whole_steps_over_the_rows_left_to_train_on(load, write, epochs, steps):
+    assert load(write(rows(range(35))), batch=4, eval={"holdout": 5}).steps_for(epochs) == steps
+
+
+def test_the_digest_of_the_rows_tells_every_edit_but_not_how_the_file_was_saved(load, write):
+    table = [{"prompt": f"q{n}", "answer": f"q{n}", "tests": "t"} for n in range(40)]
+    digest = load(write(table)).rows_digest()
+    lines = "".join(f"q{n};q{n};t\r\n" for n in range(40))
+    assert load(write(f"prompt;answer;tests\r\n{lines}".encode("utf-16"), "a.csv")).rows_digest() == digest
+    edits = [[*table[:-1], table[-1] | {name: "x"}] for name in table[0]]
+    edits += [table[:-1], [*table[:-2], table[-1], table[-2]]]
+    digests = [load(write(edit)).rows_digest() for edit in edits]
+    for other in ("a", "b"):
+        mix = {"more": {"path": write(rows(other), "more.jsonl")}}
+        digests.append(load(write(table), mix=mix).rows_digest())
+    assert len({digest, *digests}) == 8

@@ -1,3 +1,5 @@
+from datetime import datetime
+
 import pytest
 
 from forge_rl.errors import SetupError
@@ -66,3 +68,11 @@ def test_a_real_chat_model_gets_the_ids_that_transformers_gives(read, path):
     messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]
     expected = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
     assert list(prompt.token_ids) == expected
+
+
+@pytest.mark.parametrize("format_", ["%d %b %Y", "%Y-%m-%d %H:%M", "%A, %B %-d: 100%%d"])
+def test_a_template_that_reads_the_clock_gets_the_given_date(read, path, byte_tokenizer, format_):
+    template = "{% if strftime_now is defined %}{{ strftime_now(format) + '|' }}{% endif %}" + CHAT
+    tokenizer, now = byte_tokenizer(chat_template="\n" + template), datetime(2021, 3, 4, 5, 6)
+    (prompt,) = read(path, tokenizer=tokenizer, now=now, chat_template_kwargs={"format": format_})
+    assert tokenizer.decode(prompt.token_ids) == f"\n{now.strftime(format_)}|[user]Hi>"
