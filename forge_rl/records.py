@@ -1,11 +1,83 @@
 """The plain records that flow between components."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 Message = dict[str, Any]
 Metrics = dict[str, float]
+
+_UNSET = "<taken from the completion>"
+
+
+class ThoughtFormat(NamedTuple):
+    """The patterns with which a family of models opens a thought, and goes on from it to the response."""
+
+    opener: str
+    closer: str
+
+    @classmethod
+    def between(cls, opener: str, closer: str) -> "ThoughtFormat":
+        return cls(re.escape(opener), re.escape(closer))
+
+
+# Where a thought is a message of its own, it is the header of the response that closes it.
+THOUGHT_FORMATS = (
+    ThoughtFormat(r"(?i:<think>)", r"(?i:</think>)"),  # Qwen, DeepSeek, GLM, Nemotron, OLMo and others
+    ThoughtFormat(r"<\|channel>(?:thought\b)?", r"<channel\|>"),  # Gemma 4
+    ThoughtFormat(  # gpt-oss
+        r"(?:<\|end\|>)?(?:<\|start\|>assistant)?<\|channel\|>(?:analysis|commentary)(?:<\|message\|>)?",
+        r"(?:<\|end\|>)?(?:<\|start\|>assistant)?<\|channel\|>final ?(?:<\|constrain\|>\w+)?<\|message\|>",
+    ),
+    ThoughtFormat(  # Muse
+        r"to=self<\|message\|>", r"(?:<\|eom\|>)?(?:<\|start\|>assistant )?to=user<\|message\|>"
+    ),
+    ThoughtFormat(  # Inkling
+        r"<\|content_thinking\|>", r"(?:<\|end_message\|>)?(?:<\|message_model\|>)?<\|content_text\|>"
+    ),
+    ThoughtFormat.between("[THINK]", "[/THINK]"),  # Mistral
+    ThoughtFormat.between("<|START_THINKING|>", "<|END_THINKING|>"),  # Command
+    ThoughtFormat.between("<seed:think>", "</seed:think>"),  # Seed-OSS
+    ThoughtFormat.between("◁think▷", "◁/think▷"),  # Kimi-VL
+    ThoughtFormat.between("<thought>", "</thought>"),  # EXAONE Deep
+    ThoughtFormat.between("<|inner_prefix|>", "<|inner_suffix|>"),  # Apertus
+    ThoughtFormat.between("<|begin_of_thought|>", "<|end_of_thought|>"),  # OpenThinker
+)
+_AROUND_RESPONSE = re.compile(r"<\|(?:START_RESPONSE|END_RESPONSE|begin_of_solution|end_of_solution)\|>")
+
+
+class Parts(NamedTuple):
+    reasoning: str
+    response: str
+    unclosed: bool = False  # the text ends inside a thought
+
+
+def split_thinking(text: str, formats: Sequence[ThoughtFormat] = THOUGHT_FORMATS) -> Parts:
+    """A text's thoughts, and the rest. A text that ends inside a thought has no response.
+
+    The first marker decides the format, so another model's markers are ordinary text after it.
+    """
+    firsts = [(re.search(f"{each.opener}|{each.closer}", text), each) for each in formats]
+    found = [(match.start(), each) for match, each in firsts if match]
+    thoughts: list[str] = []
+    said: list[str] = []
+    start, thinking = 0, False
+    if found:
+        opener, closer = min(found, key=lambda pair: pair[0])[1]
+        for marker in re.finditer(f"(?P<opener>{opener})|{closer}", text):
+            (thoughts if thinking else said).append(text[start : marker.start()])
+            if not thinking and not marker["opener"]:  # it closes a thought that the prompt opened
+                thoughts += said
+                said = []
+            start, thinking = marker.end(), bool(marker["opener"])
+    if thinking:
+        return Parts(_joined([*thoughts, text[start:]]), "", unclosed=True)
+    return Parts(_joined(thoughts), _AROUND_RESPONSE.sub("\n", _joined([*said, text[start:]])).strip())
+
+
+def _joined(pieces: Sequence[str]) -> str:
+    return "\n".join(filter(None, map(str.strip, pieces)))
 
 
 @dataclass(frozen=True)
@@ -32,13 +104,17 @@ class Completion:
     token_ids: tuple[int, ...]  # ends with an end-of-sequence token only if one was sampled
     logprobs: tuple[float, ...]  # under the distribution that was really sampled
     loss_mask: tuple[bool, ...]  # False for a token that is context only
-    text: str
+    text: str  # the whole reply, with the markers of its thinking
     truncated: bool  # cut off by the token limit
     version: int  # training steps behind the weights that sampled it
     # Only for an episode of several turns, whose last gives `text`:
     turns: tuple[Message, ...] = ()  # all that follows the prompt
     environment_reward: float | None = None  # summed over the turns; None if the environment failed
     errors: int = 0  # calls that were malformed or failed
+    # The parts of `text`. A completion from an older checkpoint has none, and is split by its text alone.
+    reasoning: str | None = None
+    response: str | None = None
+    prefix: str = ""  # the start of `text` that the prompt gave: a template's `<think>`, and the prefill
 
     @property
     def sampled(self) -> int:
@@ -58,6 +134,15 @@ class Sample:
     truncated: bool = False
     source: str = "data"
     environment_reward: float | None = None
+    reasoning: str = _UNSET  # the completion's thinking, without markers
+    response: str = _UNSET  # the rest of it; empty if a thought was cut off
+
+    def __post_init__(self) -> None:
+        if _UNSET in (self.reasoning, self.response):
+            parts = split_thinking(self.completion)
+            for name in ("reasoning", "response"):
+                if getattr(self, name) == _UNSET:
+                    object.__setattr__(self, name, getattr(parts, name))
 
 
 @dataclass(frozen=True)
@@ -67,6 +152,7 @@ class Score:
     total: float | None  # the weighted sum; None when no term is left, and the completion is unscored
     terms: Mapping[str, float | None] = field(default_factory=dict)  # by reward name, before weighting
     failed: frozenset[str] = frozenset()  # rewards whose call raised, timed out or gave no number
+    extras: Mapping[str, float | str] = field(default_factory=dict)  # further results, as `<reward>/<key>`
 
 
 @dataclass(frozen=True)
@@ -97,6 +183,8 @@ class Group:
                 truncated=completion.truncated,
                 source=self.prompt.source,
                 environment_reward=completion.environment_reward,
+                reasoning=_UNSET if completion.reasoning is None else completion.reasoning,
+                response=_UNSET if completion.response is None else completion.response,
             )
             for completion in self.completions
         ]

@@ -23,8 +23,8 @@ open("started", "x")
 
 
 def unit_tests(sample: forge_rl.Sample, seconds: float = 5, megabytes: int = 1024) -> bool:
-    """Whether the completion's last block of code passes every test in the row's `test_list`."""
-    answer = sample.completion.rpartition("</think>")[2]
+    """Whether the response's last block of code passes every test in the row's `test_list`."""
+    answer = sample.response
     blocks = re.findall(r"```(\w*)[ \t]*\n(.*?)```", answer, re.DOTALL)
     code = [answer, *(text for kind, text in blocks if kind.lower() in ("", "py", "python", "python3"))][-1]
     if not (isinstance(listed := sample.row["test_list"], list) and listed):

@@ -7,6 +7,9 @@ takes linear time.
 import re
 import unicodedata
 from fractions import Fraction
+from typing import NamedTuple
+
+from forge_rl.records import split_thinking
 
 _NUMBER = (
     r"(?:[-+]?[$€£¥]?|[$€£¥]-)"
@@ -39,42 +42,92 @@ _LABEL = re.compile(
 _LIST_NUMBER = re.compile(rf"^\d\d?[.)] (?={_NUMBER}$)", re.MULTILINE)
 _VULGAR_FRACTION = re.compile("[\xbc-\xbe\u2150-\u215e]")
 _MIXED_NUMBER = re.compile(r"(?<![\d.,/^])(\d{1,9}) (\d{1,2})/(\d{1,2})(?![\d/]|[.,]\d)")
+# A question's blank, which a model may repeat before it answers.
+_BLANK_BOX = re.compile(
+    rf"{_BOX} ?\{{(?:[\s?~_]|\\[ ,;:!_]|\\(?:q?quad|square|[lc]?dots)|\.\.\."
+    r"|\\(?:[hv]?phantom|hspace) ?\{(?:[^{}]|\{[^{}]*+\})*+\}"
+    r"|(?:\\text ?\{)?(?i:(?:your |final )*+answer(?: here)?|\?)(?:\}(?=\s*\}))?)*+\}"
+)
+_ANSWER_LABEL = re.compile(
+    r"(?:(?P<final>final )|^[ \t#>*_-]{0,9}|(?<=[.!?] )\*{0,2}|(?:the|my|correct|,) \*{0,2})"
+    r"answer(?: is)?\*{0,2} ?:(?:\*\*(?=\s))?(?P<gap>\s*+)",
+    re.IGNORECASE | re.MULTILINE,
+)
+_ANSWER_IS = re.compile(r"(?<!if )(?<!whether )the (?:final |correct )?answer is\s++", re.IGNORECASE)
+_SECOND_THOUGHT = re.compile(r"\W{0,9}(?:or|maybe|perhaps)\b[^\n]{0,99}", re.IGNORECASE)
+_STYLE = r"\\(?:text(?:bf|rm|it|normal)?|math(?:rm|bf)|mbox) ?"
+_SPACE = r"(?:[\s~]|\\[ ,;:!]|\\q?quad)"
+_CHOICE = re.compile(r"(?:\((?P<enclosed>[A-J])\)|(?P<bare>[A-J])(?:[.:)](?= )|\)?$))[ .:]*(?P<value>.*)")
+_UNITS = re.compile(rf"(?:{_STYLE}\{{[^{{}}]*\}}|\^\{{?(?:-?\d|\\circ)\}}?|\\cdot|\\mu|[/°]|{_SPACE})++")
+_POWER_OF_TEN = re.compile(
+    r"(?<=\d) ?(?:\\times|\\cdot|[x*\xd7]) ?10\^(?:\{ ?([-+]?\d{1,3}) ?\}|(-?\d{1,3}))$"
+)
+_PROOF = re.compile(
+    r"\b(?:proof|proved?|proven|q\.?e\.?d|as (?:desired|required|claimed))\b|\\(?:blacksquare|qed)|∎",
+    re.IGNORECASE,
+)
 LONGEST = 1000  # characters in one answer
-
-
-def without_thinking(text: str) -> str:
-    """Drops `<think>` blocks, also one that is cut off and one that the chat template opened."""
-    return re.split(r"(?i)</think>", re.sub(r"(?is)<think>.*?(?:</think>|\Z)", " ", text))[-1].strip()
 
 
 def gold_answer(answer: str) -> str:
     """The answer itself, or the last one in a worked solution."""
     text = _normalised(answer)
-    found = (_marked(text) or [text])[-1]
-    if _is_prose(found):
+    found = (_marked(text) or _labelled(text, numeric=True) or [text])[-1]
+    if _is_prose(found) and not choice(found).letter:
         found = (_last_value(found) or [found])[-1]
     return _trimmed(found)
+
+
+def looks_like_proof(answer: str) -> bool:
+    """Whether a gold answer is an argument that states no result, so that any number in it is chance."""
+    text = _normalised(answer)
+    if _marked(text) or _labelled(text, numeric=False) or not _is_prose(text):
+        return False
+    return bool(_PROOF.search(text)) or (len(text.split()) > 40 and not _NUMBER_IN_TEXT.search(text[-60:]))
 
 
 def final_answers(completion: str, numeric: bool = True) -> list[str]:
     """Each different answer that a completion puts forward. `numeric`: the gold answer is a number."""
     text = _normalised(completion)
-    if marked := _marked(text):
-        found = [value for mark in marked for value in _in_mark(mark, numeric)]
-    elif re.search(_BOX + r" ?\{(?! ?\})", text):
+    marked = _marked(text)
+    if not marked and re.search(_BOX + r" ?\{", text):
         found = []  # a cut-off \boxed{72 may have been going to say 720
+    elif marked := marked or _labelled(text, numeric):
+        found = [value for mark in marked for value in _in_mark(mark, numeric)]
+    elif numeric and (choice(text).letter and "\n" not in text):
+        found = _in_mark(text, numeric)
     elif numeric:
-        found = _last_value(text)
+        found = _last_value(_up_to_conclusion(text))
     else:
         statement = re.split(r"(?i)answer(?: is:?|:)|####", text)[-1].strip()
-        found = _in_mark(statement.partition("\n")[0] if statement != text else text, numeric)
+        found = _in_mark(_sentence(statement, 0) if statement != text else text, numeric)
     return list(dict.fromkeys(filter(None, map(_trimmed, found))))
 
 
+class Choice(NamedTuple):
+    letter: str  # empty if the answer is no option of a multiple-choice question
+    value: str  # empty if it is only a letter
+
+
+def choice(answer: str) -> Choice:
+    """The B and the 42 of `\\textbf{(B)}\\ 42`."""
+    if len(answer) > LONGEST:
+        return Choice("", answer)
+    text = re.sub(rf"^{_STYLE}\{{([^{{}}]*)\}}", r"\1 ", _trimmed(answer).replace("**", ""))
+    option = _CHOICE.fullmatch(re.sub(rf"{_SPACE}+", " ", text).strip())
+    if not option or re.search(r"\([A-J]\)|\b[A-J]\)|^\W*(?:and )?[A-J]$|\bor\b", option["value"]):
+        return Choice("", answer)  # with a second option it is a list of candidates
+    return Choice(option["enclosed"] or option["bare"], _trimmed(option["value"]))
+
+
 def plain_number(text: str) -> Fraction | None:
-    """The value of `-1,234.5`, `$3`, `1/2`, `\\frac{1}{2}` or `1e3`. A percent sign is left to the caller."""
+    """The value of `-1,234.5`, `$3`, `1/2`, `\\frac{1}{2}`, `1e3`, `2 \\times 10^{3}` or `5 \\text{ kg}`.
+
+    A percent sign is left to the caller.
+    """
     if len(text) > LONGEST:
         return None
+    text = _POWER_OF_TEN.sub(lambda power: f"e{power[1] or power[2]}", _without_units(text))
     text = re.sub(r"^(-?)\\[dt]?frac\{(\d+)\}\{(\d+)\}$", r"\1\2/\3", text)
     if not re.fullmatch(_NUMBER, text):
         return None
@@ -83,8 +136,23 @@ def plain_number(text: str) -> Fraction | None:
     return Fraction(top) / divisor if divisor else None
 
 
+def _without_units(text: str) -> str:
+    """The 9.8 of `9.8 \\text{ m/s}^2` and of `\\text{9.8 m/s}`."""
+    if inside := re.fullmatch(rf"{_STYLE}\{{ ?({_NUMBER})(?: ([^{{}}\d]*))?\}}(.*)", text):
+        text = inside[1] + (rf"\text{{ {inside[2]}}}" if inside[2] else "") + inside[3]
+    first = re.search(rf"{_SPACE}*+(?:\^\{{?\\circ\}}?|°|\\mu)?{_SPACE}*+{_STYLE}\{{", text)
+    if not first or not _UNITS.fullmatch(text, first.start()):
+        return text
+    units = re.sub(r"\^\{?-?\d|(?<=m)[23]\b", "", text[first.start() :])
+    # Neither a second candidate, as in "72 or 73", nor the constants e and i, is a unit.
+    if _OR.search(units) or re.search(r"\d|\{[ei]\}", units):
+        return text
+    return text[: first.start()]
+
+
 def _normalised(text: str) -> str:
-    text = re.sub(r"(?<=\d)(?:,\\! ?|\{,\}|\\,|[\xa0\u2009\u202f])(?=\d{3})", ",", without_thinking(text))
+    text = _BLANK_BOX.sub(" ", split_thinking(text).response)
+    text = re.sub(r"(?<=\d)(?:,\\! ?|\{,\}|\\,|[\xa0\u2009\u202f])(?=\d{3})", ",", text)
     text = re.sub(r"(?<![\w)%])\N{EN DASH}(?=\d)", "-", _LIST_NUMBER.sub("- ", text))
     text = _MIXED_NUMBER.sub(_improper, _VULGAR_FRACTION.sub(_spelled_out, text))
     return text.replace("\N{MINUS SIGN}", "-").replace("\\$", "$").replace("\\%", "%")
@@ -114,14 +182,56 @@ def _is_prose(text: str) -> bool:
 
 def _marked(text: str) -> list[str]:
     """What stands in boxes, after `####` and in answer tags. Marks inside marks count once."""
-    others = [*map(_without_comment, _HASHES.findall(_TAG.sub("\n", text))), *_TAG.findall(text)]
+    lines = [line.partition(". ")[0] for line in _HASHES.findall(_TAG.sub("\n", text))]
+    others = [*map(_without_comment, lines), *_TAG.findall(text)]
     marks = _boxes(text) + [mark.replace("####", "") for mark in others if not re.search(_BOX, mark)]
     return [mark.strip() for mark in marks if mark.strip()]
 
 
+def _labelled(text: str, numeric: bool) -> list[str]:
+    """What follows each `Answer:`, unless that is the start of the working. A `Final answer:` overrules."""
+    labels = list(_ANSWER_LABEL.finditer(text))
+    last_equation, marks = text.rfind("="), []
+    for label in [label for label in labels if label["final"]] or labels:
+        sentence = _sentence(text, label.end())
+        mark = _without_comment(re.sub(r"(?<=[\d*$]) \((?!or |maybe )[^()]*\)\.?$", "", sentence))
+        if not mark or (numeric and not re.search(r"\d", mark)):
+            continue
+        if "\n" in label["gap"] and text.startswith(("1. ", "1) ", "- "), label.end()):
+            continue
+        end = label.end() + len(sentence)
+        opens_with_words = label.start() == 0 and _is_prose(mark) and re.search(r"\d", text[end:])
+        more_sums_follow = last_equation > end and ("=" in sentence or _is_prose(sentence))
+        if label["final"] or not (opens_with_words or more_sums_follow or sentence.endswith(":")):
+            marks.append(mark)
+    return marks
+
+
+def _up_to_conclusion(text: str) -> str:
+    """Drops the remarks after "The answer is 42."."""
+    starts = [phrase.end() for phrase in _ANSWER_IS.finditer(text)]
+    if starts:
+        sentence = _sentence(text, starts[-1])
+        if plain_number(_trimmed(_without_comment(sentence))) is not None:
+            return text[: starts[-1] + len(sentence)]
+    return text
+
+
+def _sentence(text: str, start: int) -> str:
+    """From `start` to the end of the formula, sentence or line, and any "Or 43." that follows."""
+    text = text[start : start + LONGEST]
+    if text.startswith(("$$", "\\[")) and (formula := _MATH.match(text)):
+        end = formula.end()
+    else:
+        stop = re.search(r"\n|(?<!^[A-J])\. ", text)
+        end = stop.start() if stop else len(text)
+    if second_thought := _SECOND_THOUGHT.match(text, end):
+        end = second_thought.end()
+    return text[:end].rstrip()
+
+
 def _without_comment(line: str) -> str:
     """The 72 of "72 eggs in 3 days", which has no closing mark to say where the answer ends."""
-    line = line.partition(". ")[0]
     number = re.match(rf"({_NUMBER}),? \(?(?!and )[A-Za-z]{{3}}", line)
     return number[1] if number and not _OR.search(line[: number.end() + 30]) else line
 
@@ -147,6 +257,9 @@ def _boxes(text: str) -> list[str]:
 def _in_mark(text: str, numeric: bool) -> list[str]:
     if not _is_prose(text):
         return [text]
+    letter, value = choice(text)
+    if letter:
+        return [f"({letter}) {found}" for found in _last_value(value) or [value]]
     if not numeric and (math := list(_MATH.finditer(text))):
         return [match[0] for match in _with_alternatives(text, math)]
     return _last_value(text) or [text]

@@ -3,22 +3,24 @@
 import re
 
 from forge_rl.records import Sample
-from forge_rl.rewards.answers import without_thinking
 from forge_rl.rewards.equality import latex_verdict, plain_verdict, read
+from forge_rl.rewards.gold import alternatives
 
 NEED_ANSWER = frozenset({"math", "exact"})
 
 
 def math(sample: Sample) -> bool:
-    answers, gold = read(sample.completion, sample.answer)
-    verdict = plain_verdict(answers, gold)
-    return latex_verdict(answers, gold) if verdict is None else verdict
+    comparisons = read(sample.response, alternatives(sample.answer, sample.row))
+    verdict = plain_verdict(comparisons)
+    return latex_verdict(comparisons) if verdict is None else verdict
 
 
 def exact(sample: Sample) -> bool:
-    if not (gold := (sample.answer or "").strip()):
+    if not (golds := alternatives(sample.answer, sample.row)):
         raise ValueError("The gold answer is empty. Check `data.answer_field`, or remove this row.")
-    return without_thinking(sample.completion) == gold
+    accepted = {*golds, str(sample.answer).strip()}  # a task may ask for the list itself
+    tagged = re.fullmatch(r"<answer>(.*)</answer>", sample.response, re.DOTALL)
+    return sample.response in accepted or (tagged is not None and tagged[1].strip() in accepted)
 
 
 def regex(sample: Sample, pattern: str) -> bool:

@@ -7,13 +7,13 @@ import os
 import re
 import resource
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from fractions import Fraction
 
 from forge_rl.plugins.process import CallError, Worker, off_the_clock
-from forge_rl.records import Sample
-from forge_rl.rewards import calling
-from forge_rl.rewards.answers import LONGEST, final_answers, gold_answer, plain_number
+from forge_rl.plugins.worker import call
+from forge_rl.rewards.answers import LONGEST, choice, final_answers, gold_answer, plain_number
+from forge_rl.rewards.gold import alternatives
 
 log = logging.getLogger(__name__)
 
@@ -22,35 +22,74 @@ _SPARE_BYTES = 2**31
 # By process id, because a forked child must share neither its parent's worker nor a held lock.
 _workers: dict[int, tuple[threading.Lock, Worker]] = {}
 
+Comparison = tuple[list[str], str]  # the answers of a completion, and a gold answer
 
-def math_equal(completion: str, answer: str) -> bool:
+
+def math_equal(completion: str, answer: str | Sequence[str]) -> bool:
     """The check of the built-in `math` reward. Safe in any thread or process.
 
-    LaTeX is compared in another process; a comparison that takes over 5 seconds is logged and is False.
+    A list of gold answers means any of them. LaTeX is compared in another process; a comparison that takes
+    over 5 seconds is logged and is False.
     """
-    verdict = plain_verdict(*read(completion, answer))
+    comparisons = read(completion, alternatives(answer))
+    verdict = plain_verdict(comparisons)
     if verdict is not None:
         return verdict
-    fresh = (threading.Lock(), Worker("math", calling.own, "forge_rl.rewards.builtin:math", {}))
+    fresh = (threading.Lock(), Worker("math", _serve_latex))
     lock, worker = _workers.setdefault(os.getpid(), fresh)
     with lock:
         try:
-            return bool(worker.call(Sample(prompt="", completion=completion, answer=str(answer)), _TIMEOUT))
+            return bool(worker.call(comparisons, _TIMEOUT))
         except CallError as error:
             log.warning("math_equal counts ...%r as wrong: the check %s", completion[-80:], error)
             return False
 
 
-def read(completion: str, answer: str | None) -> tuple[list[str], str]:
-    """The completion's answers, and the gold one."""
-    gold = "" if answer is None else gold_answer(str(answer))
-    if not gold:
-        raise ValueError(f"The gold answer is {answer!r}. Check `data.answer_field`, or remove this row.")
-    return final_answers(completion, numeric=plain_number(gold) is not None), gold
+def read(completion: str, answers: Sequence[str]) -> list[Comparison]:
+    """One comparison for each gold answer."""
+    golds = list(filter(None, map(gold_answer, answers)))
+    if not golds:
+        raise ValueError("The gold answer is empty. Check `data.answer_field`, or remove this row.")
+    return [_comparison(completion, gold) for gold in golds]
 
 
-def plain_verdict(answers: list[str], gold: str) -> bool | None:
-    """Whether every answer is the gold one, or None where that takes sympy."""
+def plain_verdict(comparisons: Sequence[Comparison]) -> bool | None:
+    """Whether the completion has one of the gold answers, or None where that takes sympy."""
+    verdicts = {_all_plain_equal(*comparison) for comparison in comparisons}
+    if True in verdicts:
+        return True
+    return None if None in verdicts else False
+
+
+def latex_verdict(comparisons: Sequence[Comparison]) -> bool:
+    """Can run for ever and limits the process's memory: call it only in a worker."""
+    return any(_all_latex_equal(*each) for each in comparisons if _all_plain_equal(*each) is not False)
+
+
+def _serve_latex() -> Callable[[Sequence[Comparison]], bool]:
+    return functools.partial(call, latex_verdict)
+
+
+def _comparison(completion: str, gold: str) -> Comparison:
+    """An option such as "(B) 42" is compared by what both sides give: the letter, the value or both."""
+    gold_letter, gold_value = choice(gold)
+    target = gold_answer(gold_value) if gold_letter and gold_value else gold
+    answers = final_answers(completion, numeric=False) if gold_letter else []
+    if not any(choice(answer).letter for answer in answers):
+        answers = final_answers(completion, numeric=plain_number(target) is not None)
+    values = []
+    for answer in answers:
+        letter, value = choice(answer)
+        if not (letter and gold_letter):
+            values.append(value or answer)
+        elif letter != gold_letter:
+            return [], target
+        else:
+            values.append(value if value and gold_value else target)
+    return values, target
+
+
+def _all_plain_equal(answers: list[str], gold: str) -> bool | None:
     if not answers or sum(map(len, answers)) > LONGEST:
         return answers == [gold]
     verdicts = {_plain_equal(answer, gold) for answer in answers}
@@ -59,8 +98,7 @@ def plain_verdict(answers: list[str], gold: str) -> bool | None:
     return False if False in verdicts else None
 
 
-def latex_verdict(answers: list[str], gold: str) -> bool:
-    """Can run for ever and limits the process's memory: call it only in a worker."""
+def _all_latex_equal(answers: list[str], gold: str) -> bool:
     equal = _latex_check()
     if all(_plain_equal(answer, gold) or equal(answer, gold) for answer in answers):
         return True
@@ -73,7 +111,8 @@ def _plain_equal(answer: str, gold: str) -> bool | None:
     if answer == gold:
         return True
     value, target = plain_number(answer), plain_number(gold)
-    if target is not None and re.search(r"\bor\b|\d.*\\(?:text|mbox|mathrm)\w* ?\{[^}^]*\d", answer):
+    second_value = re.search(r"\bor\b|\d.*\\(?:text|mbox|mathrm)\w* ?\{[^}^]*\d", answer)
+    if target is not None and value is None and second_value:
         return False  # math-verify would drop the end of "72 \text{ or 73}" as a unit
     if target is not None and _is_no_solution(answer, target):
         return False

@@ -13,6 +13,7 @@ from forge_rl.extras import install_command, is_installed, require_extra
 from forge_rl.models.architecture import Architecture
 from forge_rl.rollout.engine import Engine, Sampling
 from forge_rl.rollout.generate_engine import GenerateEngine
+from forge_rl.rollout.replies import ReplyReader
 from forge_rl.rollout.torch_engine import TorchEngine
 from forge_rl.sizing.memory import MemoryPlan
 
@@ -48,11 +49,14 @@ def sampling_for(config: RolloutConfig, tokenizer: PreTrainedTokenizerBase, ends
             tokenizer.decode(list(token_ids), skip_special_tokens=True, clean_up_tokenization_spaces=False)
         )
 
-    # No completion's text holds a special token, so one that is named as a stop has to end it by its id.
+    # Engines look for stop texts among ordinary tokens, so a special one has to end a completion by its id.
     special = {token.content: i for i, token in tokenizer.added_tokens_decoder.items() if token.special}
-    ends |= {special[stop] for stop in config.stop if stop in special}
+    stop_ids = {special[stop] for stop in config.stop if stop in special}
     stops = tuple(stop for stop in config.stop if stop not in special)
-    return Sampling(config.max_new_tokens, config.top_p, ends, stops, decode, config.group_size)
+    reader = ReplyReader(tokenizer, ends, stop_ids)
+    return Sampling(
+        config.max_new_tokens, config.top_p, ends | stop_ids, stops, decode, config.group_size, reader
+    )
 
 
 def embedded_engine(

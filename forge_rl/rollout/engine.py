@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from forge_rl.models.weights import Weights
+from forge_rl.rollout.replies import ReplyReader
 
 
 @dataclass(frozen=True)
@@ -15,8 +16,9 @@ class Sampling:
     top_p: float
     end_token_ids: frozenset[int]
     stop: tuple[str, ...]
-    decode: Callable[[Sequence[int]], str]
+    decode: Callable[[Sequence[int]], str]  # without special tokens; stop texts are looked for in it
     group_size: int = 1  # the usual number of completions for a prompt; it shapes no sample
+    reader: ReplyReader | None = None  # without one, a completion's text is what `decode` gives
 
     def ends(self, token_ids: Sequence[int]) -> bool:
         """Whether the newest token ends the completion."""

@@ -7,6 +7,7 @@ from forge_rl.errors import RunError
 from forge_rl.models.weights import Weights
 from forge_rl.records import Completion, Group, Prompt
 from forge_rl.rollout.engine import Engine, Output, Request, Sampling
+from forge_rl.rollout.replies import Reply
 from forge_rl.seeds import seed_of
 
 
@@ -39,8 +40,11 @@ class Generator:
             )
             for i, prompt in prompts.items()
         ]
-        completions = (self._completion(o, version) for o in self._engine.generate(requests, temperature))
-        return {i: tuple(itertools.islice(completions, samples)) for i in prompts}
+        outputs = iter(self._engine.generate(requests, temperature))
+        return {
+            i: tuple(self._completion(prompt, o, version) for o in itertools.islice(outputs, samples))
+            for i, prompt in prompts.items()
+        }
 
     def load_weights(self, weights: Weights, version: int) -> None:
         self._version = None
@@ -54,12 +58,19 @@ class Generator:
         self._version = None
         self._engine.sleep()
 
-    def _completion(self, output: Output, version: int) -> Completion:
+    def _completion(self, prompt: Prompt, output: Output, version: int) -> Completion:
+        if self._sampling.reader is None:
+            reply = Reply(self._sampling.decode(output.token_ids))
+        else:
+            reply = self._sampling.reader.read(prompt, output.token_ids)
         return Completion(
             token_ids=tuple(output.token_ids),
             logprobs=tuple(output.logprobs),
             loss_mask=(True,) * len(output.token_ids),
-            text=self._sampling.decode(output.token_ids),
+            text=reply.text,
             truncated=not output.stopped,
             version=version,
+            reasoning=reply.reasoning,
+            response=reply.response,
+            prefix=reply.prefix,
         )

@@ -16,10 +16,13 @@ FRAMES = [
     "3 steps\n#### {}\n4 more",
     "<answer>{}</answer> 4",
     "<think>\\boxed{{1}}</think>{}",
+    "3 steps.\nAnswer: {}\nSee step 2.",
+    "\\boxed{{\\phantom{{2}}}} is \\boxed{{{} \\text{{ cm}}^2}}",
 ]
 MARKUP = r"\boxed{ \boxed \fbox{ { } \ $ $$ \( \) \[ \] #### <answer> </answer> <think> </think>"
 TEXT = "\\frac \\text{ 1 0 234 , . - / ^ % e or = * x answer \N{ARABIC-INDIC DIGIT THREE} \N{SUPERSCRIPT TWO}"
 PIECES = [*MARKUP.split(), *TEXT.split(), "\N{VULGAR FRACTION ONE HALF}", "\N{EN DASH}", " ", "\n"]
+PIECES += ["\nAnswer: ", "the answer is ", "(B)", "\\boxed{\\phantom{", "<|channel>", "<|end|>", "\\,"]
 soup = st.lists(st.sampled_from(PIECES), max_size=20).map("".join)
 numbers = st.integers(-(10**9), 10**9)
 
@@ -60,7 +63,7 @@ def test_every_listed_candidate_is_found(values, frame, separator):
 @seeded
 @given(soup, soup)
 def test_thinking_never_changes_the_answer(thought, reply):
-    reply = reply.replace("think>", "")
+    reply = reply.replace("think>", "").replace("channel>", "")
     assert final_answers(f"<think>{thought}</think>{reply}") == final_answers(reply)
 
 

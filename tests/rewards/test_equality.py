@@ -7,7 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from forge_rl.rewards import equality, math_equal
+from forge_rl import Sample
+from forge_rl.rewards import builtin, equality, math_equal
+from forge_rl.rewards.answers import looks_like_proof
 
 RIGHT = [
     ("The answer is 57.", "57"),
@@ -72,6 +74,61 @@ RIGHT = [
     (r"\boxed{-2} and \boxed{1}", "1,-2"),
     (r"\boxed{\{1, 2\}}", r"\{2, 1\}"),
     (r"\boxed{east}", r"\text{east}"),
+    (r"\boxed{9.6}", '["9.6\\n"]'),
+    (r"\boxed{1,3}", '["1,3"]'),
+    (r"\boxed{3, 1}", '["1,3"]'),
+    (r"\boxed{\frac12}", r'["0.5", "\\frac{1}{2}"]'),
+    ("It is 7", '["3", "7"]'),
+    ("It is 7", "['3', '7']"),
+    ("It is 7", ["3", 7]),
+    ("It is 7", "[7]"),
+    ("It is 7", '["", "7"]'),
+    (r"\boxed{[0, 1]}", "[0, 1]"),
+    (r"\boxed{4.5 \times 10^{33}}", '["4.5e33\\n"]'),
+    (r"\boxed{2 \cdot 10^{-12} \text{ erg}}", "2e-12"),
+    ("Answer: 42\nThis agrees with step 2.", "42"),
+    ("Answer: 42. This agrees with step 2.", "42"),
+    ("6 * 7.\n**Answer:** 42\nSee step 2.", "42"),
+    ("6 * 7.\n**Final Answer**: $42$ (6 times 7)\nCheck: 42 / 7 = 6", "42"),
+    ("Answer: **42**\nSee step 2.", "42"),
+    ("So.\n### Answer:\n\\[\n42\n\\]\nSee step 2.", "42"),
+    ("6 * 7.\nAnswer: She has 42 eggs.\nSee step 2.", "42"),
+    ("Answer: 42 eggs in 3 days", "42"),
+    ("Answer: 6\nTimes 7.\nFinal answer: 42", "42"),
+    ("Answer: She has 6 boxes.\nWith 7 in each, that makes 42.", "42"),
+    ("Answer: 2 * 3 = 6\n6 * 7 = 42", "42"),
+    ("Answer:\n1. Take 6.\n2. Times 7 makes 42.", "42"),
+    ("Answer: 6 boxes hold 7 each.\n\\boxed{42}", "42"),
+    ("It is 42. Answer: B", "42"),
+    ("The answer is 42.\nThis agrees with step 2.", "42"),
+    ("If the answer is 5, it fails. It is 42", "42"),
+    ("42", "Six sevens.\nAnswer: 42\nSee step 2."),
+    ("Answer: $\\sqrt{2}$\nThis agrees with $x^2$.", r"\sqrt2"),
+    (r"\boxed{\textbf{(B)}\ 42}", "42"),
+    (r"\boxed{\textbf{(B)}\ 42}", "B"),
+    (r"\boxed{42}", r"\boxed{\textbf{(B)}\ 42}"),
+    (r"\boxed{B}", r"\boxed{\textbf{(B)}\ 42}"),
+    ("6 times 7 makes 42", r"\textbf{(B) }42"),
+    ("Answer: B", r"\textbf{(B) }42"),
+    (r"\boxed{\text{(B) 42}}", r"\mathrm{(B)}~42.0"),
+    (r"\boxed{\textbf{(C)}\ \frac{1}{2}}", "0.5"),
+    (r"\boxed{\text{(B)}}", "B"),
+    ("The answer is (B). It took 2 steps.", "B"),
+    ("Answer: B. 42 eggs", "B"),
+    ("Answer: (B) 42 eggs", "42"),
+    (r"\boxed{9.6 \text{ m/s}^2}", "9.6"),
+    (r"\boxed{9.6\,\mathrm{m}\,\mathrm{s}^{-2}}", "9.6"),
+    (r"\boxed{9.6 \mathrm{~m\,s^{-2}}}", "9.6"),
+    (r"\boxed{42 \text{ cm2}}", "42"),
+    (r"\boxed{\text{42 apples}}", "42"),
+    (r"\boxed{\textbf{42}}", "42"),
+    (r"\boxed{30^\circ \text{C}}", "30"),
+    (r"\boxed{1,200 \text{ square feet}}", "1200"),
+    (r"\boxed{2\sqrt{3} \text{ cm}}", r"\sqrt{12}"),
+    ("It is 5.4", r"5.4 \text{ cents}"),
+    (r"$40 + \boxed{\phantom{2}} = 82$, so \boxed{42}", "42"),
+    (r"Fill in \boxed{\phantom{\frac{1}{2}}}. It is 42.", "42"),
+    (r"\boxed{?} and \boxed{\quad} and \boxed{\text{answer}}: \boxed{42}", "42"),
 ]
 WRONG = [
     ("", "0"),
@@ -104,6 +161,23 @@ WRONG = [
     (r"\boxed{1} \boxed{-2} \boxed{3}", "1,-2"),
     (r"$\sqrt{2}$ or $\sqrt{3}$", r"\sqrt{3}"),
     (r"It is $\sqrt{2}$ or $\sqrt{3}$", r"\sqrt{3}"),
+    (r"\boxed{13}", '["1,3"]'),
+    (r"\boxed{3}", '["1,3"]'),
+    ("3 or 7", '["3", "7"]'),
+    ("1", "[0, 1]"),
+    (r"\boxed{3 \times 10^{-12}}", "2e-12"),
+    ("Answer: 41\n(A first try gave 42.)", "42"),
+    ("**Answer:** 41 (not 42)", "42"),
+    ("The answer is 41.\nA first try gave 42.", "42"),
+    (r"\boxed{\textbf{(B)}\ 42}", "A"),
+    (r"\boxed{\textbf{(B)}\ 42}", "41"),
+    (r"\boxed{\textbf{(A)}\ 42}", r"\textbf{(B)}\ 42"),
+    (r"\boxed{\textbf{(B)}\ 41}", r"\textbf{(B)}\ 42"),
+    (r"\boxed{(A) or (B)}", "A"),
+    (r"\boxed{(A), B}", "A"),
+    (r"\boxed{A} \boxed{B}", "B"),
+    (r"\boxed{2\mathrm{i}}", "2i + 2"),
+    (r"\boxed{\phantom{2}}", "2"),
 ]
 LISTS = [
     "71 or 72",
@@ -129,6 +203,14 @@ LISTS = [
     "\\boxed{71}\n#### 72",
     "<answer>71</answer><answer>72</answer>",
     "<answer>71 or 72</answer>",
+    "Answer: 71\nIt might be otherwise, so here is another.\nAnswer: 72",
+    "Answer: 71 or 72",
+    "Answer: 71 (or 72)",
+    "Answer: 71\nOr maybe 72.",
+    "The answer is 71. Or 72.",
+    "Answer: (A) 71 (B) 72",
+    r"\boxed{\textbf{(A)}\ 71 \textbf{(B)}\ 72}",
+    r"\boxed{\text{71 or 72}}",
 ]
 
 
@@ -138,12 +220,12 @@ def rows(name):
     return [json.loads(line) for line in (Path(folder) / name).read_text(encoding="utf-8").splitlines()]
 
 
-@pytest.mark.parametrize(("completion", "answer"), RIGHT, ids=lambda text: text[:40])
+@pytest.mark.parametrize(("completion", "answer"), RIGHT, ids=lambda text: str(text)[:40])
 def test_right(completion, answer):
     assert math_equal(completion, answer) is True
 
 
-@pytest.mark.parametrize(("completion", "answer"), WRONG, ids=lambda text: text[:40])
+@pytest.mark.parametrize(("completion", "answer"), WRONG, ids=lambda text: str(text)[:40])
 def test_wrong(completion, answer):
     assert math_equal(completion, answer) is False
 
@@ -154,7 +236,7 @@ def test_listing_candidates_earns_nothing(completion):
     assert not math_equal(completion, "72")
 
 
-@pytest.mark.parametrize("answer", [None, " "])
+@pytest.mark.parametrize("answer", [None, " ", "[]", '[" "]'])
 def test_a_missing_gold_answer_is_an_error(answer):
     with pytest.raises(ValueError, match="answer_field"):
         math_equal("1", answer)
@@ -164,6 +246,35 @@ def test_a_missing_gold_answer_is_an_error(answer):
 def test_a_completion_runs_no_code(frame, tmp_path):
     assert not math_equal(frame.replace("@", f"open('{tmp_path}/ran', 'w')"), "x + 1")
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("completion", "answer", "right"),
+    [
+        ("Lisbon", '["Lisbon"]', True),
+        ("Lisboa", '["Lisbon", "Lisboa\\n"]', True),
+        ("Porto", '["Lisbon"]', False),
+        ("", '["Lisbon", ""]', False),
+        ('["a", "b"]', '["a", "b"]', True),
+        ("<answer>Lisbon</answer>", "Lisbon", True),
+        ("1", "[1, 2]", False),
+    ],
+)
+def test_exact(completion, answer, right):
+    assert builtin.exact(Sample(prompt="", completion=completion, answer=answer)) is right
+
+
+@pytest.mark.parametrize("row", [{"answer": [3, 7]}, {"reward_model": {"ground_truth": [3, 7]}}])
+def test_numbers_are_alternatives_where_the_row_holds_a_list_and_an_interval_where_it_holds_text(row):
+    assert builtin.math(Sample(prompt="", completion="7", answer="[3, 7]", row=row))
+    assert not builtin.exact(Sample(prompt="", completion="7", answer="[3, 7]", row={"answer": "[3, 7]"}))
+
+
+def test_no_public_answer_is_taken_for_a_proof():
+    answers = [row["answer"] for row in rows("gsm8k/test.jsonl")]
+    answers += [row["ground_truth"] for row in rows("gsm8k/example_model_solutions.jsonl")]
+    answers += [row[name] for row in rows("math500/test.jsonl") for name in ("answer", "solution")]
+    assert list(filter(looks_like_proof, answers)) == []
 
 
 def test_threads_get_their_own_results():

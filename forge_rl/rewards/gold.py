@@ -1,0 +1,37 @@
+"""The gold answers of a row, of which a completion must give one."""
+
+import ast
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+
+def alternatives(answer: object, row: Mapping[str, Any] | None = None) -> list[str]:
+    """The entries of a list, which may be given as text, or else the one answer. Blank ones are left out."""
+    entries = _as_list(answer, row or {}) if isinstance(answer, str) else answer
+    if not isinstance(entries, list | tuple):
+        entries = [answer]
+    return [text for entry in entries if entry is not None and (text := str(entry).strip())]
+
+
+def _as_list(text: str, row: Mapping[str, Any]) -> list[Any] | None:
+    if not re.match(r"\s*\[", text):
+        return None
+    try:
+        # pandas writes a list into a table's cell as a Python literal.
+        entries = ast.literal_eval(text.strip()) if re.match(r"\s*\[\s*'", text) else json.loads(text)
+    except (ValueError, SyntaxError, RecursionError):
+        return None
+    if not isinstance(entries, list) or any(isinstance(entry, list | dict) for entry in entries):
+        return None
+    # The text "[0, 1]" is an interval. Several numbers are alternatives only if the data holds a real list.
+    if len(entries) > 1 and not any(isinstance(entry, str) for entry in entries) and not _holds(row, entries):
+        return None
+    return entries
+
+
+def _holds(row: Mapping[str, Any], entries: list[Any]) -> bool:
+    return any(
+        _holds(value, entries) if isinstance(value, Mapping) else value == entries for value in row.values()
+    )
