@@ -10,7 +10,8 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from forge_rl.errors import SetupError
-from forge_rl.records import Message
+from forge_rl.records import Message, split_thinking
+from forge_rl.rollout.replies import thought_formats
 
 _MARK, _NAME, _ID = "9f3aMARK", "stand_in_tool", "call00001"
 _QUESTION = {"role": "user", "content": "Hello."}
@@ -27,6 +28,10 @@ class ToolCall(NamedTuple):
     arguments: dict[str, Any]
     fault: str | None = None  # why it cannot be read
 
+    def in_message(self) -> dict[str, Any]:
+        """As an entry of a message's `tool_calls`, in the form that chat templates take."""
+        return {"type": "function", "function": {"name": self.name, "arguments": self.arguments}}
+
 
 class Chat:
     def __init__(
@@ -37,6 +42,7 @@ class Chat:
         self._special = re.compile("|".join(map(re.escape, reversed(special))) or r"(?!)")
         self._end = re.compile("|".join(re.escape(tokenizer.decode([end])) for end in ends) or r"(?!)")
         self._parses = bool(getattr(tokenizer, "response_template", None))
+        self._thought_formats = thought_formats(tokenizer)
         self._opener, self._arguments_key = "", "arguments"
         try:
             if tools:
@@ -73,7 +79,8 @@ class Chat:
         own = next((i + 1 for i, token in enumerate(ids[:2]) if token in self._ends), 0)
         return ids[own:] if last_token in self._ends else ids
 
-    def calls(self, prompt: Sequence[int], turn: Sequence[int]) -> list[ToolCall]:
+    def calls(self, prompt: Sequence[int], turn: Sequence[int], prefix: str = "") -> list[ToolCall]:
+        """`prefix` is the start of the turn that the prompt holds."""
         if not self._tools:
             return []
         if self._parses:
@@ -83,7 +90,7 @@ class Chat:
             except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
                 return [ToolCall("", {}, str(error).partition("\n")[0])]
         # A call that the model only thinks of is not made.
-        text = self._tokenizer.decode(list(turn)).rpartition("</think>")[2].partition("<think>")[0]
+        text = split_thinking(prefix + self._tokenizer.decode(list(turn)), self._thought_formats).response
         if self._opener:
             pieces = text.split(self._opener)[1:]
         else:
@@ -111,7 +118,7 @@ class Chat:
         if not self._tokenizer.chat_template:
             raise ValueError("there is none")
         listed = self._render([_QUESTION], True, tools=self._tools)
-        if any(tool["function"]["name"] not in listed for tool in self._tools):
+        if any(tool.get("function", tool)["name"] not in listed for tool in self._tools):
             raise ValueError("it does not list them")
         text = self._render([_QUESTION, _CALL], False)
         if self._parses:

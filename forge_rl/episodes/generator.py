@@ -8,7 +8,8 @@ from typing import Any, Self
 
 from forge_rl.components import Generator
 from forge_rl.config import Config
-from forge_rl.episodes.chat import Chat, ToolCall
+from forge_rl.episodes.chat import ToolCall
+from forge_rl.episodes.chats import Chats
 from forge_rl.episodes.hosts import Hosts, Session
 from forge_rl.errors import RunError
 from forge_rl.models import loading
@@ -38,12 +39,7 @@ class Episodes:
         try:
             self.tools = self._hosts.start()
             ends = loading.end_token_ids(config.model, loading.load_model_config(config.model), tokenizer)
-            sets = [*config.data.training_sets().values(), *config.eval_sets().values()]
-            variables = {repr(data.chat_template_kwargs): data.chat_template_kwargs for data in sets}
-            clock = {} if now is None else {"strftime_now": now.strftime}
-            self._chats = {
-                key: Chat(tokenizer, ends, self.tools, clock | each) for key, each in variables.items()
-            }
+            self._chats = Chats(config, tokenizer, ends, self.tools, now)
         except BaseException:
             self._hosts.pool.close()
             raise
@@ -99,11 +95,17 @@ class Episodes:
         self._generator.load_weights(weights, version)
 
     def _add_turn(self, episode: "_Episode", turn: Completion) -> list[ToolCall]:
-        before = episode.next_prompt().token_ids
-        episode.append(turn.token_ids, turn.logprobs, True, [{"role": "assistant", "content": turn.text}])
-        episode.update(text=turn.text, truncated=turn.truncated, version=turn.version)
-        chat = self._chats[repr(episode.prompt.chat_template_kwargs)]
-        calls = [] if turn.truncated else chat.calls(before, turn.token_ids)
+        """Returns the calls that are to be made."""
+        chat, before = self._chats.of(episode.prompt), episode.next_prompt().token_ids
+        calls = [] if turn.truncated else chat.calls(before, turn.token_ids, turn.prefix)
+        message: Message = {"role": "assistant", "content": turn.text}
+        if readable := [call.in_message() for call in calls if not call.fault]:
+            message["tool_calls"] = readable
+        episode.append(turn.token_ids, turn.logprobs, True, [message])
+        episode.update(text=turn.text, reasoning=turn.reasoning, response=turn.response, prefix=turn.prefix)
+        episode.update(truncated=turn.truncated, version=turn.version)
+        if not self.tools:
+            return []  # a row's own tools have no functions here, so it is the environment that answers
         refusal = ToolCall("", {}, f"a turn may hold {MAX_CALLS} calls, so the rest were not made")
         return calls if len(calls) <= MAX_CALLS else [*calls[:MAX_CALLS], refusal]
 
@@ -143,7 +145,7 @@ class Episodes:
 
     def _add(self, episode: "_Episode", replies: Sequence[Message]) -> bool:
         """Says whether the replies leave room for another turn."""
-        chat, limit = self._chats[repr(episode.prompt.chat_template_kwargs)], self._config.max_reply_tokens
+        chat, limit = self._chats.of(episode.prompt), self._config.max_reply_tokens
         replies = [reply | {"content": chat.as_reply(reply["content"], limit)} for reply in replies]
         ids = chat.between(replies, episode.so_far.token_ids[-1])
         if len(episode.so_far.token_ids) + len(ids) >= self._recipe.rollout.max_new_tokens:
@@ -155,7 +157,8 @@ class Episodes:
     def _report(self, failures: Sequence[CallError | None]) -> None:
         if failures and all(failures):
             raise RunError(
-                f"The environment failed in all {len(failures)} episodes. Correct it. It {failures[0]}"
+                f"The environment failed in all {len(failures)} episodes. Correct it, or raise "
+                f"episodes.timeout if it is slow. It {failures[0]}"
             )
         for failure in filter(None, failures):
             if failure.summary not in self._shown:

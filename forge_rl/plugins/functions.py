@@ -1,5 +1,6 @@
 """Importing a function that a recipe names."""
 
+import contextlib
 import importlib
 import importlib.util
 import inspect
@@ -11,6 +12,7 @@ from types import ModuleType
 from typing import Any
 
 from forge_rl.errors import RunError, SetupError
+from forge_rl.plugins import sources
 
 
 def load(spec: str) -> Callable[..., Any]:
@@ -18,7 +20,9 @@ def load(spec: str) -> Callable[..., Any]:
     source, _, name = spec.rpartition(":")
     if not source or not name:
         raise SetupError(f"{spec!r} names no function. Write `file.py:name` or `package.module:name`.")
-    if source.endswith(".py") and not Path(source).is_file():
+    if source.endswith(".py") and not (
+        Path(source).is_file() or str(Path(source).absolute()) in sources.pinned
+    ):
         raise SetupError(
             f"There is no file {Path(source).absolute()}. A relative path starts at the recipe that gives "
             "it, or at the working folder in an override."
@@ -81,7 +85,7 @@ def by_keywords(spec: str | None, offered: Sequence[str], key: str) -> Callable[
 def own_traceback(error: BaseException) -> str:
     """Starts at the user's code."""
     report = traceback.TracebackException.from_exception(error)
-    ours = (str(Path(__file__).parent), importlib.__file__, "<frozen importlib")
+    ours = (str(Path(__file__).parent), importlib.__file__, contextlib.__file__, "<frozen importlib")
     report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(ours)]
     return "".join(report.format()).rstrip()
 
@@ -91,18 +95,19 @@ def _import(source: str) -> ModuleType:
         sys.path.append(str(Path.cwd()))  # `forge-rl` then finds what `python -m forge_rl.main` does
         return importlib.import_module(source)
     path = Path(source).absolute()
-    if module := _files.get((path, code := path.read_bytes())):
+    file = sources.read(path)
+    if module := _files.get(file):
         return module
     sys.path.insert(0, str(path.parent))
     # Under its own name, siblings and pickle find it; but a file called math.py must not replace math.
     name = f"{path.stem}_plugin" if path.stem in sys.modules else path.stem
-    spec = importlib.util.spec_from_file_location(name, path)
-    assert spec and spec.loader
+    spec = sources.spec_of(name, file)
+    assert spec.loader
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
-    _files[path, code] = module
+    _files[file] = module
     return module
 
 
 # So that two functions of one file share its globals, until it is edited.
-_files: dict[tuple[Path, bytes], ModuleType] = {}
+_files: dict[sources.Source, ModuleType] = {}

@@ -10,6 +10,8 @@ from forge_rl.plugins.process import LoadError, Worker
 class Pool:
     def __init__(self, workers: Sequence[Worker]) -> None:
         self.workers, self.threads = workers, ThreadPoolExecutor(max(1, len(workers)))
+        for worker in workers[1:]:
+            worker.sources = workers[0].sources
 
     def start(self, key: str) -> None:
         """`key` is where the recipe names the code."""

@@ -12,14 +12,30 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection, Pipe
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 from forge_rl.errors import RunError
+from forge_rl.plugins.sources import Sources
 
 _LOAD_SECONDS = 600.0  # a file may download a model when it is imported
 _BOOT = "import sys; sys.path[:] = sys.argv[3:]; from forge_rl.plugins.worker import main; main()"
 
 caller: Connection | None = None  # in a worker, the line to the process that started it
+
+
+class Request(NamedTuple):
+    number: int
+    message: Any
+    sources: Sources  # those that the worker lacks
+
+
+class Reply(NamedTuple):
+    """A request's result, or word that its clock stops or runs again."""
+
+    kind: Literal["done", "error", "pause", "resume"]
+    number: int | None = None  # of the request
+    value: Any = None
+    sources: Sources | None = None  # those that the worker read for it
 
 
 class CallError(Exception):
@@ -39,12 +55,12 @@ class LoadError(RunError):
 def off_the_clock() -> Iterator[None]:
     """In a worker, keeps one-off loading from counting against the timeout of the call that needs it."""
     if caller:
-        caller.send(("pause", None))
+        caller.send(Reply("pause"))
     try:
         yield
     finally:
         if caller:
-            caller.send(("resume", None))
+            caller.send(Reply("resume"))
 
 
 class Worker:
@@ -59,9 +75,13 @@ class Worker:
         self._cancelled = False
         self._process: subprocess.Popen[bytes] | None = None
         self._line: Connection
+        self._requests = 0
+        self.sources: Sources = {}  # users' files, as first read. The workers of a pool share them
+        self._process_has: set[str] = set()  # of those
 
     def start(self) -> None:
         self.stop()
+        self._process_has.clear()
         with self._lock:
             if self._cancelled:
                 raise LoadError(f"{self._function} was called after its worker was closed.")
@@ -115,9 +135,12 @@ class Worker:
                 self._process.stdin.write(b"\n")
 
     def _request(self, message: object, timeout: float) -> Any:
+        self._requests += 1
+        # Other workers' threads add to the sources meanwhile, hence the copy.
+        lacking = {key: each for key, each in self.sources.copy().items() if key not in self._process_has}
         try:
-            self._line.send(message)
-            kind, value = self._reply(timeout)
+            self._line.send(Request(self._requests, message, lacking))
+            reply = self._reply(timeout)
         except TimeoutError:
             self.stop()
             raise CallError(f"was killed at its timeout of {timeout:g} s") from None
@@ -126,11 +149,17 @@ class Worker:
         except BaseException:
             self.stop()  # or the reply to this request would be taken for the next one's
             raise
-        if kind == "error":
-            raise CallError(*value)
-        return value
+        if reply.number != self._requests:
+            self.stop()
+            raise CallError("was answered out of turn, by another process on its worker's line")
+        for key, source in (lacking | (reply.sources or {})).items():
+            self.sources.setdefault(key, source)
+            self._process_has.add(key)
+        if reply.kind == "error":
+            raise CallError(*reply.value)
+        return reply.value
 
-    def _reply(self, seconds: float) -> tuple[str, Any]:
+    def _reply(self, seconds: float) -> Reply:
         """The next result. While the worker is off the clock, `seconds` do not run down."""
         pauses = 0
         while True:
@@ -138,11 +167,11 @@ class Worker:
             # poll overflows at 24 days.
             if not self._line.poll(_LOAD_SECONDS if pauses else min(max(seconds, 0), 1e6)):
                 raise TimeoutError
-            kind, value = self._line.recv()
+            reply: Reply = self._line.recv()
             if not pauses:
                 seconds -= time.monotonic() - began
-            if kind not in ("pause", "resume"):
-                return kind, value
-            pauses = max(0, pauses + (1 if kind == "pause" else -1))
+            if reply.kind not in ("pause", "resume"):
+                return reply
+            pauses = max(0, pauses + (1 if reply.kind == "pause" else -1))
             if caller:
-                caller.send((kind, None))  # its clock is running too
+                caller.send(reply)  # its clock is running too

@@ -7,14 +7,14 @@ import os
 import select
 import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING, Any
 
 import psutil
 
 from forge_rl.errors import SetupError
-from forge_rl.plugins import process
+from forge_rl.plugins import process, sources
 from forge_rl.plugins.functions import own_traceback
 
 if TYPE_CHECKING:
@@ -32,6 +32,8 @@ def main() -> None:
     os.setpgid(0, 0)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     process.caller = line
+    os.register_at_fork(after_in_child=_hang_up)
+    sources.pin_imports()
     with contextlib.suppress(EOFError, ConnectionError):
         _serve(line)
 
@@ -51,29 +53,63 @@ def _guard(server: int, parent: int) -> None:
     os._exit(status if status >= 0 else 128 - status)
 
 
+def _hang_up() -> None:
+    """A process that users' code forks must neither answer for the worker nor hide its death."""
+    if process.caller:
+        process.caller.close()
+        process.caller = None
+
+
 def _serve(line: Connection) -> None:
-    prepare, args = line.recv()
-    try:
-        answer = prepare(*args)
-    except SetupError as error:
-        line.send(("done", str(error)))
-        return
-    line.send(("done", None))
-    while True:
-        message = line.recv()
+    answer: Callable[[Any], Any]
+
+    def load(preparation: Any) -> str | None:
+        nonlocal answer
+        prepare, args = preparation
         try:
-            line.send(("done", answer(message)))
+            with _forks_end_here():
+                answer = prepare(*args)
+        except SetupError as error:
+            return str(error)
+        return None
+
+    answer = load  # of the first request, which says what answers the others
+    while True:
+        request: process.Request = line.recv()
+        sources.pinned.update(request.sources)
+        known = set(sources.pinned)
+        try:
+            reply = process.Reply("done", request.number, answer(request.message))
         except process.CallError as error:
-            line.send(("error", (error.summary, error.detail)))
+            reply = process.Reply("error", request.number, (error.summary, error.detail))
+        read = {key: source for key, source in sources.pinned.copy().items() if key not in known}
+        line.send(reply._replace(sources=read))
 
 
 def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """The result of a user's function, be it `async` or not."""
     try:
-        result = function(*args, **kwargs)
-        return _event_loop().run_until_complete(result) if inspect.isawaitable(result) else result
+        with _forks_end_here():
+            result = function(*args, **kwargs)
+            return _event_loop().run_until_complete(result) if inspect.isawaitable(result) else result
     except BaseException as error:  # sys.exit() and a cancelled task are failures like any other
         raise process.CallError(f"raised {type(error).__name__}", own_traceback(error)) from error
+
+
+@contextlib.contextmanager
+def _forks_end_here() -> Iterator[None]:
+    """A child that users' code forked ends when it leaves that code, with the status it would in a script."""
+    worker, status = os.getpid(), 1
+    try:
+        yield
+        status = 0
+    except SystemExit as request:
+        if request.code is None or isinstance(request.code, int):
+            status = request.code or 0
+        raise
+    finally:
+        if os.getpid() != worker:
+            os._exit(status)
 
 
 @functools.cache

@@ -63,7 +63,7 @@ _POWER_OF_TEN = re.compile(
     r"(?<=\d) ?(?:\\times|\\cdot|[x*\xd7]) ?10\^(?:\{ ?([-+]?\d{1,3}) ?\}|(-?\d{1,3}))$"
 )
 _PROOF = re.compile(
-    r"\b(?:proof|proved?|proven|q\.?e\.?d|as (?:desired|required|claimed))\b|\\(?:blacksquare|qed)|∎",
+    r"\b(?:proof|prove[dns]?|q\.?e\.?d|as (?:desired|required|claimed))\b|\\(?:blacksquare|qed)|∎",
     re.IGNORECASE,
 )
 LONGEST = 1000  # characters in one answer

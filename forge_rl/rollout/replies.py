@@ -33,11 +33,11 @@ class ReplyReader:
     def __init__(self, tokenizer: Any, ends: Collection[int], stops: Collection[int] = ()) -> None:
         """`ends` are the model's own end tokens, and `stops` those that the recipe adds."""
         self._tokenizer = tokenizer
-        self.formats = (*THOUGHT_FORMATS, *_own_formats(tokenizer))
+        self._formats = thought_formats(tokenizer)
         self._template_opening = self._open_thought(_after_question(tokenizer))
         special = {i: token.content for i, token in tokenizer.added_tokens_decoder.items() if token.special}
         tags = _paired_tags({name for i, name in special.items() if i not in ends}) - {tokenizer.bos_token}
-        markers = "|".join(pattern for each in self.formats for pattern in each)
+        markers = "|".join(pattern for each in self._formats for pattern in each)
         untagged = {i: name for i, name in special.items() if name not in tags}
         self._special = special
         self._control = {i for i, name in untagged.items() if re.escape(name) not in markers}
@@ -57,7 +57,7 @@ class ReplyReader:
         else:
             first = next((n for n, token in enumerate(ids) if token not in self._control), 0)
             text = self._text(ids[first:], after=())
-        parts = split_thinking(text, self.formats)
+        parts = split_thinking(text, self._formats)
         return Reply(
             text.replace(_BREAK, ""), self._plain(parts.reasoning), self._plain(parts.response), prefix
         )
@@ -69,16 +69,17 @@ class ReplyReader:
         """
         # A token is at least one byte, so the prefill lies within that many tokens.
         tail = self._decode(prompt.token_ids[-_TAIL_TOKENS - len(prompt.prefill.encode()) :])
-        tail = tail.removesuffix(prompt.prefill)
-        opening = self._open_thought(tail)
-        if opening != self._template_opening and split_thinking(opening, self.formats).reasoning:
+        opening = self._open_thought(tail.removesuffix(prompt.prefill))
+        if prompt.prefill.startswith(opening.strip()):
+            return prompt.prefill  # where both open the thought, the prompt has the marker once
+        if opening != self._template_opening and split_thinking(opening, self._formats).reasoning:
             opening = ""
         return opening + prompt.prefill
 
     def _open_thought(self, text: str) -> str:
         """The end of a text from its last opening marker on, if no marker closes that."""
-        starts = [match.start() for each in self.formats for match in re.finditer(each.opener, text)]
-        if starts and split_thinking(text[max(starts) :], self.formats).unclosed:
+        starts = [match.start() for each in self._formats for match in re.finditer(each.opener, text)]
+        if starts and split_thinking(text[max(starts) :], self._formats).unclosed:
             return text[max(starts) :]
         return ""
 
@@ -101,6 +102,10 @@ class ReplyReader:
 
     def _decode(self, token_ids: Sequence[int]) -> str:
         return str(self._tokenizer.decode(list(token_ids), clean_up_tokenization_spaces=False))
+
+
+def thought_formats(tokenizer: Any) -> tuple[ThoughtFormat, ...]:
+    return (*THOUGHT_FORMATS, *_own_formats(tokenizer))
 
 
 def _paired_tags(names: Collection[str]) -> set[str]:

@@ -1,14 +1,10 @@
-from pathlib import Path
-
 import pytest
 
 from forge_rl.episodes.chat import Chat, ToolCall
 from forge_rl.errors import SetupError
 from tests import tiny
+from tests.rewards.published import TRL, needs_trl
 
-PUBLISHED = next(
-    (Path(__file__).parents[2] / ".venv-trl").glob("lib/*/site-packages/trl/chat_templates"), None
-)
 PARAMETERS = {"type": "object", "properties": {"a": {"type": "integer", "description": "A number"}}}
 TOOL = {
     "type": "function",
@@ -24,7 +20,7 @@ def chat_for(template, end="<|endoftext|>", tools=(TOOL,), response_template=Non
     return Chat(tokenizer, {tokenizer.eos_token_id}, tools, {}), tokenizer
 
 
-@pytest.mark.skipif(PUBLISHED is None, reason="TRL ships these templates; make test-trl installs it")
+@needs_trl
 @pytest.mark.parametrize(
     ("name", "end"),
     [
@@ -35,7 +31,7 @@ def chat_for(template, end="<|endoftext|>", tools=(TOOL,), response_template=Non
     ],
 )
 def test_published_templates_are_followed(name, end):
-    chat, tokenizer = chat_for((PUBLISHED / f"{name}.jinja").read_text(), end)
+    chat, tokenizer = chat_for((TRL / f"chat_templates/{name}.jinja").read_text(), end)
     asked = [{"role": "user", "content": "Double 21."}]
     called = [*asked, {"role": "assistant", "content": "", "tool_calls": [CALL]}]
     reply = {"role": "tool", "name": "double", "content": "42"}
@@ -49,6 +45,14 @@ def test_published_templates_are_followed(name, end):
     between = tokenizer.decode(chat.between([reply], tokenizer.eos_token_id))
     assert "42" in between
     assert render([*called, reply], True).endswith(f"}}{turn.rpartition('}')[2]}{between}")
+
+
+def test_a_call_inside_any_kind_of_thought_is_not_made():
+    chat, tokenizer = chat_for(tiny.CHAT_TEMPLATE)
+    call = '<tool_call>{"name": "double", "arguments": {"a": 2}}</tool_call>'
+    assert chat.calls([], tokenizer.encode(f"[THINK]{call}[/THINK]No.")) == []
+    assert chat.calls([], tokenizer.encode(call), prefix="<think>\n") == []
+    assert chat.calls([], tokenizer.encode(call[11:]), prefix=call[:11]) == [ToolCall("double", {"a": 2})]
 
 
 def test_a_turn_that_a_stop_text_ended_gets_the_templates_end():

@@ -2,6 +2,7 @@
 
 from contextlib import ExitStack
 from dataclasses import replace
+from datetime import datetime
 from pathlib import Path
 
 import pytest
@@ -89,16 +90,16 @@ def play(tmp_path):
     folder = tiny.save(tmp_path / "model", template=tiny.CHAT_TEMPLATE)
     tokenizer = loading.load_tokenizer(folder)
 
-    def play(turns, samples=1, limit=2000, data=None, **settings):
+    def play(turns, samples=1, limit=2000, data=None, prompt=None, now=None, **settings):
         config = tiny.config(folder, episodes=settings, rollout={"max_new_tokens": limit}, data=data or {})
         sampling = sampling_for(config.rollout, tokenizer, frozenset([tiny.EOS]))
-        with Episodes(config, tokenizer) as episodes:
+        with Episodes(config, tokenizer, now) as episodes:
             generator = episodes.around(Generator(Scripted(turns, sampling, tokenizer), sampling, (), 0))
             generator.load_weights({}, version=5)
             prompts = load_prompts(config, tokenizer, True, episodes.tools).batch(1)[:1]
-            return tiny.sample(generator, prompts, samples)[0]
+            return tiny.sample(generator, [prompt or prompts[0]], samples)[0]
 
-    play.decode = tokenizer.decode
+    play.tokenizer, play.decode = tokenizer, tokenizer.decode
     return play
 
 
@@ -118,6 +119,8 @@ def test_a_tool_call_keeps_every_sampled_token_though_the_template_drops_thinkin
     assert play.decode(sampled) == f"{first}{END}It is 31.5{END}"
     assert (sample.completion, sample.completion_tokens, episode.version) == ("It is 31.5", len(sampled), 5)
     assert [message["role"] for message in sample.messages] == ["user", "assistant", "tool", "assistant"]
+    made = {"type": "function", "function": {"name": "calculate", "arguments": {"expression": "(17+4)*3/2"}}}
+    assert [message.get("tool_calls") for message in sample.messages] == [None, [made], None, None]
 
 
 def test_whatever_goes_wrong_with_a_call_becomes_a_message(play, code):
@@ -164,6 +167,34 @@ def test_template_variables_reach_every_turn(play, code):
     assert play.decode(group.completions[0].token_ids).endswith(f"assistant: <think></think>b{END}")
     with pytest.raises(SetupError, match="no chat template that reads this"):
         play(["a"], environment=f"{code}:Counter", data={"chat_template_kwargs": {"enable_thinkng": False}})
+
+
+def test_each_turn_is_split_by_its_own_thinking_and_only_the_first_has_the_prefill(play, code):
+    play.tokenizer.chat_template = tiny.CHAT_TEMPLATE.replace("assistant: ", "assistant: <think>")
+    prompt = Prompt(tuple(play.tokenizer.encode("assistant: <think>So")), "Q", prefill="So")
+    for last, response in ("7</think>42", "42"), ("Try 42", ""):
+        (sample,) = play([" a</think>b", last], environment=f"{code}:Counter", prompt=prompt).samples()
+        assert [turn["content"] for turn in sample.messages[::2]] == [
+            "<think>So a</think>b",
+            f"<think>{last}",
+        ]
+        assert sample.response == response
+
+
+def test_a_call_of_a_rows_own_tool_goes_to_the_environment(play, code):
+    tool = {"type": "function", "function": {"name": "look", "parameters": {}}}
+    prompt = Prompt((5,), "Q", tools=(tool,), chat_template_kwargs={"enable_thinking": False})
+    turn = call("look", '{"at": 1}')
+    (episode,) = play([turn, "b"], environment=f"{code}:Counter", prompt=prompt).completions
+    assert episode.turns[0]["tool_calls"][0]["function"] == {"name": "look", "arguments": {"at": 1}}
+    assert (episode.environment_reward, episode.errors) == (len(turn) + 1, 0)
+    assert play.decode(episode.token_ids).endswith(f"<think></think>b{END}")
+
+
+def test_later_turns_have_the_runs_date(play, code):
+    play.tokenizer.chat_template = tiny.CHAT_TEMPLATE.replace("assistant: ", "{{ strftime_now('%Y-%m') }}: ")
+    (episode,) = play(["a", "b"], environment=f"{code}:Counter", now=datetime(2001, 2, 3)).completions
+    assert play.decode(episode.token_ids).endswith(f"2001-02: b{END}")
 
 
 def test_mistakes_in_users_code_are_explained(play, code):

@@ -4,6 +4,7 @@ import subprocess
 import sys
 import textwrap
 import time
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -121,6 +122,98 @@ def test_a_batch_on_which_every_call_fails_stops_the_run(function):
     scorer = Scorer([RewardConfig(builtin="math"), function(EVALUATE, on_error="skip")])
     with scorer, pytest.raises(RunError, match=r"(?s)All 2 calls of reward `reward`.*ZeroDivisionError"):
         scorer.score([group("1/0"), group("2/0")])
+
+
+@pytest.mark.parametrize("on_error", [0, "skip"])
+def test_an_outage_stops_training_but_not_an_evaluation_and_the_scorer_survives_it(function, on_error):
+    with Scorer([function(EVALUATE, on_error=on_error)]) as scorer:
+        with pytest.raises(RunError, match="`retries`"):
+            scorer.score([group("1/0", "1/0")])
+        assert reward_metrics(scorer.score([group("1/0")], training=False))["reward/errors"] == 1
+        assert scorer.score([group("1")])[0].scores[0].total == 1
+
+
+def test_failed_calls_are_retried_together_after_longer_and_longer_waits(function, monkeypatch):
+    source = """
+        import collections
+        tries = collections.Counter()
+        def reward(sample):
+            tries[sample.completion] += 1
+            assert tries[sample.completion] > int(sample.completion)
+            return tries[sample.completion]
+    """
+    waits = []
+    monkeypatch.setattr("forge_rl.rewards.reward.time", SimpleNamespace(sleep=waits.append))
+    with Scorer([function(source, retries=8, on_error=-1)]) as scorer:
+        (some,) = scorer.score([group("2", "0", "1")])
+        assert ([score.total for score in some.scores], waits) == ([3, 1, 2], [1, 2])
+        assert reward_metrics([some])["reward/errors"] == 0
+        (hopeless,) = scorer.score([group("9", "8")])
+    assert [score.total for score in hopeless.scores] == [-1, 9]
+    assert waits[2:] == [1, 2, 4, 8, 16, 32, 60, 60]
+
+
+@pytest.mark.parametrize(
+    ("child", "status"), [("sys.exit(0)", 0), ("sys.exit(3)", 3), ("return -5", 0), ("1 / 0", 1)]
+)
+def test_a_forked_child_never_answers_for_the_worker(function, child, status):
+    source = f"""
+        import os, sys
+        if not os.fork():
+            pass
+        def reward(sample):
+            if not (pid := os.fork()):
+                {child}
+            assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == {status}
+            return int(sample.completion)
+    """
+    assert totals(function(source, on_error=-1), *map(str, range(24))) == list(range(24))
+
+
+def test_a_reply_with_another_requests_number_is_an_error(function):
+    source = """
+        from forge_rl.plugins import process
+        def reward(sample):
+            if sample.completion == "2":
+                process.caller.send(process.Reply("done", 0, None))
+            return int(sample.completion)
+    """
+    assert totals(function(source, on_error=-1), *"1234") == [1, -1, 3, 4]
+
+
+@pytest.mark.parametrize("as_module", [False, True])
+def test_a_restarted_worker_runs_the_files_as_they_were(function, tmp_path, monkeypatch, caplog, as_module):
+    source = """
+        import os, sibling
+        def reward(sample):
+            import late
+            return eval(sample.completion) + sibling.VALUE + late.VALUE
+    """
+    config = function(source, on_error=-1)
+    if as_module:
+        monkeypatch.chdir(tmp_path)
+        config = RewardConfig(function="mine:reward", on_error=-1)
+    (tmp_path / "sibling.py").write_text("VALUE = 10")
+    (tmp_path / "late.py").write_text("VALUE = 100")
+    with Scorer([config]) as scorer:
+        assert scorer.score([group("1")])[0].scores[0].total == 111
+        (tmp_path / "mine.py").write_text("def reward(sample): half saved")
+        (tmp_path / "sibling.py").unlink()
+        (tmp_path / "late.py").write_text("VALUE = 2000")
+        (scored,) = scorer.score([group("os._exit(1)", "2", "1/0")])
+    assert [score.total for score in scored.scores] == [-1, 112, -1]
+    assert "+ sibling.VALUE" in caplog.text
+
+
+def test_gold_answers_that_are_proofs_are_warned_of_once(caplog):
+    proof = "Suppose that n is odd. Then n^2 leaves 1 when divided by 8, which proves the claim."
+    with Scorer([RewardConfig(builtin="math")]) as scorer:
+        scorer.score([group("1", answer=r"We prove that it is \boxed{8}.")])
+        assert not caplog.messages
+        for _ in range(2):
+            scorer.score([group("1", answer=proof), group("1", answer="proof"), group("1")])
+    (warning,) = caplog.messages
+    assert "2 of this batch's 3 gold answers look like proofs" in warning
 
 
 def test_a_function_gets_the_sample_args_and_siblings_and_may_print(function, tmp_path, capfd):

@@ -13,6 +13,7 @@ from forge_rl.rewards import builtin, math_equal
 from forge_rl.rollout.build import sampling_for
 from forge_rl.rollout.engine import Output
 from forge_rl.rollout.generator import Generator
+from forge_rl.rollout.replies import ReplyReader
 from tests import tiny
 from tests.rewards.published import TRL, needs_trl
 
@@ -122,6 +123,12 @@ def test_a_template_may_start_the_thought_with_words():
 def test_the_prefill_starts_the_reply(prompt, prefill, reply, completion, right):
     sample = sampled(reply, tokenizer_with(TAGS), prompt, prefill)
     assert (sample.completion, builtin.math(sample)) == (completion, right)
+
+
+def test_a_thought_that_both_the_template_and_the_prefill_open_is_opened_once():
+    tokenizer = tokenizer_with(TAGS)
+    prompt = Prompt(tuple(tokenizer.encode("Q<think>\n")), "Q", prefill="<think>")
+    assert ReplyReader(tokenizer, ()).read(prompt, tokenizer.encode("Hm")).text == "<think>Hm"
 
 
 def test_no_special_token_joins_the_text_around_it_or_is_read_as_a_number():

@@ -1,0 +1,152 @@
+"""Calling reward functions as TRL and verl call them. This runs in a worker."""
+
+import inspect
+import itertools
+import math
+import re
+import reprlib
+from collections.abc import Callable, Mapping, Sequence
+from statistics import fmean
+from types import SimpleNamespace
+from typing import Any
+
+from forge_rl.errors import SetupError
+from forge_rl.plugins.functions import check_call, load, taken_by
+from forge_rl.plugins.process import CallError
+from forge_rl.plugins.worker import call
+from forge_rl.records import Message
+from forge_rl.rewards.calling import Item, Outcome, Term, as_float, extras_of, number_of, term_of
+
+# What Python says when text is used as if it were a list of messages.
+_WANTED_MESSAGES = re.compile(r"string indices must be integers|'str' object has no attribute 'get'")
+
+
+def verl(spec: str, args: dict[str, Any]) -> Callable[[Item], Term]:
+    function, names = load(spec), ("data_source", "solution_str", "ground_truth", "extra_info")
+    check_call(spec, function, "That is how verl calls `compute_score`.", **dict.fromkeys(names) | args)
+
+    def score(item: Item) -> Term:
+        row, truth = item.sample.row, item.sample.answer
+        if isinstance(row.get("reward_model"), Mapping):
+            truth = row["reward_model"].get("ground_truth", truth)  # as stored, which may not be text
+        extra_info = row.get("extra_info") or {}
+        if isinstance(extra_info, Mapping):
+            extra_info = {**extra_info, "num_turns": _num_turns(item), "rollout_reward_scores": {}}
+        values = row.get("data_source", item.sample.source), _sampled_text(item), truth, extra_info
+        return term_of(call(function, **dict(zip(names, values, strict=True)) | args), "score")
+
+    return score
+
+
+class Trl:
+    """The columns are not known at first, so the function's signature is checked only by calling it."""
+
+    def __init__(self, spec: str, args: dict[str, Any]) -> None:
+        self._function, self._args = load(spec), args
+        if inspect.isclass(self._function) or not taken_by(self._function, ("completions", "completion_ids")):
+            self._function, self._args = _from_factory(spec, self._function, args), {}
+        # Whether it gets messages though the prompts are text. None until a hint or a call has shown it.
+        self._wants_messages = True if _is_annotated_with_messages(self._function) else None
+
+    def __call__(self, items: Sequence[Item]) -> list[Outcome]:
+        try:
+            outcomes = self._score(items, bool(self._wants_messages))
+        except CallError as error:
+            if self._wants_messages is not None or not _WANTED_MESSAGES.search(str(error.__cause__)):
+                raise
+            outcomes = self._score(items, as_messages=True)
+            self._wants_messages = True
+        if self._wants_messages is None and not any(item.prompt.conversational for item in items):
+            self._wants_messages = False
+        return outcomes
+
+    def _score(self, items: Sequence[Item], as_messages: bool) -> list[Outcome]:
+        names = dict.fromkeys(name for item in items for name in item.sample.row if name != "prompt")
+        arguments: dict[str, Any] = {name: [item.sample.row.get(name) for item in items] for name in names}
+        pairs = [
+            (list(item.prompt.messages), _sampled_messages(item))
+            if as_messages or item.prompt.conversational
+            else (item.sample.prompt, _sampled_text(item))
+            for item in items
+        ]
+        logged = _Logged()
+        arguments |= {
+            "prompts": [prompt for prompt, _ in pairs],
+            "completions": [completion for _, completion in pairs],
+            "completion_ids": [list(item.completion.token_ids) for item in items],
+            "trainer_state": SimpleNamespace(
+                global_step=items[0].completion.version, max_steps=items[0].steps
+            ),
+            "log_extra": logged.log_extra,
+            "log_metric": logged.log_metric,
+        }
+        result = call(self._function, **arguments | self._args)
+        rewards = (
+            call(list, result) if hasattr(result, "__iter__") and not isinstance(result, Mapping) else []
+        )
+        if len(rewards) != len(items):
+            raise CallError("returned no list with one reward for each completion", reprlib.repr(result))
+        return [_outcome(reward, logged.of(index)) for index, reward in enumerate(rewards)]
+
+
+class _Logged:
+    """What a function hands to TRL's hooks during one call."""
+
+    def __init__(self) -> None:
+        self._metrics: dict[str, list[float]] = {}
+        self._columns: dict[str, list[Any]] = {}
+
+    def log_metric(self, name: str, value: float) -> None:
+        self._metrics.setdefault(name, []).append(float(value))
+
+    def log_extra(self, column: str, values: Sequence[Any]) -> None:
+        self._columns.setdefault(column, []).extend(values)
+
+    def of(self, index: int) -> dict[str, float | str]:
+        columns = {name: values[index] for name, values in self._columns.items() if index < len(values)}
+        return extras_of(columns | {name: fmean(values) for name, values in self._metrics.items()})
+
+
+def _outcome(reward: Any, extras: Mapping[str, float | str]) -> Outcome:
+    if math.isnan(as_float(reward) or 0.0):
+        return Term(None, extras)  # TRL reads NaN as None
+    try:
+        return Term(number_of(reward), extras)
+    except CallError as error:
+        return error
+
+
+def _from_factory(spec: str, factory: Callable[..., Any], args: dict[str, Any]) -> Callable[..., Any]:
+    form = (
+        "With `style: trl`, a reward function takes `completions` and `**kwargs`. Anything else is called "
+        "once with `args`, and must return such a function."
+    )
+    check_call(spec, factory, form, **args)
+    try:
+        function: Callable[..., Any] = call(factory, **args)
+    except CallError as error:
+        raise SetupError(f"Correct the `args` of {spec}. Called with them, it {error}") from None
+    if not callable(function):
+        raise SetupError(f"{spec} returned {reprlib.repr(function)}. {form}")
+    return function
+
+
+def _is_annotated_with_messages(function: Callable[..., Any]) -> bool:
+    parameter = inspect.signature(function).parameters.get("completions")
+    annotation = str(parameter.annotation if parameter else "").lower().replace("typing.", "")
+    return annotation.startswith("list[list[dict") and "|" not in annotation
+
+
+def _sampled_text(item: Item) -> str:
+    """In TRL and verl a template's `<think>` belongs to the prompt, and functions allow for that."""
+    return item.completion.text.removeprefix(item.completion.prefix)
+
+
+def _sampled_messages(item: Item) -> list[Message]:
+    return list(item.completion.turns) or [{"role": "assistant", "content": _sampled_text(item)}]
+
+
+def _num_turns(item: Item) -> int:
+    """verl counts the prompt, each turn of the model, and each round of replies to it."""
+    rounds = itertools.groupby(message["role"] == "assistant" for message in _sampled_messages(item))
+    return 1 + len(list(rounds))
