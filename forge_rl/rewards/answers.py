@@ -6,48 +6,39 @@ takes linear time.
 
 import re
 import unicodedata
-from fractions import Fraction
-from typing import NamedTuple
 
 from forge_rl.records import split_thinking
+from forge_rl.rewards.notation import LONGEST, MATH, NUMBER, OR, choice, plain_number, trimmed
 
-_NUMBER = (
-    r"(?:[-+]?[$€£¥]?|[$€£¥]-)"
-    r"(?:\d{1,3}(?:,\d{3}(?!\d))+(?:\.\d+)?|\d+(?:\.\d+)?|\.\d+)"
-    r"(?:[eE][-+]?\d{1,3}(?!\d)|/\d+(?:\.\d+)?)?(?: ?%)?"
-)
 # Not the minus of 10-3, nor the 2 of H2O or cm^2.
-_NUMBER_IN_TEXT = re.compile(rf"(?<![A-Za-z\d])(?<![A-Za-z]\^)(?<![A-Za-z]\^\{{)(?!(?<=[)}}%])-){_NUMBER}")
+_NUMBER_IN_TEXT = re.compile(
+    r"(?<![A-Za-z\d])(?<![A-Za-z]\^)(?<![A-Za-z]\^\{)(?<![A-Za-z]\}\^)(?<![A-Za-z]\}\^\{)"
+    rf"(?!(?<=[)}}%])-){NUMBER}"
+)
 _BOX = r"\\(?:boxed|fbox|framebox)(?![A-Za-z])"
 _BRACE = re.compile(rf"(?P<box>{_BOX} ?\{{)|{_BOX} (?P<bare>[^\s${{}}]+)|\\.|[{{}}]")
 _TAG = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL | re.IGNORECASE)
 # "#### Step 1" and "#### 2. Add" are Markdown headings.
 _HASHES = re.compile(r"####[ \t]*+(?!\**+\d++[.):] +\**[A-Z])(\**+[-+.$€£¥\\(\[\d].*)")
-# The rule for single dollars is Pandoc's, which leaves "$5 and $6" as money.
-_MATH = re.compile(
-    r"\$\$([^$]+)\$\$|(?<!\\)\$(?!\s)([^$\n]+)(?<!\s)\$(?!\d)"
-    r"|\\[(\[]((?:(?!\\[(\[]).)+?)\\[)\]]",
-    re.DOTALL,
-)
 _NOT_PROSE = re.compile(
     r"\\(?:text\w{0,2}|mbox|mathrm|begin|end) ?\{[^{}]*\}|\\[A-Za-z]+"
     r"|\b(?:and|sqrt|(?:arc)?(?:sin|cos|tan|cot|sec|csc)h?|log|exp|mod|inf)\b"
 )
 _WORD = re.compile(r"(?<![^\s*])(?:[A-Za-z]{3,}(?![^\s.,:!'*])|is\b|A:)")
-_OR = re.compile(r"\b(?:or|maybe|perhaps)\b", re.IGNORECASE)
 _SEPARATOR = re.compile(r"[\s,;|/*$]*(?:and\s*|\n- )?")
 _LABEL = re.compile(
     r"[\s,;.*$]*(?:\(?\b[a-z]\)|(?:the )?(?:final )?answer(?: is:?|:))[\s*$]*\Z", re.IGNORECASE
 )
-_LIST_NUMBER = re.compile(rf"^\d\d?[.)] (?={_NUMBER}$)", re.MULTILINE)
+_LIST_NUMBER = re.compile(rf"^\d\d?[.)] (?={NUMBER}$)", re.MULTILINE)
 _VULGAR_FRACTION = re.compile("[\xbc-\xbe\u2150-\u215e]")
 _MIXED_NUMBER = re.compile(r"(?<![\d.,/^])(\d{1,9}) (\d{1,2})/(\d{1,2})(?![\d/]|[.,]\d)")
 # A question's blank, which a model may repeat before it answers.
 _BLANK_BOX = re.compile(
     rf"{_BOX} ?\{{(?:[\s?~_]|\\[ ,;:!_]|\\(?:q?quad|square|[lc]?dots)|\.\.\."
-    r"|\\(?:[hv]?phantom|hspace) ?\{(?:[^{}]|\{[^{}]*+\})*+\}"
+    r"|\\(?:[hv]?phantom|hspace) ?\{(?:[^{}]|\{[^{}]*+\})*+\}|\\phantom ?\d"
     r"|(?:\\text ?\{)?(?i:(?:your |final )*+answer(?: here)?|\?)(?:\}(?=\s*\}))?)*+\}"
 )
+# At the start of a line or sentence, or after a word such as "final", and maybe in Markdown's bold.
 _ANSWER_LABEL = re.compile(
     r"(?:(?P<final>final )|^[ \t#>*_-]{0,9}|(?<=[.!?] )\*{0,2}|(?:the|my|correct|,) \*{0,2})"
     r"answer(?: is)?\*{0,2} ?:(?:\*\*(?=\s))?(?P<gap>\s*+)",
@@ -55,18 +46,15 @@ _ANSWER_LABEL = re.compile(
 )
 _ANSWER_IS = re.compile(r"(?<!if )(?<!whether )the (?:final |correct )?answer is\s++", re.IGNORECASE)
 _SECOND_THOUGHT = re.compile(r"\W{0,9}(?:or|maybe|perhaps)\b[^\n]{0,99}", re.IGNORECASE)
-_STYLE = r"\\(?:text(?:bf|rm|it|normal)?|math(?:rm|bf)|mbox) ?"
-_SPACE = r"(?:[\s~]|\\[ ,;:!]|\\q?quad)"
-_CHOICE = re.compile(r"(?:\((?P<enclosed>[A-J])\)|(?P<bare>[A-J])(?:[.:)](?= )|\)?$))[ .:]*(?P<value>.*)")
-_UNITS = re.compile(rf"(?:{_STYLE}\{{[^{{}}]*\}}|\^\{{?(?:-?\d|\\circ)\}}?|\\cdot|\\mu|[/°]|{_SPACE})++")
-_POWER_OF_TEN = re.compile(
-    r"(?<=\d) ?(?:\\times|\\cdot|[x*\xd7]) ?10\^(?:\{ ?([-+]?\d{1,3}) ?\}|(-?\d{1,3}))$"
-)
+# Neither the option "B. 42" nor the name "St. Louis" is two sentences.
+_SENTENCE_END = re.compile(r"\n|(?<!\b[A-Z][a-z])(?:(?<!^[A-J])\. |\. [A-Za-z])")
+# What follows an answer to back it up, as opposed to more of the working.
+_REMARK = re.compile(r"\W{0,9}(?:check|verif|expla|reason|because|indeed|note|this agrees|\()", re.IGNORECASE)
+_QUESTION = re.compile(r"\W{0,9}(?:question|problem|q)\W{0,2}:", re.IGNORECASE)
 _PROOF = re.compile(
     r"\b(?:proof|prove[dns]?|q\.?e\.?d|as (?:desired|required|claimed))\b|\\(?:blacksquare|qed)|∎",
     re.IGNORECASE,
 )
-LONGEST = 1000  # characters in one answer
 
 
 def gold_answer(answer: str) -> str:
@@ -75,7 +63,7 @@ def gold_answer(answer: str) -> str:
     found = (_marked(text) or _labelled(text, numeric=True) or [text])[-1]
     if _is_prose(found) and not choice(found).letter:
         found = (_last_value(found) or [found])[-1]
-    return _trimmed(found)
+    return trimmed(found)
 
 
 def looks_like_proof(answer: str) -> bool:
@@ -92,68 +80,23 @@ def final_answers(completion: str, numeric: bool = True) -> list[str]:
     marked = _marked(text)
     if not marked and re.search(_BOX + r" ?\{", text):
         found = []  # a cut-off \boxed{72 may have been going to say 720
-    elif marked := marked or _labelled(text, numeric):
+    elif marked:
         found = [value for mark in marked for value in _in_mark(mark, numeric)]
-    elif numeric and (choice(text).letter and "\n" not in text):
-        found = _in_mark(text, numeric)
+    elif labelled := _labelled(text, numeric):
+        found = [value for statement in labelled for value in _in_statement(statement, numeric)]
     elif numeric:
         found = _last_value(_up_to_conclusion(text))
     else:
         statement = re.split(r"(?i)answer(?: is:?|:)|####", text)[-1].strip()
         found = _in_mark(_sentence(statement, 0) if statement != text else text, numeric)
-    return list(dict.fromkeys(filter(None, map(_trimmed, found))))
-
-
-class Choice(NamedTuple):
-    letter: str  # empty if the answer is no option of a multiple-choice question
-    value: str  # empty if it is only a letter
-
-
-def choice(answer: str) -> Choice:
-    """The B and the 42 of `\\textbf{(B)}\\ 42`."""
-    if len(answer) > LONGEST:
-        return Choice("", answer)
-    text = re.sub(rf"^{_STYLE}\{{([^{{}}]*)\}}", r"\1 ", _trimmed(answer).replace("**", ""))
-    option = _CHOICE.fullmatch(re.sub(rf"{_SPACE}+", " ", text).strip())
-    if not option or re.search(r"\([A-J]\)|\b[A-J]\)|^\W*(?:and )?[A-J]$|\bor\b", option["value"]):
-        return Choice("", answer)  # with a second option it is a list of candidates
-    return Choice(option["enclosed"] or option["bare"], _trimmed(option["value"]))
-
-
-def plain_number(text: str) -> Fraction | None:
-    """The value of `-1,234.5`, `$3`, `1/2`, `\\frac{1}{2}`, `1e3`, `2 \\times 10^{3}` or `5 \\text{ kg}`.
-
-    A percent sign is left to the caller.
-    """
-    if len(text) > LONGEST:
-        return None
-    text = _POWER_OF_TEN.sub(lambda power: f"e{power[1] or power[2]}", _without_units(text))
-    text = re.sub(r"^(-?)\\[dt]?frac\{(\d+)\}\{(\d+)\}$", r"\1\2/\3", text)
-    if not re.fullmatch(_NUMBER, text):
-        return None
-    top, _, bottom = re.sub(r"[$€£¥,% ]", "", text).partition("/")
-    divisor = Fraction(bottom or 1)
-    return Fraction(top) / divisor if divisor else None
-
-
-def _without_units(text: str) -> str:
-    """The 9.8 of `9.8 \\text{ m/s}^2` and of `\\text{9.8 m/s}`."""
-    if inside := re.fullmatch(rf"{_STYLE}\{{ ?({_NUMBER})(?: ([^{{}}\d]*))?\}}(.*)", text):
-        text = inside[1] + (rf"\text{{ {inside[2]}}}" if inside[2] else "") + inside[3]
-    first = re.search(rf"{_SPACE}*+(?:\^\{{?\\circ\}}?|°|\\mu)?{_SPACE}*+{_STYLE}\{{", text)
-    if not first or not _UNITS.fullmatch(text, first.start()):
-        return text
-    units = re.sub(r"\^\{?-?\d|(?<=m)[23]\b", "", text[first.start() :])
-    # Neither a second candidate, as in "72 or 73", nor the constants e and i, is a unit.
-    if _OR.search(units) or re.search(r"\d|\{[ei]\}", units):
-        return text
-    return text[: first.start()]
+    return list(dict.fromkeys(filter(None, map(trimmed, found))))
 
 
 def _normalised(text: str) -> str:
     text = _BLANK_BOX.sub(" ", split_thinking(text).response)
     text = re.sub(r"(?<=\d)(?:,\\! ?|\{,\}|\\,|[\xa0\u2009\u202f])(?=\d{3})", ",", text)
     text = re.sub(r"(?<![\w)%])\N{EN DASH}(?=\d)", "-", _LIST_NUMBER.sub("- ", text))
+    text = re.sub(r"(?<=\d)(?: x | ?\xd7 ?)10\^(-?\d{1,3})\b", r"e\1", text)
     text = _MIXED_NUMBER.sub(_improper, _VULGAR_FRACTION.sub(_spelled_out, text))
     return text.replace("\N{MINUS SIGN}", "-").replace("\\$", "$").replace("\\%", "%")
 
@@ -166,14 +109,6 @@ def _spelled_out(fraction: re.Match[str]) -> str:
 def _improper(mixed: re.Match[str]) -> str:
     whole, top, bottom = map(int, mixed.groups())
     return f"{whole * bottom + top}/{bottom}" if top < bottom else mixed[0]
-
-
-def _trimmed(text: str) -> str:
-    text = text.strip().rstrip(".").strip("* \n").rstrip(".")
-    if math := _MATH.fullmatch(text):
-        text = math[math.lastindex or 0].strip().rstrip(".")
-    # Only where it is the whole answer: in running text, "12 345" may be two numbers.
-    return text.replace(" ", ",") if re.fullmatch(r"-?\d{1,3}(?: \d{3})+(?:\.\d+)?", text) else text
 
 
 def _is_prose(text: str) -> bool:
@@ -191,7 +126,7 @@ def _marked(text: str) -> list[str]:
 def _labelled(text: str, numeric: bool) -> list[str]:
     """What follows each `Answer:`, unless that is the start of the working. A `Final answer:` overrules."""
     labels = list(_ANSWER_LABEL.finditer(text))
-    last_equation, marks = text.rfind("="), []
+    last_equation, last_digit, marks = text.rfind("="), max(map(text.rfind, "0123456789")), []
     for label in [label for label in labels if label["final"]] or labels:
         sentence = _sentence(text, label.end())
         mark = _without_comment(re.sub(r"(?<=[\d*$]) \((?!or |maybe )[^()]*\)\.?$", "", sentence))
@@ -200,9 +135,11 @@ def _labelled(text: str, numeric: bool) -> list[str]:
         if "\n" in label["gap"] and text.startswith(("1. ", "1) ", "- "), label.end()):
             continue
         end = label.end() + len(sentence)
-        opens_with_words = label.start() == 0 and _is_prose(mark) and re.search(r"\d", text[end:])
+        comes_first = label.start() == 0 or _QUESTION.match(text)
+        opens_with_words = comes_first and _is_prose(mark) and last_digit >= end
         more_sums_follow = last_equation > end and ("=" in sentence or _is_prose(sentence))
-        if label["final"] or not (opens_with_words or more_sums_follow or sentence.endswith(":")):
+        is_working = opens_with_words or more_sums_follow or sentence.endswith(":")
+        if label["final"] or _REMARK.match(text, end) or not is_working:
             marks.append(mark)
     return marks
 
@@ -212,7 +149,7 @@ def _up_to_conclusion(text: str) -> str:
     starts = [phrase.end() for phrase in _ANSWER_IS.finditer(text)]
     if starts:
         sentence = _sentence(text, starts[-1])
-        if plain_number(_trimmed(_without_comment(sentence))) is not None:
+        if plain_number(trimmed(_without_comment(sentence))) is not None:
             return text[: starts[-1] + len(sentence)]
     return text
 
@@ -220,10 +157,10 @@ def _up_to_conclusion(text: str) -> str:
 def _sentence(text: str, start: int) -> str:
     """From `start` to the end of the formula, sentence or line, and any "Or 43." that follows."""
     text = text[start : start + LONGEST]
-    if text.startswith(("$$", "\\[")) and (formula := _MATH.match(text)):
+    if text.startswith(("$$", "\\[")) and (formula := MATH.match(text)):
         end = formula.end()
     else:
-        stop = re.search(r"\n|(?<!^[A-J])\. ", text)
+        stop = _SENTENCE_END.search(text)
         end = stop.start() if stop else len(text)
     if second_thought := _SECOND_THOUGHT.match(text, end):
         end = second_thought.end()
@@ -232,8 +169,8 @@ def _sentence(text: str, start: int) -> str:
 
 def _without_comment(line: str) -> str:
     """The 72 of "72 eggs in 3 days", which has no closing mark to say where the answer ends."""
-    number = re.match(rf"({_NUMBER}),? \(?(?!and )[A-Za-z]{{3}}", line)
-    return number[1] if number and not _OR.search(line[: number.end() + 30]) else line
+    number = re.match(rf"\**({NUMBER})[$*]*(?:,? \(?(?!and )[A-Za-z]{{3}}|, [a-z]{{2}} )", line)
+    return number[1] if number and not OR.search(line[: number.end() + 30]) else line
 
 
 def _boxes(text: str) -> list[str]:
@@ -260,9 +197,16 @@ def _in_mark(text: str, numeric: bool) -> list[str]:
     letter, value = choice(text)
     if letter:
         return [f"({letter}) {found}" for found in _last_value(value) or [value]]
-    if not numeric and (math := list(_MATH.finditer(text))):
+    if not numeric and (math := list(MATH.finditer(text))):
         return [match[0] for match in _with_alternatives(text, math)]
     return _last_value(text) or [text]
+
+
+def _in_statement(text: str, numeric: bool) -> list[str]:
+    """Unlike a box, a line of text is not evaluated: "12 + 45" only repeats a question."""
+    if numeric and plain_number(trimmed(text)) is None and not choice(text).letter:
+        return _last_value(text)
+    return _in_mark(text, numeric)
 
 
 def _last_value(text: str) -> list[str]:
@@ -271,9 +215,9 @@ def _last_value(text: str) -> list[str]:
     if not numbers:
         return []
     *alternatives, last = numbers
-    formulas = [*_MATH.finditer(text), *re.finditer(r"(?:\\[A-Za-z]+ (?=[\d{])|\S)+", text)]
+    formulas = [*MATH.finditer(text), *re.finditer(r"(?:\\[A-Za-z]+ (?=[\d{])|\S)+", text)]
     formula = next(match[0] for match in formulas if match.end() > last.start() >= match.start())
-    formula = _trimmed(formula.rstrip(",;")).rpartition("=")[2]
+    formula = trimmed(formula.rstrip(",;")).rpartition("=")[2]
     # Plain arithmetic is not evaluated, or repeating "12 + 45" from the question would earn the reward.
     is_formula = re.search(r"\\(?:[dt]?frac|sqrt|pi|binom|pm|log|ln|sin|cos|tan)|[\d)}]\^[^\\]", formula)
     return [*(match[0] for match in alternatives), formula if is_formula else last[0]]
@@ -291,7 +235,7 @@ def _with_alternatives(text: str, matches: list[re.Match[str]]) -> list[re.Match
         both_labelled = _LABEL.match(between) and _LABEL.search(
             text, max(0, before.start() - 30), before.start()
         )
-        if not (both_labelled or _SEPARATOR.fullmatch(between) or _OR.search(between)):
+        if not (both_labelled or _SEPARATOR.fullmatch(between) or OR.search(between)):
             break
         first -= 1
     return matches[first:]

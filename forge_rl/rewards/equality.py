@@ -12,13 +12,15 @@ from fractions import Fraction
 
 from forge_rl.plugins.process import CallError, Worker, off_the_clock
 from forge_rl.plugins.worker import call
-from forge_rl.rewards.answers import LONGEST, choice, final_answers, gold_answer, plain_number
+from forge_rl.rewards.answers import final_answers, gold_answer
 from forge_rl.rewards.gold import alternatives
+from forge_rl.rewards.notation import LONGEST, choice, plain_number
 
 log = logging.getLogger(__name__)
 
 _TIMEOUT = 5.0
 _SPARE_BYTES = 2**31
+_SECOND_VALUE = re.compile(r"\bor\b|\d.*\\(?:text|mbox|mathrm)\w* ?\{(?:[^}^]*\d|[^}]*\}[^=^_]*\d[^=]*$)")
 # By process id, because a forked child must share neither its parent's worker nor a held lock.
 _workers: dict[int, tuple[threading.Lock, Worker]] = {}
 
@@ -111,8 +113,7 @@ def _plain_equal(answer: str, gold: str) -> bool | None:
     if answer == gold:
         return True
     value, target = plain_number(answer), plain_number(gold)
-    second_value = re.search(r"\bor\b|\d.*\\(?:text|mbox|mathrm)\w* ?\{[^}^]*\d", answer)
-    if target is not None and value is None and second_value:
+    if target is not None and value is None and _SECOND_VALUE.search(answer):
         return False  # math-verify would drop the end of "72 \text{ or 73}" as a unit
     if target is not None and _is_no_solution(answer, target):
         return False
@@ -147,6 +148,8 @@ def _latex_check() -> Callable[[str, str], bool]:
         latex_only = [math_verify.LatexExtractionConfig(boxed_match_priority=0)]
 
         def parse(text: str) -> object:
+            if re.search(r"\de", text, re.IGNORECASE) and (number := plain_number(text)) is not None:
+                text = rf"\frac{{{number.numerator}}}{{{number.denominator}}}"  # in LaTeX, 1e-5 is e minus 5
             boxed = "\\boxed{" + re.sub(r"(?<!\\)%", r"\\%", text.replace("$", "")) + "}"
             return math_verify.parse(boxed, latex_only, extraction_mode="first_match", parsing_timeout=None)
 
