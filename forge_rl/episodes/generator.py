@@ -84,7 +84,7 @@ class Episodes:
             self._generator.submit(name, [episodes[n].next_prompt() for n in live], 1, temperature)
             turns = {n: g.completions[0] for n, g in zip(live, self._generator.collect(name), strict=True)}
         self._hosts.forget()
-        self._report([episode.failure for episode in episodes])
+        self._report([episode.failure for episode in episodes], training=not batch.startswith("eval "))
         played = (episode.so_far for episode in episodes)
         return [replace(g, completions=tuple(next(played) for _ in g.completions)) for g in groups]
 
@@ -154,8 +154,9 @@ class Episodes:
         episode.append(ids, [0.0] * len(ids), False, replies)
         return True
 
-    def _report(self, failures: Sequence[CallError | None]) -> None:
-        if failures and all(failures):
+    def _report(self, failures: Sequence[CallError | None], training: bool) -> None:
+        """An evaluation may be a single episode, and nothing is learnt from it, so it never ends the run."""
+        if training and failures and all(failures):
             raise RunError(
                 f"The environment failed in all {len(failures)} episodes. Correct it, or raise "
                 f"episodes.timeout if it is slow. It {failures[0]}"

@@ -90,14 +90,14 @@ def play(tmp_path):
     folder = tiny.save(tmp_path / "model", template=tiny.CHAT_TEMPLATE)
     tokenizer = loading.load_tokenizer(folder)
 
-    def play(turns, samples=1, limit=2000, data=None, prompt=None, now=None, **settings):
+    def play(turns, samples=1, limit=2000, data=None, prompt=None, now=None, batch="step 1", **settings):
         config = tiny.config(folder, episodes=settings, rollout={"max_new_tokens": limit}, data=data or {})
         sampling = sampling_for(config.rollout, tokenizer, frozenset([tiny.EOS]))
         with Episodes(config, tokenizer, now) as episodes:
             generator = episodes.around(Generator(Scripted(turns, sampling, tokenizer), sampling, (), 0))
             generator.load_weights({}, version=5)
             prompts = load_prompts(config, tokenizer, True, episodes.tools).batch(1)[:1]
-            return tiny.sample(generator, [prompt or prompts[0]], samples)[0]
+            return tiny.sample(generator, [prompt or prompts[0]], samples, batch=batch)[0]
 
     play.tokenizer, play.decode = tokenizer, tokenizer.decode
     return play
@@ -195,6 +195,12 @@ def test_later_turns_have_the_runs_date(play, code):
     play.tokenizer.chat_template = tiny.CHAT_TEMPLATE.replace("assistant: ", "{{ strftime_now('%Y-%m') }}: ")
     (episode,) = play(["a", "b"], environment=f"{code}:Counter", now=datetime(2001, 2, 3)).completions
     assert play.decode(episode.token_ids).endswith(f"2001-02: b{END}")
+
+
+def test_an_environment_that_fails_in_an_evaluation_is_counted_and_ends_no_run(play, code, caplog):
+    (episode,) = play(["a"], environment=f"{code}:Silent", batch="eval holdout").completions
+    assert (episode.environment_reward, episode.errors) == (None, 1)
+    assert "no pair of a reply" in caplog.text
 
 
 def test_mistakes_in_users_code_are_explained(play, code):
