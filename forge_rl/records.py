@@ -58,8 +58,9 @@ def split_thinking(text: str, formats: Sequence[ThoughtFormat] = THOUGHT_FORMATS
 
     The first marker decides the format, so another model's markers are ordinary text after it.
     """
-    firsts = [(re.search(f"{each.opener}|{each.closer}", text), each) for each in formats]
-    found = [(match.start(), each) for match, each in firsts if match]
+    found = [
+        (match.start(), each) for each in formats for marker in each if (match := re.search(marker, text))
+    ]
     thoughts: list[str] = []
     said: list[str] = []
     start, thinking = 0, False
