@@ -27,15 +27,11 @@ THOUGHT_FORMATS = (
     ThoughtFormat(r"(?i:<think>)", r"(?i:</think>)"),  # Qwen, DeepSeek, GLM, Nemotron, OLMo and others
     ThoughtFormat(r"<\|channel>(?:thought\b)?", r"<channel\|>"),  # Gemma 4
     ThoughtFormat(  # gpt-oss
-        r"(?:<\|end\|>)?(?:<\|start\|>assistant)?<\|channel\|>(?:analysis|commentary)(?:<\|message\|>)?",
-        r"(?:<\|end\|>)?(?:<\|start\|>assistant)?<\|channel\|>final ?(?:<\|constrain\|>\w+)?<\|message\|>",
+        r"<\|channel\|>(?:analysis|commentary)(?:<\|message\|>)?",
+        r"<\|channel\|>final ?(?:<\|constrain\|>\w+)?<\|message\|>",
     ),
-    ThoughtFormat(  # Muse
-        r"to=self<\|message\|>", r"(?:<\|eom\|>)?(?:<\|start\|>assistant )?to=user<\|message\|>"
-    ),
-    ThoughtFormat(  # Inkling
-        r"<\|content_thinking\|>", r"(?:<\|end_message\|>)?(?:<\|message_model\|>)?<\|content_text\|>"
-    ),
+    ThoughtFormat.between("to=self<|message|>", "to=user<|message|>"),  # Muse
+    ThoughtFormat.between("<|content_thinking|>", "<|content_text|>"),  # Inkling
     ThoughtFormat.between("[THINK]", "[/THINK]"),  # Mistral
     ThoughtFormat.between("<|START_THINKING|>", "<|END_THINKING|>"),  # Command
     ThoughtFormat.between("<seed:think>", "</seed:think>"),  # Seed-OSS
@@ -44,7 +40,11 @@ THOUGHT_FORMATS = (
     ThoughtFormat.between("<|inner_prefix|>", "<|inner_suffix|>"),  # Apertus
     ThoughtFormat.between("<|begin_of_thought|>", "<|end_of_thought|>"),  # OpenThinker
 )
-_AROUND_RESPONSE = re.compile(r"<\|(?:START_RESPONSE|END_RESPONSE|begin_of_solution|end_of_solution)\|>")
+# What some of those formats put around a thought or a response. It belongs to neither.
+_FRAMING = re.compile(
+    r"<\|(?:end|eom|end_message|message_model|(?:START|END)_RESPONSE|(?:begin|end)_of_solution)\|>"
+    r"|<\|start\|>assistant"
+)
 
 
 class Parts(NamedTuple):
@@ -74,11 +74,12 @@ def split_thinking(text: str, formats: Sequence[ThoughtFormat] = THOUGHT_FORMATS
             start, thinking = marker.end(), bool(marker["opener"])
     if thinking:
         return Parts(_joined([*thoughts, text[start:]]), "", unclosed=True)
-    return Parts(_joined(thoughts), _AROUND_RESPONSE.sub("\n", _joined([*said, text[start:]])).strip())
+    return Parts(_joined(thoughts), _joined([*said, text[start:]]))
 
 
 def _joined(pieces: Sequence[str]) -> str:
-    return "\n".join(filter(None, map(str.strip, pieces)))
+    unframed = (_FRAMING.sub("\n", piece).strip() for piece in pieces)
+    return "\n".join(filter(None, unframed))
 
 
 @dataclass(frozen=True)
