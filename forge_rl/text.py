@@ -1,9 +1,25 @@
-"""Users' text stays text, in a terminal or on a page."""
+"""Users' text stays text: out of a file's bytes, and in a terminal or on a page."""
 
 import re
 
+import chardet
+
 # Control characters but tab and newline, marks that reorder text, and what UTF-8 or XML cannot hold.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+_ENCODINGS = (
+    *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"),
+    *("cp1250", "cp1251", "cp1252", "cp1253", "cp932", "cp949", "gb18030"),
+)
+
+
+def encoding_of(data: bytes, max_bytes: int = 1 << 20) -> str:
+    """The codec for these bytes. Its name starts with `utf` unless it is a code page, which is a guess."""
+    guesses = chardet.detect_all(
+        data, ignore_threshold=True, max_bytes=max_bytes, compat_names=False, include_encodings=_ENCODINGS
+    )
+    # A lone £ or ï fits several code pages about equally, and Windows-1252 is by far the commonest.
+    best = max(guesses, key=lambda guess: guess["confidence"] * (2 if guess["encoding"] == "cp1252" else 1))
+    return (best["encoding"] or "utf-8").replace("ascii", "utf-8")
 
 
 def literal(text: str) -> str:

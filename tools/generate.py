@@ -9,7 +9,7 @@ from forge_rl.config import Config, json_schema, keys
 
 ROOT = Path(__file__).parents[1]
 NOTE = "Written by `make generate`."
-LINT_NEEDS = ("hydra-core", "omegaconf", "pydantic", "pyyaml")
+LINT_NEEDS = ("chardet", "hydra-core", "omegaconf", "pydantic", "pyyaml")
 
 
 def key_reference() -> str:

@@ -1,6 +1,5 @@
 """One YAML file to a tree. It works from the parser's events, so limits apply before anything expands."""
 
-import codecs
 import copy
 import re
 from pathlib import Path
@@ -10,17 +9,12 @@ import yaml
 
 from forge_rl.config.origin import Key, Place, Problem, RecipeError
 from forge_rl.config.tree import Node
+from forge_rl.text import encoding_of
 
 MAX_BYTES = 256 * 1024
 MAX_VALUES = 5000
 MAX_DEPTH = 20
 
-# UTF-32 comes first, as its little-endian mark begins with UTF-16's.
-_MARKS = {
-    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
-    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
-    "utf-8-sig": (codecs.BOM_UTF8,),
-}
 _TAGS = {f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "bool", "null", "seq", "map")}
 _LATEX_AS_ESCAPE = re.compile(r"(?<!\\)(?:\\\\)*(\\(?:[abefv][a-z]+|text|times|right))")
 # libyaml accepts a tab after a colon or a value, as YAML does; the pure-Python parser does not.
@@ -55,18 +49,13 @@ def _decode(path: Path, notes: list[str]) -> str:
         _refuse(
             Place(path), f"is over {MAX_BYTES // 1024} KiB, the limit for a recipe. Put data in `data.path`."
         )
-    encoding = next((name for name, marks in _MARKS.items() if data.startswith(marks)), "utf-8")
-    if encoding == "utf-8" and 0 in data[:2]:
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
-    for attempt in [encoding, "cp1252"] if encoding == "utf-8" else [encoding]:
-        try:
-            text = data.decode(attempt)
-        except UnicodeDecodeError:
-            continue
-        if attempt != encoding:
-            notes.append(f"{path} is not UTF-8 and was read as Windows-1252.")
-        return text
-    _refuse(Place(path), "is not text in a known encoding. Save it as UTF-8.")
+    encoding = encoding_of(data)
+    if not encoding.startswith("utf"):
+        notes.append(f"{path} is not UTF-8, and was read as {encoding}. If that is wrong, save it as UTF-8.")
+    try:
+        return data.decode(encoding)
+    except UnicodeDecodeError:
+        _refuse(Place(path), "is not text in a known encoding. Save it as UTF-8.")
 
 
 def _explain_syntax(path: Path, text: str, error: yaml.MarkedYAMLError) -> tuple[Place, str]:

@@ -79,6 +79,20 @@ def data_source(path: str | None, task: str | None, subset: str | None, split: s
             yield ("split",), f"the task `{task}` has no split {split!r}. Use `train` or `test`."
 
 
+def data_layout(encoding: str | None, choices_field: object, chat_template: object) -> Faults:
+    try:
+        "a".encode(encoding or "utf-8")
+    except (LookupError, ValueError):
+        yield (
+            ("encoding",),
+            f"Python knows no text encoding {encoding!r}. Use a name such as utf-8 or cp1250.",
+        )
+    if choices_field is True:
+        yield ("choices_field",), "must name the column that holds the choices, or be false."
+    if isinstance(chat_template, str) and re.search(r"\{[{%]", chat_template):
+        yield ("chat_template",), "is a template and not a path. Save it as a .jinja file, and name that."
+
+
 def unseen_rows(training: Mapping[str, Any], evaluation: Mapping[str, Any]) -> Faults:
     def source(data: Mapping[str, Any]) -> tuple[object, ...]:
         return data["path"] and os.path.realpath(data["path"]), data["task"], data["subset"]

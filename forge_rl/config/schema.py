@@ -38,14 +38,26 @@ class DataConfig(Section):
     """A hub data set's configuration, or a subfolder."""
     split: Text = "train"
     """Of a hub data set, a folder or the task."""
+    encoding: Text | None = None
+    """The encoding of text files, such as `cp1250`. Null detects it."""
+    decimal_mark: Literal[".", ","] | None = None
+    """With a comma, the answer `1.250,5` is read as 1250.5. Null keeps answers as they are written."""
     prompt_field: Text = "prompt"
     """The column that holds text, or a list of chat messages."""
     answer_field: Text = "answer"
     """The column that holds the gold answer. Dots reach nested values."""
+    choices_field: Text | bool | None = None
+    """The column that holds multiple choices, which are listed as A, B, C. False says that none does."""
+    last_assistant_message: Literal["auto", "reply", "prefill"] = "auto"
+    """If it ends a row's messages, whether it is a reference reply or the start of the model's."""
     prompt_template: Text | None = None
-    """Text in which `{column}` is filled in. Other braces stay as they are."""
+    """Text in which `{column}` and `{column.key}` are filled in. Other braces stay as they are."""
     system_prompt: str | None = None
     """The system message. A row's own follows it."""
+    prefill: str | None = None
+    """Text with which the assistant's reply starts. The model goes on from it."""
+    chat_template: Text | bool | None = None
+    """A `.jinja` file to use in place of the model's chat template. False sends the text as it is."""
     max_prompt_tokens: int = Field(default=1024, ge=1)
     """Longer prompts are dropped, with a count."""
     shuffle: bool = True
@@ -62,6 +74,7 @@ class DataConfig(Section):
     @model_validator(mode="after")
     def _check(self) -> Self:
         rules.enforce(rules.data_source(self.path, self.task, self.subset, self.split))
+        rules.enforce(rules.data_layout(self.encoding, self.choices_field, self.chat_template))
         rules.enforce(rules.mix(self.mix))
         self.check_overlays("mix", self.mix)
         return self

@@ -78,10 +78,10 @@ def guess(text: str) -> Any:
 def convert(text: str, key: Key, folder: Path) -> Any:
     """`text` as the type that `key` takes, or unchanged if it is not one. Paths become absolute."""
     kinds = keys.expected(key)
+    if bool in kinds and text.lower() in BOOLEANS:
+        return BOOLEANS[text.lower()]
     if str in kinds:
         return _absolute(text, key, folder)
-    if bool in kinds:
-        return BOOLEANS.get(text.lower(), text)
     number = _number(text)
     if number is None or not (int in kinds or float in kinds):
         return text
@@ -99,7 +99,7 @@ def _absolute(text: str, key: Key, folder: Path) -> str:
 
     if not text:
         return text
-    if key == ("output_dir",):
+    if key == ("output_dir",) or key[-1] == "chat_template":
         return beside(text)
     if (key[0] == "rewards" and key[2:] == ("function",)) or key[:2] in _CODE:
         file, _, name = text.rpartition(":")

@@ -1,8 +1,15 @@
 """The chat template with which a run renders its prompts."""
 
+import copy
 import json
 import string
 from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from forge_rl.config.schema import DataConfig
+from forge_rl.errors import SetupError
+from forge_rl.text import encoding_of
 
 # transformers passes only plain data to a template, so the clock is replaced by a macro.
 _FIXED_CLOCK = """\
@@ -15,6 +22,35 @@ _FIXED_CLOCK = """\
     {{- text.value + ("" if loop.last else "%") -}}
   {%- endfor -%}
 {%- endmacro %}"""
+
+
+def with_chat_template(tokenizer: Any, data: DataConfig, key: str, now: datetime) -> Any:
+    """A copy of the tokenizer with the template that `data` asks for. `key` is where `data` sits."""
+    template = tokenizer.chat_template
+    if data.chat_template is False:
+        template = None
+    elif isinstance(data.chat_template, str):
+        template = _read(Path(data.chat_template), f"{key}.chat_template")
+    tokenizer = copy.copy(tokenizer)
+    if isinstance(template, dict):
+        tokenizer.chat_template = {name: with_fixed_date(each, now) for name, each in template.items()}
+    else:
+        tokenizer.chat_template = template and with_fixed_date(template, now)
+    return tokenizer
+
+
+def _read(path: Path, key: str) -> str:
+    try:
+        data = path.read_bytes()
+        template = data.decode(encoding_of(data))
+    except (OSError, UnicodeError) as error:
+        cause = getattr(error, "strerror", error)
+        raise SetupError(
+            f"Cannot read {path}: {cause}. Give the path of a .jinja file, or false.", key
+        ) from error
+    if "messages" not in template or path.suffix == ".json":
+        raise SetupError(f"{path} is not a Jinja template that reads `messages`. Give a .jinja file.", key)
+    return template
 
 
 def with_fixed_date(template: str, now: datetime) -> str:

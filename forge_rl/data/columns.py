@@ -1,14 +1,17 @@
 """Picks the conversation and the answer out of a row."""
 
-import ast
 import difflib
-import json
 import logging
 import re
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from forge_rl.config.interpolation import map_texts
 from forge_rl.config.schema import DataConfig
-from forge_rl.data.files import Row, fold
+from forge_rl.data import choices, conversations
+from forge_rl.data.cells import ABSENT, as_text, lookup, steps, structure
+from forge_rl.data.rows import Row, fold
+from forge_rl.data.spreadsheets import with_decimal_point
 from forge_rl.errors import SetupError
 from forge_rl.records import Message
 
@@ -17,8 +20,7 @@ log = logging.getLogger(__name__)
 VERL_ANSWER = "reward_model.ground_truth"
 
 _PLACEHOLDER = re.compile(r"\{([^{}]+)\}")
-_MESSAGES_AS_TEXT = re.compile(r"""\[\s*\{\s*["'](role|content)["']\s*:""")
-_SPREADSHEET_ERRORS = {"#DIV/0!", "#N/A", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#VALUE!"}
+_NO_ANSWER = {"", "#DIV/0!", "#N/A", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#VALUE!"}
 # What JSON makes of "\boxed", "\frac", "\times" and "\right" when they are typed with one backslash.
 _LOST_BACKSLASH = re.compile(r"\x08(?:oxed|egin|inom|eta|ar)|\frac|\t(?:ext\{|imes\b|heta\b)|\right")
 
@@ -29,6 +31,9 @@ class Example(NamedTuple):
     answer: str | None
     row: Row
     conversational: bool
+    prefill: str  # the row's own
+    tools: tuple[Row, ...]
+    variables: Row  # the row's own, for the chat template
 
     def has_lost_backslash(self) -> bool:
         text = f"{self.text} {self.answer}"
@@ -40,62 +45,151 @@ class Example(NamedTuple):
 class Columns:
     """The recipe's column names, matched to those of each row."""
 
-    def __init__(self, data: DataConfig, key: str, needs_answer: bool) -> None:
-        self.data, self.key, self.needs_answer = data, key, needs_answer
+    def __init__(self, data: DataConfig, key: str, needs_answer: bool, format_1: bool) -> None:
+        self.data, self.key, self.needs_answer, self.format_1 = data, key, needs_answer, format_1
         self.placeholders = list(dict.fromkeys(_PLACEHOLDER.findall(data.prompt_template or "")))
-        self.names = [data.prompt_field, data.answer_field, *self.placeholders]
-        self.wanted = {fold(name) for name in self.names}
+        self._choices_field = data.choices_field if isinstance(data.choices_field, str) else None
+        paths = [
+            data.prompt_field,
+            data.answer_field,
+            *self.placeholders,
+            *filter(None, [self._choices_field]),
+        ]
+        self.names = list(dict.fromkeys([*paths, *(steps(path)[0] for path in paths)]))
+        self.wanted = {fold(name) for name in self.names} - {""}
         self.inputs: list[str] = []  # the columns that make the prompt, settled by the first row
         self._seen: tuple[str, ...] | None = None
         self._renames: dict[str, str] = {}
+        self._has_extras = False
 
-    def read(self, place: str, row: Row) -> tuple[Example, list[str]]:
-        """The example, and the row's own parts of its prompt: blank if it is empty, equal in duplicates."""
+    def read(
+        self, place: str, row: Row, quote: Callable[[str], str] | None = None
+    ) -> tuple[Example, list[str]]:
+        """The example, and the row's own parts of its prompt: blank if it is empty, equal in duplicates.
+
+        `quote` is applied to the text that comes from the row, apart from what the assistant says.
+        """
         if (columns := tuple(row)) != self._seen:
             self._match(place, row)
             self._seen = columns
         if self._renames:
             row = {self._renames.get(name, name): value for name, value in row.items()}
-        values = {name: _text(row[name]) for name in self.inputs if name != self.data.prompt_field}
-        messages: list[Message] = [{"role": "user", "content": ""}]
-        if self.data.prompt_field in self.inputs:
-            messages = self._conversation(place, row[self.data.prompt_field])
-        question = next(message for message in reversed(messages) if message["role"] == "user")
+        data = self.data
+        messages, reply, prefill, conversational = self._conversation(place, row)
+        values = {
+            name: as_text(self._value(place, row, name, "prompt_template"))
+            for name in self.inputs
+            if name != data.prompt_field
+        }
+        answer = self._answer(place, row, reply)
+        if self._choices_field is not None:
+            values[self._choices_field], answer = self._choices(place, row, self._choices_field, answer)
+        tools: tuple[Row, ...] = ()
+        variables = {}
+        if self._has_extras:
+            tools, variables = conversations.own_tools(place, row), conversations.own_variables(place, row)
+        if quote is not None:
+            messages = [each if each["role"] == "assistant" else map_texts(each, quote) for each in messages]
+            values, variables = map_texts(values, quote), map_texts(variables, quote)
+            tools = tuple(map_texts(tool, quote) for tool in tools)
+        question = messages[-1]
+        if question["role"] != "user":
+            question = next(message for message in reversed(messages) if message["role"] == "user")
         own = list(values.values())
         if question["content"].strip():
             own += [message["content"] for message in messages if message["role"] != "system"]
-        if self.data.prompt_template is not None:
-            if self.data.prompt_field in self.inputs:
-                values[self.data.prompt_field] = question["content"]
-            question["content"] = _PLACEHOLDER.sub(
-                lambda m: values.get(m[1], m[0]), self.data.prompt_template
-            )
-        if system := self.data.system_prompt:
+        if values or data.prompt_template is not None:
+            question["content"] = self._filled(question["content"], values)
+        if system := data.system_prompt:
             if messages[0]["role"] == "system":
                 system += "\n\n" + messages.pop(0)["content"]
             messages.insert(0, {"role": "system", "content": system})
-        answer = _text(self._answer(row)[1])
-        if not _LOST_BACKSLASH.match(answer):  # stripping would hide it
-            answer = answer.strip()
-        missing = not answer or answer in _SPREADSHEET_ERRORS
-        given = row.get(self.data.prompt_field)
-        conversational = bool(system or isinstance(given, list) or _MESSAGES_AS_TEXT.match(str(given)))
-        example = Example(messages, question["content"], None if missing else answer, row, conversational)
+            conversational = True
+        example = Example(
+            messages, question["content"], answer, row, conversational, prefill, tools, variables
+        )
         return example, own
 
-    def _answer(self, row: Row) -> tuple[bool, Any]:
-        """Whether the row has the answer's column, and its value. Dots reach into nested values."""
-        name = self.data.answer_field
-        if name in row:
-            return True, row[name]
-        value: Any = row
-        for part in (VERL_ANSWER if name == "answer" else name).split("."):
-            if value is None:
-                break
-            if not isinstance(value, dict) or part not in value:
-                return False, None
-            value = value[part]
-        return True, value
+    def _value(self, place: str, row: Row, path: str, field: str) -> Any:
+        """`field` is the recipe's key that names `path`."""
+        value = lookup(place, row, path)
+        if value is ABSENT:
+            raise self._no_column(place, row, path, field)
+        return value
+
+    def _no_column(self, place: str, row: Row, path: str, field: str) -> SetupError:
+        column = steps(path)[0]
+        if column in row:
+            message = (
+                f"{path!r} leads to no value in {as_text(row[column])[:200]!r}. Change the row, or `{field}`."
+            )
+        else:
+            message = f"no column {path!r}. {_list_columns(row)} Add it, or name one of these in `{field}`."
+        return SetupError(f"{place}: {message}", f"{self.key}.{field}")
+
+    def _conversation(self, place: str, row: Row) -> tuple[list[Message], str | None, str, bool]:
+        """The messages, the reference reply, the prefill, and whether the row gave messages and not text."""
+        field = self.data.prompt_field
+        if field not in self.inputs:
+            return [{"role": "user", "content": ""}], None, "", False
+        value = self._value(place, row, field, "prompt_field")
+        if not conversations.is_conversation(value):
+            return [{"role": "user", "content": "" if value == [] else as_text(value)}], None, "", False
+        try:
+            return *conversations.read_conversation(place, value, row, self.data.last_assistant_message), True
+        except ValueError as error:
+            raise SetupError(
+                f"{place}: {field!r} is not a prompt: {error}. "
+                'Give text, or messages such as [{"role": "user", "content": "..."}].',
+                f"{self.key}.prompt_field",
+            ) from error
+
+    def _gold(self, place: str, row: Row) -> Any:
+        field = self.data.answer_field
+        return row[field] if field in row else lookup(place, row, VERL_ANSWER if field == "answer" else field)
+
+    def _answer(self, place: str, row: Row, reply: str | None) -> str | None:
+        value = self._gold(place, row)
+        if value is ABSENT:
+            value = reply if self.data.answer_field == "answer" else None
+            if value is None and self.needs_answer:
+                raise self._no_column(place, row, self.data.answer_field, "answer_field")
+        if value == [] and not self.format_1:
+            return None
+        answer = as_text(value)
+        if not _LOST_BACKSLASH.match(answer):  # stripping would hide it
+            answer = answer.strip()
+        if self.data.decimal_mark == "," and isinstance(value, str):
+            answer = with_decimal_point(answer)
+        return None if answer in _NO_ANSWER else answer
+
+    def _choices(self, place: str, row: Row, field: str, answer: str | None) -> tuple[str, str | None]:
+        """The choices as lines of the prompt, and the label of the right one."""
+        key = f"{self.key}.choices_field"
+        options = choices.labelled(structure(place, self._value(place, row, field, "choices_field")))
+        if options is None:
+            raise SetupError(f"{place}: {field!r} is not a list of 2 to 26 choices. Make it one.", key)
+        label = None if answer is None else choices.label_of(answer, options)
+        if answer is not None and label is None:
+            raise SetupError(
+                f"{place}: the answer {answer[:60]!r} is none of the {len(options)} choices. Give a choice's "
+                "letter, its index from 0, or its text.",
+                key,
+            )
+        return choices.listing(options), label
+
+    def _filled(self, question: str, values: dict[str, str]) -> str:
+        if self.data.prompt_template is not None:
+            if self.data.prompt_field in self.inputs:
+                values = values | {self.data.prompt_field: question}
+            question = _PLACEHOLDER.sub(lambda name: values.get(name[1], name[0]), self.data.prompt_template)
+        if self._choices_field is not None and not self._shows(self._choices_field):
+            question += f"\n\n{values[self._choices_field]}"
+        return question
+
+    def _shows(self, column: str) -> bool:
+        """Whether the prompt's own columns include this one, or a part of it."""
+        return any(name == column or name.startswith((f"{column}.", f"{column}[")) for name in self.inputs)
 
     def _match(self, place: str, row: Row) -> None:
         self._renames = {}
@@ -106,95 +200,66 @@ class Columns:
             if name not in row and alike:
                 self._renames.setdefault(alike[0], name)
         renamed = {self._renames.get(name, name): value for name, value in row.items()}
-        found = f"Its columns are: {', '.join(row) or 'none'}."
+        self._has_extras = not self.format_1 and ("tools" in row or "chat_template_kwargs" in row)
         if self.data.prompt_template is None:
-            field, inputs = "prompt_field", [self.data.prompt_field]
+            inputs = [self.data.prompt_field]
         else:
-            field, inputs = "prompt_template", [name for name in self.placeholders if name in renamed]
+            inputs = [name for name in self.placeholders if _is_placeholder(place, renamed, name)]
         if not inputs:
             raise SetupError(
-                f"{place}: `prompt_template` names no column. {found} Put one in braces.",
-                f"{self.key}.{field}",
+                f"{place}: `prompt_template` names no column. {_list_columns(row)} Put one in braces.",
+                f"{self.key}.prompt_template",
             )
         if added := [name for name in inputs if self.inputs and name not in self.inputs]:
             raise SetupError(f"{place} has the column {added[0]!r}, which the first row lacks. Add it there.")
-        absent = [(field, name) for name in self.inputs or inputs if name not in renamed]
-        if self.needs_answer and not self._answer(renamed)[0]:
-            absent.append(("answer_field", self.data.answer_field))
-        for field, name in absent:
-            raise SetupError(
-                f"{place}: no column {name!r}. {found} Add it, or name one of these in `{field}`.",
-                f"{self.key}.{field}",
-            )
         if not self.inputs:
             self.inputs = inputs
-            self._warn_of_slips(renamed)
+            self._warn_of_slips(place, renamed)
+            if self.data.choices_field is None:
+                self._check_unnamed_choices(place, renamed)
 
-    def _warn_of_slips(self, row: Row) -> None:
+    def _warn_of_slips(self, place: str, row: Row) -> None:
         data, key = self.data, self.key
-        if data.answer_field != "answer" and not self._answer(row)[0]:
+        if data.answer_field != "answer" and not self.needs_answer and self._gold(place, row) is ABSENT:
             log.warning("%s.answer_field: no column %r, so rewards see no answer", key, data.answer_field)
         if data.prompt_template is None:
             return
         if data.answer_field in self.inputs:
             log.warning("%s.prompt_template: {%s} shows the model the answer", key, data.answer_field)
-        if data.prompt_field not in self.inputs and (data.prompt_field != "prompt" or "prompt" in row):
+        if not self._shows(data.prompt_field) and (data.prompt_field != "prompt" or "prompt" in row):
             log.warning("%s.prompt_template leaves out the prompt's column, {%s}", key, data.prompt_field)
         for name in self.placeholders:
-            if name not in row and (close := difflib.get_close_matches(name, row, 1, 0.8)):
+            if name not in self.inputs and (close := difflib.get_close_matches(steps(name)[0], row, 1, 0.8)):
                 log.warning("%s.prompt_template: {%s} is no column; did you mean {%s}?", key, name, close[0])
 
-    def _conversation(self, place: str, value: Any) -> list[Message]:
-        try:
-            if isinstance(value, str) and _MESSAGES_AS_TEXT.match(value):
-                value = _parse_messages(value)
-            if not isinstance(value, list | dict | bytes) or value == []:
-                return [{"role": "user", "content": "" if value == [] else _text(value)}]
-            if not isinstance(value, list):
-                raise ValueError("it is neither text nor a list")
-            messages = [_message(message) for message in value]
-            if not any(message["role"] == "user" for message in messages):
-                raise ValueError("no message has the role `user`")
-            if messages[-1]["role"] == "assistant":
-                raise ValueError("it ends with the assistant's reply, which is the model's to write")
-        except (ValueError, SyntaxError, TypeError) as error:
-            raise SetupError(
-                f"{place}: {self.data.prompt_field!r} is not a prompt: {error}. "
-                'Give text, or messages such as [{"role": "user", "content": "..."}].',
-                f"{self.key}.prompt_field",
-            ) from error
-        return messages
+    def _check_unnamed_choices(self, place: str, row: Row) -> None:
+        """A model answers a multiple-choice question with a letter, which an index would never match."""
+        gold = self._gold(place, row)
+        for column in row:
+            if fold(column) not in choices.USUAL_COLUMNS:
+                continue
+            if (options := choices.labelled(structure(place, row[column]))) is None:
+                continue
+            remedy = (
+                f"Set `choices_field: {column}` to list them as A, B, C and grade the letter, or "
+                "`choices_field: false` to leave the rows as they are."
+            )
+            if gold is not ABSENT and choices.is_index(as_text(gold), options):
+                message = f"{place}: the answer {gold} looks like an index into {column!r}. {remedy}"
+                if self.needs_answer and not self.format_1:
+                    raise SetupError(message, f"{self.key}.choices_field")
+                log.warning(message)
+            elif not self._shows(column):
+                log.warning("%s: the prompt leaves out the column %r. %s", place, column, remedy)
 
 
-def _parse_messages(text: str) -> Any:
-    """A table's cell holds messages as JSON or, from pandas, as a Python literal."""
-    try:
-        return json.loads(text)
-    except ValueError:
-        # NumPy prints an array, which is how pandas holds Parquet's lists, with line breaks for commas.
-        return ast.literal_eval(re.sub(r"\}\n +\{", "}, {", text))
+def _is_placeholder(place: str, row: Row, name: str) -> bool:
+    """Braces that name neither a column nor a part of a list or mapping are the template's own text."""
+    if name in row:
+        return True
+    column = steps(name)[0]
+    return column in row and (row[column] is None or isinstance(structure(place, row[column]), dict | list))
 
 
-def _message(value: Any) -> Message:
-    if not isinstance(value, dict) or not isinstance(value.get("role"), str):
-        raise ValueError("a message has no `role`")
-    # Parquet gives each message every key that any message has, as null.
-    message = {name: item for name, item in value.items() if item is not None}
-    if "content" not in value and "tool_calls" not in value:
-        raise ValueError("a message has no `content`")
-    content = message.get("content")
-    if isinstance(content, list):
-        if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
-            raise ValueError("a message holds more than text")
-        content = "".join(part["text"] for part in content)
-    return message | {"content": _text(content)}
-
-
-def _text(value: Any) -> str:
-    if isinstance(value, str):
-        return value
-    if value is None or value != value:  # NaN is how pandas writes an empty cell.
-        return ""
-    if isinstance(value, list | dict | bool):
-        return json.dumps(value, ensure_ascii=False, default=str)
-    return str(value)
+def _list_columns(row: Row) -> str:
+    return f"Its columns are: {', '.join(row) or 'none'}."

@@ -8,7 +8,6 @@ from fractions import Fraction
 import numpy as np
 from numpy.typing import NDArray
 
-from forge_rl.data.table import Table
 from forge_rl.data.tokens import Encoder
 from forge_rl.errors import RunError
 from forge_rl.records import Prompt
@@ -37,7 +36,8 @@ def dealt(weights: Sequence[float], count: int) -> list[int]:
 class Stream:
     """The rows of one source, epoch after epoch."""
 
-    def __init__(self, table: Table, rows: Indices, encode: Encoder, seed: int, longest: int) -> None:
+    def __init__(self, encode: Encoder, rows: Indices, seed: int, longest: int) -> None:
+        table = encode.table
         self.weight = table.data.weight
         self._table, self._rows, self._encode, self._seed = table, rows, encode, seed
         self._limit = min(longest, table.data.max_prompt_tokens)
@@ -52,12 +52,12 @@ class Stream:
     def take(self, positions: range, round_: int) -> list[Prompt]:
         """Each further round of dynamic sampling goes through the rows in a random order of its own."""
         rows = [self._row_at(position, round_) for position in positions]
-        return [
+        prompts = [
             prompt if len(prompt.token_ids) <= self._limit else self._replacement(position)
-            for position, prompt in zip(
-                positions, self._encode(self._table, rows) if rows else (), strict=True
-            )
+            for position, prompt in zip(positions, self._encode(rows), strict=True)
         ]
+        self._encode.warn_of_special_tokens()
+        return prompts
 
     def _row_at(self, position: int, round_: int) -> int:
         epoch, offset = divmod(position, len(self))
@@ -71,7 +71,7 @@ class Stream:
         """Stands in for an over-long row that was not measured. Skipping it would shift all later steps."""
         log.warning("%s: replaced a prompt of over %d tokens with another row", self._table.key, self._limit)
         for draw in np.random.PCG64([self._seed, position, 2]).random_raw(REPLACEMENT_DRAWS).tolist():
-            (prompt,) = self._encode(self._table, [int(self._rows[draw % len(self)])])
+            (prompt,) = self._encode([int(self._rows[draw % len(self)])])
             if len(prompt.token_ids) <= self._limit:
                 return prompt
         raise RunError(f"Nearly every prompt has over {self._limit} tokens. Raise data.max_prompt_tokens.")

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from forge_rl.config.schema import Config
+from forge_rl.config.schema import Config, DataConfig
 from forge_rl.data.order import Indices, Stream, dealt, permutation
 from forge_rl.data.table import Table
 from forge_rl.data.tokens import Encoder
@@ -27,6 +27,8 @@ log = logging.getLogger(__name__)
 MEASURE_ALL_ROWS = 50_000  # Tokenising more would hold up the start.
 CHUNK = 500
 MEASURED_CHUNKS = 40
+
+Source = tuple[Encoder, Indices]  # a table, and those of its rows that are trained on
 
 
 def load_prompts(
@@ -43,38 +45,38 @@ def load_prompts(
     `format_1` is for a run that was begun in run format 1, at each of its resumes. It chooses rows by the
     rules of that format, so that the run keeps its order and its holdout.
     """
-    encode, sources, longest = Encoder(tokenizer, tools, now or datetime.now()), [], 0
+    date = now or datetime.now()
+
+    def read(data: DataConfig, key: str) -> Encoder:
+        return Encoder(Table(data, key, needs_answer, format_1), tokenizer, tools, date)
+
+    sources, longest = [], 0
     for key, data in config.data.training_sets().items():
-        table = Table(data, key, needs_answer, format_1)
-        lengths = _measure(table, encode)
+        encode = read(data, key)
+        lengths = _measure(encode)
         rows = np.flatnonzero(lengths <= data.max_prompt_tokens)
         longest = max(longest, int(lengths[rows].max()) if lengths.all() else data.max_prompt_tokens)
-        sources.append((table, rows))
-    trained = np.concatenate([table.identities[rows] for table, rows in sources])
+        sources.append((encode, rows))
+    trained = np.concatenate([encode.table.identities[rows] for encode, rows in sources])
     eval_sets = {}
     for name, data in config.eval_sets().items():
-        other = Table(data, f"eval.sets.{name}", needs_answer, format_1)
+        encode = read(data, f"eval.sets.{name}")
+        size = len(encode.table)
         # The inherited `shuffle` is about training; only the set's own changes which rows it has.
-        order = permutation(len(other), 0) if config.eval.sets[name].get("shuffle") else np.arange(len(other))
-        chosen = _first_that_fit(other, order, config.eval.limit, encode)
-        _check_unseen(other.identities[list(chosen)], trained, other)
+        order = permutation(size, 0) if config.eval.sets[name].get("shuffle") else np.arange(size)
+        chosen = _first_that_fit(encode, order, config.eval.limit)
+        _check_unseen(encode.table.identities[list(chosen)], trained, encode.table)
         eval_sets[name] = list(chosen.values())
     if config.eval.holdout:
-        table, rows = sources[0]
-        order = rows[permutation(len(rows), 0)]
-        if not format_1:
-            order = _distinct(order, table)
-        held = _first_that_fit(table, order, config.eval.holdout, encode)
-        identities = table.identities[list(held)]
-        sources = [(t, _without(r, identities, t, len(held) * (t is table))) for t, r in sources]
-        eval_sets["holdout"] = list(held.values())[: config.eval.limit]
+        held, sources = _hold_out(sources, config.eval.holdout)
+        eval_sets["holdout"] = held[: config.eval.limit]
     count = sum(len(rows) for _, rows in sources)
     sizes = "".join(f"; {name}: {len(prompts):,}" for name, prompts in eval_sets.items())
     log.info("Prompts: %s to train on%s", f"{count:,}", sizes)
     if count < config.rollout.prompts_per_step:
         log.warning("data: there are fewer rows than rollout.prompts_per_step, so each step repeats some")
     longest = max([longest, *(len(prompt.token_ids) for prompts in eval_sets.values() for prompt in prompts)])
-    streams = [Stream(table, rows, encode, config.seed, longest) for table, rows in sources]
+    streams = [Stream(encode, rows, config.seed, longest) for encode, rows in sources]
     return Prompts(streams, config.rollout.prompts_per_step, eval_sets, longest)
 
 
@@ -115,52 +117,74 @@ def _chunks(indices: Indices) -> Iterator[list[int]]:
     return (indices[start : start + CHUNK].tolist() for start in range(0, len(indices), CHUNK))
 
 
+def _hold_out(sources: list[Source], count: int) -> tuple[list[Prompt], list[Source]]:
+    """Prompts of the first source, and the rows of every source that are left to train on."""
+    first, rows = sources[0]
+    order = rows[permutation(len(rows), 0)]
+    if not first.table.format_1:
+        order = _distinct(order, first.table)
+    held = _first_that_fit(first, order, count)
+    identities = first.table.identities[list(held)]
+    left = [
+        (encode, _without(rows, identities, encode.table, len(held) if encode is first else 0))
+        for encode, rows in sources
+    ]
+    return list(held.values()), left
+
+
 def _distinct(order: Indices, table: Table) -> Indices:
     """`order` without the rows that repeat an earlier one's prompt."""
     _, first = np.unique(table.identities[order], return_index=True)
     return order[np.sort(first)]
 
 
-def _measure(table: Table, encode: Encoder) -> Indices:
+def _measure(encode: Encoder) -> Indices:
     """The tokens of each row. Of a huge table only the extremes are measured; the other rows get 0."""
+    table = encode.table
     limit = table.data.max_prompt_tokens
     lengths = np.zeros(len(table), np.int64)
     huge = len(table) > MEASURE_ALL_ROWS
     by_size = table.sizes.argsort(kind="stable")
     chunks = _chunks(by_size[::-1])
     for chunk in itertools.islice(chunks, MEASURED_CHUNKS if huge else None):
-        lengths[chunk] = [len(prompt.token_ids) for prompt in encode(table, chunk)]
+        lengths[chunk] = [len(prompt.token_ids) for prompt in encode(chunk)]
         if huge and lengths[chunk].max() <= limit:
             break
     if lengths[lengths > 0].min() > limit:
         chunk = by_size[:CHUNK].tolist()
-        lengths[chunk] = [len(prompt.token_ids) for prompt in encode(table, chunk)]
-    _report_over_long(table, lengths[lengths > 0].tolist())
+        lengths[chunk] = [len(prompt.token_ids) for prompt in encode(chunk)]
+    _report_over_long(encode, lengths[lengths > 0].tolist())
+    encode.warn_of_special_tokens()
     return lengths
 
 
-def _first_that_fit(table: Table, order: Indices, count: int | None, encode: Encoder) -> dict[int, Prompt]:
+def _first_that_fit(encode: Encoder, order: Indices, count: int | None) -> dict[int, Prompt]:
     chosen, lengths = {}, []
-    prompts = (pair for chunk in _chunks(order) for pair in zip(chunk, encode(table, chunk), strict=True))
+    prompts = (pair for chunk in _chunks(order) for pair in zip(chunk, encode(chunk), strict=True))
     for index, prompt in prompts:
         lengths.append(len(prompt.token_ids))
-        if lengths[-1] <= table.data.max_prompt_tokens:
+        if lengths[-1] <= encode.table.data.max_prompt_tokens:
             chosen[index] = prompt
         if len(chosen) == count:
             break
-    _report_over_long(table, lengths)
+    _report_over_long(encode, lengths)
+    encode.warn_of_special_tokens()
     return chosen
 
 
-def _report_over_long(table: Table, lengths: list[int]) -> None:
+def _report_over_long(encode: Encoder, lengths: list[int]) -> None:
+    def shown(length: int) -> str:
+        return f"over {encode.counted_tokens:,}" if length > encode.counted_tokens else f"{length:,}"
+
+    table = encode.table
     limit = table.data.max_prompt_tokens
     if min(lengths) > limit:
         raise SetupError(
-            f"Every prompt has over {limit} tokens; the shortest has {min(lengths)}. Raise the limit.",
+            f"Every prompt has over {limit} tokens; the shortest has {shown(min(lengths))}. Raise the limit.",
             f"{table.key}.max_prompt_tokens",
         )
     if over := sum(length > limit for length in lengths):
-        note = f"{over:,} with over {limit} tokens (max_prompt_tokens; the longest has {max(lengths):,})"
+        note = f"{over:,} with over {limit} tokens (max_prompt_tokens; the longest has {shown(max(lengths))})"
         log.warning("%s: dropped rows: %s", table.key, note)
 
 

@@ -1,5 +1,6 @@
 """Finds the rows that `task`, `path`, `subset` and `split` name."""
 
+import itertools
 import logging
 import re
 from pathlib import Path
@@ -7,7 +8,8 @@ from typing import Any
 
 from forge_rl.config.schema import DataConfig
 from forge_rl.data import arithmetic
-from forge_rl.data.files import SUFFIXES, Rows, read_file, suffix
+from forge_rl.data.files import ARROW_BATCH, SUFFIXES, read_file, suffix
+from forge_rl.data.rows import MAX_ROW, Rows, check_arrow_rows
 from forge_rl.errors import SetupError
 
 log = logging.getLogger(__name__)
@@ -15,9 +17,10 @@ log = logging.getLogger(__name__)
 EVAL_SPLITS = ("test", "validation", "valid", "val", "dev", "eval")
 
 
-def read_source(data: DataConfig, key: str, wanted: set[str]) -> Rows:
+def read_source(data: DataConfig, key: str, wanted: set[str], format_1: bool) -> Rows:
     """`key` is where `data` sits in the recipe."""
     if data.path is None:
+        _warn_of_unused_encoding(data, key)
         return (("the arithmetic task", row) for row in arithmetic.problems()[data.split])
     path = Path(data.path)
     if path.is_file():
@@ -29,12 +32,23 @@ def read_source(data: DataConfig, key: str, wanted: set[str]) -> Rows:
                 "Give that split's own `path`, or use `eval.holdout`.",
                 f"{key}.split",
             )
-        return read_file(path, wanted)
+        return _file_rows([path], data, key, wanted, format_1)
     if path.is_dir() and not (_is_saved(path) or _has_card(path)):
-        return (row for file in _split_files(path, data, key) for row in read_file(file, wanted))
+        return _file_rows(_split_files(path, data, key), data, key, wanted, format_1)
     if not path.exists() and (path.is_absolute() or suffix(path) in SUFFIXES):
         raise SetupError(f"{path} does not exist. Give a file, a folder or a hub data set's name.")
     return _dataset_rows(data, key)
+
+
+def _file_rows(files: list[Path], data: DataConfig, key: str, wanted: set[str], format_1: bool) -> Rows:
+    if all(suffix(file) == ".parquet" for file in files):
+        _warn_of_unused_encoding(data, key)
+    return itertools.chain.from_iterable(read_file(file, wanted, data, format_1) for file in files)
+
+
+def _warn_of_unused_encoding(data: DataConfig, key: str) -> None:
+    if data.encoding is not None:
+        log.warning("%s.encoding has no effect, as this data is not in text files", key)
 
 
 def _names(name: str, *splits: str) -> bool:
@@ -84,10 +98,16 @@ def _has_card(folder: Path) -> bool:
 
 def _dataset_rows(data: DataConfig, key: str) -> Rows:
     try:
-        batches = _load_dataset(data).iter(batch_size=1000)
+        dataset = _load_dataset(data, key)
+        if dataset.data.nbytes > MAX_ROW:
+            for index, batch in enumerate(dataset.with_format("arrow").iter(ARROW_BATCH)):
+                check_arrow_rows(f"{data.path} ({data.split})", 1 + index * ARROW_BATCH, batch)
+        batches = dataset.iter(ARROW_BATCH)
         rows = (values for batch in batches for values in _by_row(batch))
         for number, row in enumerate(rows, 1):
             yield f"{data.path} ({data.split}), row {number}", row
+    except SetupError:
+        raise
     except Exception as error:  # `datasets` and the libraries beneath it share no base class.
         cause = str(error.__cause__ or error).strip().rstrip(".")
         field = "split" if "Unknown split" in cause else "subset" if "Config" in cause else "path"
@@ -102,12 +122,13 @@ def _by_row(batch: dict[str, list[Any]]) -> list[dict[str, Any]]:
     return [dict(zip(batch, values, strict=True)) for values in zip(*batch.values(), strict=True)]
 
 
-def _load_dataset(data: DataConfig) -> Any:
+def _load_dataset(data: DataConfig, key: str) -> Any:
     import datasets
 
     if _is_saved(Path(str(data.path))):
         if data.subset is not None:
             raise ValueError("it was saved with one Config, and has no subsets")
+        _warn_of_unused_encoding(data, key)
         saved = datasets.load_from_disk(data.path)
         splits = saved if isinstance(saved, dict) else {"train": saved}
         if data.split not in splits:
@@ -119,4 +140,8 @@ def _load_dataset(data: DataConfig) -> Any:
         as_text = {"keep_default_na": False, "na_values": [""]}
         if builder.info.features is None:
             as_text["converters"] = dict.fromkeys(range(1000), str)
+    if builder.name not in ("csv", "json", "text"):
+        _warn_of_unused_encoding(data, key)
+    elif data.encoding is not None:
+        as_text["encoding"] = data.encoding
     return datasets.load_dataset(data.path, data.subset, split=data.split, **as_text)

@@ -8,6 +8,7 @@ import tempfile
 import weakref
 from array import array
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,8 @@ import xxhash
 
 from forge_rl.config.schema import DataConfig
 from forge_rl.data.columns import Columns, Example
-from forge_rl.data.files import CHUNK, Row, WrittenFloat
+from forge_rl.data.json_files import WrittenFloat
+from forge_rl.data.rows import CHUNK, Row
 from forge_rl.data.sources import read_source
 from forge_rl.errors import SetupError
 
@@ -29,7 +31,7 @@ class Table:
         self.data, self.key, self.format_1 = data, key, format_1
         self.name = key.removeprefix("data.mix.").removeprefix("eval.sets.")
         self.source_key = f"{key}.{'task' if data.path is None else 'path'}"
-        self._columns = Columns(data, key, needs_answer)
+        self._columns = Columns(data, key, needs_answer, format_1)
         try:
             self._rows = _RowFile()
             identities, sizes = self._fill(self._columns)
@@ -49,9 +51,15 @@ class Table:
         return len(self._rows)
 
     def __getitem__(self, index: int) -> Example:
-        example, _ = self._columns.read(self.key, self._rows[index])
+        return self.example(index, None)
+
+    def example(self, index: int, quote: Callable[[str], str] | None) -> Example:
+        example, _ = self._columns.read(self.key, self._rows[index], quote)
         # Pickling makes each `WrittenFloat` the plain float that rewards expect.
         return Example(*pickle.loads(pickle.dumps(tuple(example))))
+
+    def row_bytes(self, index: int) -> int:
+        return self._rows.size(index)
 
     def digest(self) -> str:
         return self._rows.hash.hexdigest()
@@ -60,7 +68,7 @@ class Table:
         identities, sizes = array("q"), array("I")
         dropped: Counter[str] = Counter()
         first: dict[str, str] = {}
-        for place, row in read_source(self.data, self.key, columns.wanted):
+        for place, row in read_source(self.data, self.key, columns.wanted, self.format_1):
             example, own = columns.read(place, row)
             own_text = "".join(own).strip()
             if cause := _unusable(example, own_text, columns.needs_answer):
@@ -108,6 +116,9 @@ class _RowFile:
         start, end = self._offsets[index], self._offsets[index + 1]
         row: Row = _Unpickler(io.BytesIO(os.pread(self._file.fileno(), end - start, start))).load()
         return row
+
+    def size(self, index: int) -> int:
+        return self._offsets[index + 1] - self._offsets[index]
 
     def append(self, row: Row) -> None:
         self._pickler.dump(row)

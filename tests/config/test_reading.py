@@ -73,7 +73,7 @@ REFUSED = {
     "no-break gap": ("compile:\xa0true\nsteps: 1\n", "r.yaml:1: has a non-breaking space"),
     "large": (TEXT + "#" * 300_000, "r.yaml: is over 256 KiB"),
     "control": ("steps: 1\nmodel: \x01\n", "r.yaml:2: holds a control character"),
-    "binary": (b"\x81\x8d\xff", "r.yaml: is not text"),
+    "binary": (b"\x89PNG\r\n\x1a\n\x00\x00\x00\rIHDR", "r.yaml: is not text"),
     "tag": (TEXT + "seed: !!python/name:int 1\n", "r.yaml:10: seed: has the tag"),
     "latex": (
         TEXT + 'rollout: {stop: ["\\boxed"]}\n',

@@ -198,3 +198,24 @@ def test_epochs_take_the_place_of_steps(recipe, write, refusal):
 def test_only_the_whole_training_data_has_epochs(recipe, refusal, key):
     [line] = refusal(recipe(), f"{key}.split=test", f"{key}.epochs=2")
     assert f"{key}.epochs: " in line
+
+
+def test_a_chat_template_is_a_path_beside_the_recipe_or_false(recipe):
+    path = recipe("data: {task: arithmetic, chat_template: t.jinja}", "lib/r.yaml")
+    assert load_config(path).data.chat_template == str(path.with_name("t.jinja").resolve())
+    assert load_config(path, ["data.chat_template=false"]).data.chat_template is False
+
+
+@pytest.mark.parametrize(
+    ("setting", "cause"),
+    [
+        ("encoding: polish", "no text encoding"),
+        ("encoding: hex", "no text encoding"),
+        ("choices_field: true", "must name the column"),
+        ("chat_template: '{{ messages }}'", "Save it as a .jinja file"),
+    ],
+)
+def test_bad_settings_for_reading_data(recipe, refusal, setting, cause):
+    [line] = refusal(recipe(f"data: {{task: arithmetic, {setting}}}"))
+    assert line.startswith(f"r.yaml:1: data.{setting.partition(':')[0]}: ")
+    assert cause in line

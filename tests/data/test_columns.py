@@ -30,7 +30,8 @@ def test_a_cell_may_hold_messages(read, write, cell):
     [
         ([USER, REPLY], "ends with the assistant's reply"),
         ([SYSTEM], "no message has the role `user`"),
-        ([{"from": "human", "value": "u"}], "has no `role`"),
+        ([{"speaker": "human", "value": "u"}], "has no `role`"),
+        ([{"from": "Alice", "value": "u"}], "is from 'Alice'"),
         ([{"role": "user", "text": "u"}], "has no `content`"),
         ([{"role": "user", "content": [{"type": "image"}]}], "more than text"),
         (USER, "neither text nor a list"),

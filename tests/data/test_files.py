@@ -8,7 +8,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from forge_rl.data import files
+from forge_rl.data import files, json_files
 from forge_rl.errors import SetupError
 
 PAIRS = [
@@ -97,7 +97,7 @@ def test_json_numbers_keep_their_spelling_as_answers_and_their_type_in_the_row(r
     [("plain.jsonl", [1, 2, 3, 4]), ("array.json", [1] * 4), ("indented.json", [2, 6, 10, 14])],
 )
 def test_json_is_read_the_same_wherever_the_buffer_ends(write, monkeypatch, chunk, name, lines):
-    monkeypatch.setattr(files, "CHUNK", chunk)
+    monkeypatch.setattr(json_files, "CHUNK", chunk)
     path = write(FORMS[name], name)
     assert list(files.read_file(Path(path), set())) == [
         (f"{path}:{line}", row) for line, row in zip(lines, ROWS, strict=True)
@@ -177,7 +177,6 @@ BROKEN = {
     "twice.csv": ("prompt,answer,answer\na,1,2\n", ":1: two columns are named 'answer'"),
     "alike.csv": ("prompt,Answer,ANSWER\na,1,2\n", ":2: the columns .* could each be 'answer'"),
     "mixed.csv": (table().encode() + "é,1\n".encode("cp1252"), ":7: the encoding is mixed or unknown"),
-    "russian.csv": ("prompt,answer\nСколько,1\n".encode("cp1251"), ":2: the encoding is mixed or unknown"),  # noqa: RUF001
     "cut.jsonl.gz": (gzip.compress(JSONL.encode())[:-20], " cannot be read"),
     "cut.parquet": (parquet(ROWS)[:-20], " cannot be read"),
     "book.xlsx": (b"PK\x03\x04", ": unknown kind of file"),

@@ -1,0 +1,82 @@
+"""The values in a row: as text, as the structure that a table's cell spells out, and by a dotted path."""
+
+import ast
+import json
+import re
+from typing import Any
+
+from forge_rl.data.rows import CHUNK, Row, check_depth, too_deep
+
+ABSENT: Any = object()  # None is a value that a row can hold
+
+_SPELLED_OUT = re.compile(r"\s*[\[{]")
+# A quoted text or the end of a mapping, and the white space that alone parts it from the next item.
+_NUMPY_GAP = re.compile(r"""(?:'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|\})(\s+(?=['"{]))?""")
+
+
+def as_text(value: Any) -> str:
+    if isinstance(value, str):
+        return value
+    if value is None or value != value:  # NaN is how pandas writes an empty cell.
+        return ""
+    if isinstance(value, list | dict | bool):
+        return json.dumps(value, ensure_ascii=False, default=str)
+    return str(value)
+
+
+def parse(place: str, text: str) -> Any:
+    """A list or a mapping from JSON or, as pandas writes them, a Python literal. Raises `ValueError`."""
+    try:
+        try:
+            value = json.loads(text)
+        except ValueError:
+            if len(text) > CHUNK:  # Python's parser takes hundreds of bytes for each value.
+                raise
+            # NumPy prints an array, which is how pandas holds Parquet's lists, without commas.
+            value = ast.literal_eval(_NUMPY_GAP.sub(_with_comma, text.strip()))
+    except (RecursionError, MemoryError):
+        raise too_deep(place) from None
+    except (SyntaxError, TypeError) as error:
+        raise ValueError(str(error)) from error
+    if isinstance(value, list | dict):
+        check_depth(place, value)
+    return value
+
+
+def _with_comma(match: re.Match[str]) -> str:
+    return f"{match[0]}," if match[1] else match[0]
+
+
+def structure(place: str, value: Any) -> Any:
+    """The list or mapping that text spells out. Any other value is unchanged."""
+    if isinstance(value, str) and _SPELLED_OUT.match(value):
+        try:
+            return parse(place, value)
+        except ValueError:
+            return value
+    return value
+
+
+def lookup(place: str, row: Row, path: str) -> Any:
+    """The value of a column, or one within it as in `choices.text` and `choices.0`, or else `ABSENT`."""
+    if path in row:
+        return row[path]
+    value: Any = row
+    for step in steps(path):
+        value = structure(place, value)
+        if value is None:
+            break
+        if isinstance(value, dict) and step in value:
+            value = value[step]
+        elif isinstance(value, list) and step.isdecimal() and int(step) < len(value):
+            value = value[int(step)]
+        else:
+            return ABSENT
+    return value
+
+
+def steps(path: str) -> list[str]:
+    """`choices[0]`, as Python's `format` has it, is `choices.0`."""
+    return (
+        re.sub(r"""\[["']?([^\[\]"']+)["']?\]""", r".\1", path).split(".") if "[" in path else path.split(".")
+    )

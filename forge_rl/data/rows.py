@@ -1,0 +1,47 @@
+"""What every reader yields, and the limits on it."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from forge_rl.errors import SetupError
+
+Row = dict[str, Any]
+Rows = Iterator[tuple[str, Row]]  # each with its place, for messages
+
+CHUNK = 1 << 20  # bytes or characters that are read or written at once
+MAX_ROW = 1 << 26  # characters of a text file, or bytes of Arrow data
+MAX_DEPTH = 100
+
+
+def fold(name: str) -> str:
+    """The form in which column names are compared."""
+    return "_".join(name.casefold().split())
+
+
+def too_large(place: str, remedy: str = "") -> SetupError:
+    return SetupError(
+        f"{place}: this row has over {MAX_ROW:,} characters, the limit for one row. Keep large values in "
+        f"files of their own, and put their paths in the row. {remedy}".strip()
+    )
+
+
+def too_deep(place: str) -> SetupError:
+    return SetupError(f"{place}: this row is nested over {MAX_DEPTH} levels deep, the limit. Flatten it.")
+
+
+def check_depth(place: str, value: Any) -> None:
+    level = [value]
+    for _ in range(MAX_DEPTH):
+        containers = (each.values() if isinstance(each, dict) else each for each in level)
+        level = [item for each in containers for item in each if isinstance(item, dict | list | tuple)]
+        if not level:
+            return
+    raise too_deep(place)
+
+
+def check_arrow_rows(source: object, first: int, batch: Any) -> None:
+    """Refuses too large a row of an Arrow batch before it is copied. `first` is the first row's number."""
+    if batch.nbytes > MAX_ROW:
+        for index in range(len(batch)):
+            if batch.slice(index, 1).nbytes > MAX_ROW:
+                raise too_large(f"{source}, row {first + index}")

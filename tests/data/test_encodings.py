@@ -1,0 +1,62 @@
+# ruff: noqa: RUF001
+import pytest
+
+from forge_rl.data import files
+from forge_rl.errors import SetupError
+
+WESTERN = ["Café", "£5", "½", "3 × 4 ÷ 2", "it’s", "30°", "¿Cuántos?", "Größe", "è più", "naïve", "¼ ¾", "µm"]
+
+
+def table(prompt, rows_before=0):
+    return "prompt,answer\n" + "What is 3 + 4?,7\n" * rows_before + f"{prompt},1\n"
+
+
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+)
+def test_unicode_and_western_files_are_read_however_little_shows_the_encoding(read, write, caplog, encoding):
+    for prompt in WESTERN:
+        assert read(write(table(prompt).encode(encoding), "data.csv"))[0].text == prompt
+    assert ("set `data.encoding`" in caplog.text) == (encoding == "cp1252")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+@pytest.mark.parametrize("chunk", range(60, 68))
+def test_the_first_accent_may_come_late_and_across_a_chunks_end(read, write, monkeypatch, encoding, chunk):
+    monkeypatch.setattr(files, "CHUNK", chunk)
+    assert read(write(table("€€€ or £", 10).encode(encoding), "data.csv"))[-1].text == "€€€ or £"
+
+
+@pytest.mark.parametrize(
+    ("prompt", "encoding"), [("pięć", "cp1250"), ("Kolik je čtyři a tři?", "cp1250"), ("Сколько", "cp1251")]
+)
+def test_another_code_page_is_detected_and_named(read, write, caplog, prompt, encoding):
+    assert read(write(table(prompt).encode(encoding), "data.csv"))[0].text == prompt
+    assert f"is read as {encoding}" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("prompt", "encoding"),
+    [("pięć", "cp1250"), ("Größe", "cp850"), ("二たす三", "shift_jis"), ("é", "mac_roman")],
+)
+def test_the_recipe_may_name_the_encoding(read, write, caplog, prompt, encoding):
+    csv = write(table(prompt, 50).encode(encoding), "data.csv")
+    jsonl = write(f'{{"prompt": "{prompt}", "answer": 1}}'.encode(encoding))
+    assert [read(path, encoding=encoding)[-1].text for path in (csv, jsonl)] == [prompt] * 2
+    assert not caplog.text
+
+
+@pytest.mark.parametrize(("encoding", "line"), [("utf-8", 4), ("ascii", 4), ("utf-16", 1)])
+def test_a_named_encoding_that_does_not_fit_is_refused(load, write, encoding, line):
+    with pytest.raises(SetupError, match=rf"data\.csv:{line}: .* not {encoding}\. .*`data\.encoding`"):
+        load(write(table("é", 2).encode("cp1252"), "data.csv"), encoding=encoding)
+
+
+def test_one_stray_byte_does_not_garble_a_utf_8_file(load, write):
+    with pytest.raises(SetupError, match=r"data\.csv:3: the encoding is mixed"):
+        load(write(table("Café").encode() + b"\xe9,1\n", "data.csv"))
+
+
+def test_an_encoding_without_text_files_is_pointed_out(load, caplog):
+    load(task="arithmetic", encoding="cp1250")
+    assert "data.encoding has no effect" in caplog.text
