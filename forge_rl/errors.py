@@ -1,4 +1,4 @@
-"""The two ways in which a command fails with a message and no traceback."""
+"""The ways in which a command fails with a message and no traceback."""
 
 
 class SetupError(Exception):
@@ -15,3 +15,7 @@ class SetupError(Exception):
 
 class RunError(Exception):
     """A run that had started cannot go on. Exit status 1."""
+
+
+class DivergedError(RunError):
+    """Training has left numbers that are not finite in the weights or the optimiser's state."""

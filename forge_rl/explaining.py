@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 from forge_rl.config import Config
 from forge_rl.config.advice import warnings_for
+from forge_rl.config.secrets import Secrets
 from forge_rl.errors import SetupError
 from forge_rl.models import loading
 from forge_rl.models.hardware import explain_out_of_memory
@@ -16,8 +17,35 @@ log = logging.getLogger(__name__)
 
 @contextmanager
 def explained(config: Config) -> Iterator[None]:
+    with console_logging(), _without_secrets(config.origin.secrets), _with_places(config):
+        yield
+
+
+@contextmanager
+def _without_secrets(secrets: Secrets) -> Iterator[None]:
+    """Users' code and libraries quote their arguments in errors, and we pass those errors on."""
+
+    def redact(record: logging.LogRecord) -> bool:
+        record.msg, record.args = secrets.redact(record.getMessage()), ()
+        return True
+
+    handlers = list(logging.getLogger("forge_rl").handlers)
+    for handler in handlers:
+        handler.addFilter(redact)
     try:
-        with console_logging(), loading.without_progress_bars(), explain_out_of_memory():
+        yield
+    except Exception as error:
+        secrets.redact_error(error)
+        raise
+    finally:
+        for handler in handlers:
+            handler.removeFilter(redact)
+
+
+@contextmanager
+def _with_places(config: Config) -> Iterator[None]:
+    try:
+        with loading.without_progress_bars(), explain_out_of_memory():
             for note in config.origin.notes:
                 log.info(note)
             yield

@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Callable
 from contextlib import ExitStack
+from datetime import datetime
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -22,13 +23,18 @@ from forge_rl.explaining import describe_training, explained
 from forge_rl.extras import require_extra
 from forge_rl.loop import run_loop
 from forge_rl.models.hardware import Hardware, select_device
+from forge_rl.models.loading import commit_of, load_model_config
+from forge_rl.models.revision import pin_model
 from forge_rl.monitor import Monitor
 from forge_rl.records import Metrics
 from forge_rl.rollout.build import choose_engine
-from forge_rl.runs import Run
+from forge_rl.runs import Run, fingerprints
 from forge_rl.runs.checkpoints import Checkpoints
 from forge_rl.runs.identity import Identity, earlier_run
 from forge_rl.runs.journal import last_metrics
+from forge_rl.runs.space import check_disk
+from forge_rl.signals import children_survive_hangup
+from forge_rl.sizing.size import ModelSize
 from forge_rl.snapshots import Snapshots
 from forge_rl.task import Task
 
@@ -47,20 +53,28 @@ def train(config: Config) -> RunResult:
 
 def _train(config: Config, cleanup: ExitStack) -> RunResult:
     describe_training(config)
-    if (earlier := earlier_run(config)) and (earlier.finished or 0) >= config.steps:
+    earlier = earlier_run(config)
+    identity = earlier or Identity({})
+    began, format_1 = datetime.fromisoformat(identity.began), identity.first_format == 1
+    task = None
+    if config.data.epochs is not None:  # all else needs the number of steps, so the data comes first
+        task = Task(_as_begun(config, identity), cleanup, began, format_1)
+        config = config.model_copy(update={"steps": task.steps})
+    if earlier and (earlier.finished or 0) >= config.steps:
         folder = Path(str(config.output_dir)).absolute()
         log.info(f"The run in {folder} has finished, at step {earlier.finished}.")
         return RunResult(folder, last_metrics(folder))
     if config.output_dir is None and "SLURM_JOB_ID" in os.environ:
         log.warning("A requeue of this Slurm job would start again from step 1. Set output_dir to resume.")
     compiler = Compiler(config.compile)
-    build = claim_devices(_as_begun(config, earlier), compiler, cleanup)
-    run = cleanup.enter_context(Run(config))
+    as_written, config = config, _as_begun(config, identity)
+    build = claim_devices(config, compiler, cleanup)
+    run = cleanup.enter_context(Run(as_written, began))
     estimator = Estimator(config.algorithm, config.rollout)
     own_policy_loss(config.algorithm)  # so that a mistake in it shows before any model loads
-    task = Task(config, cleanup)
+    task = task or Task(config, cleanup, began, format_1)
     prompts, scorer = task.prompts, task.scorer
-    run.claim_data(prompts.digest())
+    _claim_inputs(config, run, task)
     models = build(prompts.longest)
     generator, trainer = task.attach(models.generator, models.reward_models), models.trainer
     saves = Snapshots(config, models)
@@ -82,26 +96,51 @@ def _train(config: Config, cleanup: ExitStack) -> RunResult:
     return RunResult(run.folder, run.last_metrics)
 
 
-def _as_begun(config: Config, earlier: Identity | None) -> Config:
-    """On other hardware `auto` could choose another precision, and that would be another policy."""
-    if earlier is None or config.trainer.precision != "auto":
+def _as_begun(config: Config, identity: Identity) -> Config:
+    """With the run's commit and precision. Chosen afresh, either could give another policy."""
+    _check_machine(config)  # before the hub is asked for anything
+    config = pin_model(config, identity.commit)
+    if config.trainer.precision != "auto":
         return config
-    trainer = config.trainer.model_copy(update={"precision": earlier.precision})
+    trainer = config.trainer.model_copy(update={"precision": identity.precision})
     return config.model_copy(update={"trainer": trainer})
 
 
-def claim_devices(config: Config, compiler: Compiler, cleanup: ExitStack) -> Callable[[int], Models]:
-    """Refuse hardware that cannot run the recipe. The result builds the models, given the longest prompt."""
+def _claim_inputs(config: Config, run: Run, task: Task) -> None:
+    """Refuse a disk that is too small, and data or a model that the run did not begin with."""
+    run.claim_data(task.prompts.digest(), task.prompts.rows_digest())
+    size = ModelSize.of(load_model_config(config.model), config.trainer.lora)
+    check_disk(config, size, _width(config), run.folder)
+    run.claim_model(commit_of(config.model), fingerprints.model_files(config.model))
+    run.note_code(fingerprints.code(config))
+
+
+def _width(config: Config) -> int:
+    """The bytes of a number in the policy. A cluster's devices are not known yet, so `auto` is bf16 there."""
+    if config.cluster is not None:
+        return 4 if config.trainer.precision == "fp32" else 2
+    return Hardware.of(select_device(config.device)).compute_dtype(config.trainer.precision).itemsize
+
+
+def _check_machine(config: Config) -> None:
     if config.trainer.precision == "fp8":
         require_extra("fp8", "torchao", key="trainer.precision", otherwise="bf16")
     if config.trainer.lora is not None:
         require_extra("lora", "peft", key="trainer.lora", otherwise="null")
+    if config.cluster is not None:
+        require_extra("ray", "ray", key="cluster", otherwise="null")
     if config.cluster is None or config.cluster.address is None:
-        device = select_device(config.device)
+        select_device(config.device)
+
+
+def claim_devices(config: Config, compiler: Compiler, cleanup: ExitStack) -> Callable[[int], Models]:
+    """Refuse hardware that cannot run the recipe. The result builds the models, given the longest prompt."""
+    _check_machine(config)
     if config.cluster is None:
+        device = select_device(config.device)
         engine, hardware = choose_engine(config.rollout, device), Hardware.of(device)
         return lambda longest: build_here(Blueprint.of(config, longest, engine, hardware), compiler, cleanup)
-    require_extra("ray", "ray", key="cluster", otherwise="null")
     from forge_rl.cluster.launch import Cluster
 
-    return partial(Cluster(config, cleanup).build, compiler)
+    with children_survive_hangup():
+        return partial(Cluster(config, cleanup).build, compiler)

@@ -32,6 +32,7 @@ def run_loop(
                 generator.sleep()
                 groups = trainer.with_log_ratios(estimator.select(groups))  # for a KL term in the reward
                 groups = estimator.with_advantages(groups)
+            with monitor.updating(step, groups):
                 metrics = trainer.step(groups, step)
             monitor.after_training(step, groups, metrics)
         with monitor.timing("generate"):

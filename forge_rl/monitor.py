@@ -5,20 +5,21 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from statistics import fmean
 from typing import Self
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from forge_rl.batches import Batches
 from forge_rl.components import Models
 from forge_rl.config import Config, RolloutConfig
-from forge_rl.errors import RunError
+from forge_rl.errors import DivergedError, RunError
 from forge_rl.records import Group, Metrics, Progress
 from forge_rl.rewards.scorer import reward_metrics
 from forge_rl.runs import Run
-from forge_rl.runs.checkpoints import Checkpoints
+from forge_rl.runs.checkpoints import Checkpoints, newest_first
 from forge_rl.signals import interrupted, uninterrupted
 
 log = logging.getLogger(__name__)
@@ -37,7 +38,7 @@ class Monitor:
         self._config, self._run, self._checkpoints, self._batches = config, run, checkpoints, batches
         self._evaluate, self._models = evaluate, models
         self._step, self._metrics = run.progress.step, run.progress.metrics  # the last that was trained
-        self._updating = False
+        self._mid_update = False  # the weights are those of no whole step
         self._times: Metrics = defaultdict(float)
         self._stop_tracing: Callable[[], dict[str, bytes]] | None = None
 
@@ -49,18 +50,52 @@ class Monitor:
             self._stop_tracing()  # or this process's profiler would stay on
         if error is None:
             self._run.finish()
-        elif (isinstance(error, KeyboardInterrupt) or interrupted()) and self._step and not self._updating:
-            log.warning(f"Saving step {self._step}. Another signal ends the run at once.")
+        elif isinstance(error, Exception | KeyboardInterrupt | SystemExit) or interrupted():
+            self._save_before_ending(error)
+
+    def _save_before_ending(self, error: BaseException) -> None:
+        signalled = isinstance(error, KeyboardInterrupt) or interrupted()
+        if isinstance(error, DivergedError):
+            return
+        if self._step and not self._mid_update:
+            hurry = "Another signal ends the run at once." if signalled else "An error has ended the run."
+            log.warning(f"Saving step {self._step}. {hurry}")
             try:
-                saved = self._checkpoints.save(self._progress())
+                with nullcontext() if signalled else uninterrupted():
+                    # The error may come of these very weights, so they never replace the only checkpoint.
+                    saved = self._checkpoints.save(self._progress(), keep_previous=not signalled)
+            except DivergedError as divergence:
+                if not signalled:
+                    raise  # it is the cause of `error`
+                log.error(divergence)
+            except Exception as failure:  # it must not hide `error`
+                log.error(f"Step {self._step} could not be saved. {failure}")
+            else:
                 log.info(f"saved {saved}. The same command resumes, with output_dir={self._run.folder}")
-            except RunError as failure:
-                log.error(failure)
+                return
+        elif self._step:
+            log.warning(f"The run ended inside the update of step {self._step + 1}, which cannot be saved.")
+        if checkpoints := newest_first(self._run.folder):
+            log.info(f"The same command resumes from {checkpoints[0]}, with output_dir={self._run.folder}")
+
+    @contextmanager
+    def updating(self, step: int, groups: Sequence[Group]) -> Iterator[None]:
+        """Until an optimiser takes its first step, the weights are still the last step's, and can be saved.
+
+        On a cluster they cannot: after one rank's failure, the others wait for it in a collective.
+        """
+        self._run.log_rollouts(step, groups)
+        self._mid_update = self._config.cluster is not None
+
+        def on_optimizer_step(*_: object) -> None:
+            self._mid_update = True
+
+        with register_optimizer_step_pre_hook(on_optimizer_step), self.timing("train"):
+            yield
 
     @contextmanager
     def timing(self, phase: str) -> Iterator[None]:
         start = time.perf_counter()
-        self._updating |= phase == "train"
         yield
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()
@@ -68,6 +103,7 @@ class Monitor:
 
     def before_training(self) -> None:
         if self._step:
+            self._check_sampler()  # a run that it has stopped stays stopped
             self._conclude()  # the run may have ended between the checkpoint and the rest
         elif metrics := self._evaluate():
             self._run.log(0, metrics)
@@ -77,13 +113,12 @@ class Monitor:
         metrics = training | reward_metrics(groups) | _rollout_metrics(groups, step) | self._timings()
         if self._config.algorithm.dynamic_rounds:
             metrics |= _dynamic_sampling_metrics(groups, self._config.rollout)
-        self._run.log_rollouts(step, groups)
+        self._step, self._metrics, self._mid_update = step, metrics, False
         try:
-            _check_sampler(metrics, self._config.rollout)
+            self._check_sampler()
         except RunError:
             self._run.log(step, metrics, groups)
             raise
-        self._step, self._metrics, self._updating = step, metrics, False
 
     def after_step(self, groups: Sequence[Group]) -> None:
         self._metrics |= self._timings()
@@ -103,6 +138,25 @@ class Monitor:
         if self._run.last_metrics.get("step") != step:
             evaluation = self._evaluate() if last or (every is not None and step % every == 0) else {}
             self._run.log(step, self._metrics | evaluation | self._models.vitals(), groups)
+
+    def _check_sampler(self) -> None:
+        config = self._config.rollout
+        if config.max_logprob_gap is None:
+            return
+        # Top-p raises the log-prob of each token that it keeps, by at most this much.
+        limit = config.max_logprob_gap - math.log(config.top_p)
+        if (gap := self._metrics.get("rollout/logprob_gap", 0.0)) <= limit:
+            return
+        lag = ""
+        if config.max_staleness:
+            lag = "The gap includes the generator's lag: in a new run, lower trainer.lr or max_staleness. "
+        raise RunError(
+            f"Generator and trainer disagree: rollout/logprob_gap is {gap:.3f} a token, above {limit:.3f}, "
+            f"so the samples of step {self._step} did not come from the policy in training. {lag}To go back, "
+            f"remove checkpoints/step_{self._step} from the run's folder, and try vLLM's CUDA graphs without "
+            "its Inductor kernels (rollout.vllm.compilation_config.mode=0), or rollout.engine=torch. To go "
+            "on regardless, raise rollout.max_logprob_gap."
+        )
 
     def _progress(self) -> Progress:
         return Progress(self._step, self._metrics, self._batches.after(self._step))
@@ -136,19 +190,3 @@ def _dynamic_sampling_metrics(groups: Sequence[Group], config: RolloutConfig) ->
             "that goes on, the task is too easy or too hard."
         )
     return {"rollout/rounds": len(groups) // config.prompts_per_step, "rollout/kept_groups": kept}
-
-
-def _check_sampler(metrics: Metrics, config: RolloutConfig) -> None:
-    if config.max_logprob_gap is None:
-        return
-    # Top-p raises the log-prob of each token that it keeps, by at most this much.
-    gap, limit = metrics.get("rollout/logprob_gap", 0.0), config.max_logprob_gap - math.log(config.top_p)
-    if not gap <= limit:
-        lag = "The gap includes the generator's lag: lower trainer.lr or rollout.max_staleness. "
-        raise RunError(
-            f"Generator and trainer disagree: rollout/logprob_gap is {gap:.3f} a token, above {limit:.3f}, "
-            f"so the samples did not come from the policy in training. {lag * bool(config.max_staleness)}"
-            "In a new run, try vLLM's CUDA graphs without its Inductor kernels "
-            "(rollout.vllm.compilation_config.mode=0), or rollout.engine=torch. To go on regardless, raise "
-            "rollout.max_logprob_gap."
-        )

@@ -8,7 +8,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
 
-SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
+_NAMES = ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP")
+SIGNALS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
+_HANGUP = getattr(signal, "SIGHUP", None)
 _ECHO = 1.0  # seconds within which `timeout` and `make` deliver one signal twice
 
 
@@ -25,12 +27,34 @@ class Interruption:
 
     def note(self, number: int) -> bool:
         """Whether it is the first."""
+        if number == _HANGUP:
+            _leave_dead_terminal()
         if self.signal is None:
             self.signal, self._time = signal.Signals(number), time.monotonic()
             return True
-        if time.monotonic() - self._time > _ECHO:
+        # A terminal that closes may send several hang-ups, and none is a request to hurry.
+        if number != _HANGUP and time.monotonic() - self._time > _ECHO:
             os._exit(128 + number)
         return False
+
+
+def _leave_dead_terminal() -> None:
+    """Every write to it would raise, also in the middle of saving."""
+    for descriptor in (1, 2):
+        try:
+            os.write(descriptor, b"")
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+
+
+@contextmanager
+def children_survive_hangup() -> Iterator[None]:
+    """Processes that are started in the body inherit a blocked SIGHUP, so they are there for the save."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def interrupted() -> bool:
@@ -41,7 +65,9 @@ def interrupted() -> bool:
 
 @contextmanager
 def handling(handler: Callable[[int, FrameType | None], None]) -> Iterator[None]:
-    previous = {number: signal.signal(number, handler) for number in SIGNALS}
+    # Under nohup, the user has asked for the run to outlive its terminal.
+    numbers = [n for n in SIGNALS if n != _HANGUP or signal.getsignal(n) != signal.SIG_IGN]
+    previous = {number: signal.signal(number, handler) for number in numbers}
     try:
         yield
     finally:

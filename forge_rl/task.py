@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import ExitStack
+from datetime import datetime
 
 from forge_rl.components import Generator
 from forge_rl.config import Config
@@ -12,12 +13,21 @@ from forge_rl.rewards.scorer import Scorer, ScoringModel
 
 
 class Task:
-    def __init__(self, config: Config, cleanup: ExitStack) -> None:
+    def __init__(
+        self, config: Config, cleanup: ExitStack, now: datetime | None = None, format_1: bool = False
+    ) -> None:
+        """`now` is a chat template's date. With `format_1`, rows are chosen as that run format did."""
+        now = now or datetime.now()
         self.scorer = cleanup.enter_context(Scorer(config.rewards, config.steps))
         loading.load_model_config(config.model)  # whose refusals are clearer than the tokenizer's
         tokenizer = loading.load_tokenizer(config.model)
-        self._episodes = cleanup.enter_context(Episodes(config, tokenizer))
-        self.prompts = load_prompts(config, tokenizer, self.scorer.needs_answer, self._episodes.tools)
+        self._episodes = cleanup.enter_context(Episodes(config, tokenizer, now))
+        self.prompts = load_prompts(
+            config, tokenizer, self.scorer.needs_answer, self._episodes.tools, now, format_1
+        )
+        epochs = config.data.epochs
+        self.steps = config.steps if epochs is None else self.prompts.steps_for(epochs)
+        self.scorer._steps = self.steps  # it is built before the data, to say whether rows need an answer
 
     def attach(self, generator: Generator, reward_models: Mapping[str, ScoringModel]) -> Generator:
         """Takes the models once they are built. Returns the generator to use, which may play episodes."""

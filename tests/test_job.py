@@ -55,7 +55,7 @@ def test_the_run_folder(folder_of, tmp_path):
     torch.testing.assert_close({n: w.bfloat16() for n, w in master.items()}, policy, rtol=0, atol=0)
     assert not torch.equal(master["lm_head.weight"], policy["lm_head.weight"].float())
     torch.testing.assert_close(tiny.plain(checkpoint).state_dict(), model.state_dict(), rtol=0, atol=0)
-    assert json.loads((checkpoint / "state.json").read_text()).items() >= {"format": 1, "step": 3}.items()
+    assert json.loads((checkpoint / "state.json").read_text()).items() >= {"format": 2, "step": 3}.items()
     adam = load_file(checkpoint / "optimizer.safetensors")
     assert all(adam[f"{name}.exp_avg_sq"].shape == weight.shape for name, weight in model.named_parameters())
     assert adam["model.norm.weight.step"] == 3

@@ -1,6 +1,6 @@
 """Recipes: the schema, loading and lint. Nothing here imports torch or users' code."""
 
-from forge_rl.config.loading import dump_config, load_config
+from forge_rl.config.loading import dump_config, load_config, stored_recipe
 from forge_rl.config.origin import Origin
 from forge_rl.config.schema import (
     AlgorithmConfig,
@@ -37,4 +37,5 @@ __all__ = [
     "WandbConfig",
     "dump_config",
     "load_config",
+    "stored_recipe",
 ]

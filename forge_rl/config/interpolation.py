@@ -5,15 +5,16 @@ Here a value may only refer to values that are already resolved; the others wait
 """
 
 import re
-from collections.abc import Callable
 from typing import Any
 
 from omegaconf import Container, OmegaConf
 from omegaconf.errors import GrammarParseError, OmegaConfBaseException
 
 from forge_rl.config import keys
+from forge_rl.config.nested import at, map_texts, texts_in
 from forge_rl.config.origin import Key, Problem, RecipeError
 from forge_rl.config.presets import PRESETS
+from forge_rl.config.secrets import Secrets, is_free_form, is_secret
 from forge_rl.config.tree import Node
 from forge_rl.config.values import convert, escape
 
@@ -21,19 +22,23 @@ MAX_INTERPOLATIONS = 100
 MAX_GROWTH = 50_000  # characters
 
 # Resolvers that do not exist: reading a value that holds one raises an error that names it.
-_PENDING, _FAILED = "forge_rl_pending", "forge_rl_failed"
+_PENDING, _FAILED, _SECRET = "forge_rl_pending", "forge_rl_failed", "forge_rl_secret"
 _LITERAL = r"For a literal `${`, write `\${`."
 
 
-def interpolate(values: Any, tree: Node, problems: list[Problem], need_environment: bool) -> list[Key]:
-    """Resolves `values` in place, and returns the keys whose value could not be known."""
-    pending = {key: text for key, text in _texts(values) if "${" in text}
+def interpolate(
+    values: Any, tree: Node, problems: list[Problem], secrets: Secrets, need_environment: bool
+) -> list[Key]:
+    """Resolves `values` in place and adds to `secrets`. Returns the keys whose value could not be known."""
+    pending = {key: text for key, text in texts_in(values) if "${" in text}
     if not pending:
         return []
     if sum(len(re.findall(r"(?<!\\)(?:\\\\)*\$\{", text)) for text in pending.values()) > MAX_INTERPOLATIONS:
         message = f"has over {MAX_INTERPOLATIONS} interpolations. Write some of the values out."
         raise RecipeError([Problem(tree.place, (), message)])
-    context = OmegaConf.create(_with_defaults(map_texts(values, _hold_back), ()))
+    # With the defaults, `${seed}` works in a file that leaves `seed` alone.
+    held_back = with_defaults(map_texts(values, _hold_back))
+    context, without_secrets = OmegaConf.create(held_back), OmegaConf.create(held_back)
     unknown, growth = [], 0
     while pending:
         waiting = len(pending)
@@ -61,6 +66,11 @@ def interpolate(values: Any, tree: Node, problems: list[Problem], need_environme
                     value = convert(value, key, place.folder)
                 _put(values, key, value)
                 _put(context, key, map_texts(value, escape))
+                if is_secret(key, text, value) or _quotes_secret(without_secrets, key, text, value):
+                    secrets.add(key, text, value)
+                    _put(without_secrets, key, f"${{{_SECRET}:}}")
+                else:
+                    _put(without_secrets, key, map_texts(value, escape))
             del pending[key]
         if len(pending) == waiting:
             message = (
@@ -77,6 +87,17 @@ def _evaluate(context: Any, key: Key, text: str) -> Any:
     finally:
         _put(context, key, _hold_back(text))
     return OmegaConf.to_container(value, resolve=True) if isinstance(value, Container) else value
+
+
+def _quotes_secret(without_secrets: Any, key: Key, text: str, value: object) -> bool:
+    """Whether `text` refers to a key that holds a secret. A setting such as `steps` keeps its number."""
+    if isinstance(value, int | float) and not is_free_form(key):
+        return False
+    try:
+        _evaluate(without_secrets, key, text)
+    except OmegaConfBaseException:
+        return True
+    return False
 
 
 def _explain(error: Exception) -> str:
@@ -98,32 +119,18 @@ def _hold_back(text: str) -> str:
 
 def _put(root: Any, key: Key, value: object) -> Any:
     """Sets `key`, and returns its parent."""
-    for name in key[:-1]:
-        root = root[name]
-    root[key[-1]] = value
-    return root
+    parent = at(root, key[:-1])
+    parent[key[-1]] = value
+    return parent
 
 
-def _texts(value: Any, key: Key = ()) -> list[tuple[Key, str]]:
-    if isinstance(value, dict | list):
-        children = value.items() if isinstance(value, dict) else enumerate(value)
-        return [found for name, child in children for found in _texts(child, (*key, name))]
-    return [(key, value)] if isinstance(value, str) else []
-
-
-def map_texts(value: Any, function: Callable[[str], str]) -> Any:
-    if isinstance(value, dict):
-        return {name: map_texts(child, function) for name, child in value.items()}
+def with_defaults(value: Any, key: Key = ()) -> Any:
+    """Fills in the keys that a recipe leaves out. It checks nothing, as values may still be expressions."""
     if isinstance(value, list):
-        return [map_texts(child, function) for child in value]
-    return function(value) if isinstance(value, str) else value
-
-
-def _with_defaults(value: Any, key: Key) -> Any:
-    """So that `${seed}` works in a file that leaves `seed` alone."""
+        return [with_defaults(child, (*key, index)) for index, child in enumerate(value)]
     section = keys.section_at(key)
     if section is None or not isinstance(value, dict):
         return value
-    given = {name: _with_defaults(child, (*key, name)) for name, child in value.items()}
+    given = {name: with_defaults(child, (*key, name)) for name, child in value.items()}
     preset = PRESETS.get(str(given.get("name")), {}) if key == ("algorithm",) else {}
-    return section.model_construct().model_dump() | preset | given
+    return section.model_construct().model_dump(mode="json") | preset | given

@@ -2,16 +2,18 @@
 
 import os
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar
 
 import yaml
 
 from forge_rl.config.composing import compose, find_recipe, is_fragment
-from forge_rl.config.interpolation import interpolate, map_texts
+from forge_rl.config.interpolation import interpolate
 from forge_rl.config.origin import Origin, Place, Problem, RecipeError, dotted
 from forge_rl.config.overrides import apply_overrides
 from forge_rl.config.schema import Config
+from forge_rl.config.secrets import Secrets
 from forge_rl.config.tree import Node
 from forge_rl.config.validation import validate
 from forge_rl.config.values import escape, guess, to_values
@@ -32,21 +34,20 @@ def check_recipe(file: Path, overrides: Iterable[str] = (), need_environment: bo
     """Raises every problem. None is a sound recipe with values that an absent environment would give."""
     problems: list[Problem] = []
     notes: list[str] = []
-    config = None
+    config, secrets = None, Secrets()
     try:
         tree = compose(file, problems, notes)
         apply_overrides(tree, overrides, problems, notes)
         values = to_values(tree, problems)
-        unknown = interpolate(values, tree, problems, need_environment)
+        unknown = interpolate(values, tree, problems, secrets, need_environment)
         config = validate(values, tree, problems, unknown)
     except RecipeError as error:
         problems += error.problems
     if problems:
-        raise RecipeError(problems)
+        raise RecipeError(replace(problem, message=secrets.redact(problem.message)) for problem in problems)
     if config is not None:
-        config._origin = Origin(
-            file.stem, tuple(notes), {dotted(key): node.place for key, node in tree.walk()}
-        )
+        places = {dotted(key): node.place for key, node in tree.walk()}
+        config._origin = Origin(file.stem, tuple(notes), places, secrets)
     return config
 
 
@@ -70,6 +71,14 @@ _Dumper.add_representer(str, _Dumper.represent_text)
 
 
 def dump_config(config: Config) -> str:
-    """The resolved recipe with every default, as YAML that loads back equal from any folder."""
-    values = map_texts(config.model_dump(), escape)
+    """The resolved recipe with every default, as YAML that loads back equal from any folder.
+
+    A secret stays the expression that gave it.
+    """
+    values = config.origin.secrets.conceal(config.model_dump(), literal=escape)
     return yaml.dump(values, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=2**30)
+
+
+def stored_recipe(config: Config) -> dict[str, Any]:
+    """The same for JSON: what a run stores, compares and sends to a tracker."""
+    return config.origin.secrets.conceal(config.model_dump(mode="json"))

@@ -4,9 +4,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from forge_rl.config.nested import Key as Key
+from forge_rl.config.secrets import Secrets
 from forge_rl.errors import SetupError
-
-Key = tuple[str | int, ...]
 
 
 def dotted(key: Key) -> str:
@@ -60,6 +60,7 @@ class Origin:
     name: str = field(default="run", compare=False)
     notes: tuple[str, ...] = field(default=(), compare=False)  # to tell the user at start-up
     places: Mapping[str, Place] = field(default_factory=dict, compare=False, repr=False)
+    secrets: Secrets = field(default_factory=Secrets, compare=False, repr=False)
 
     def locate(self, key: str) -> str | None:
         """The `file:line` or override that set a dotted key, or else its nearest parent."""

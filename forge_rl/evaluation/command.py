@@ -39,7 +39,7 @@ def evaluate_model(config: Config, output: str | None, threshold: float) -> str:
                 "eval",
             )
         folder = cleanup.enter_context(evaluation_folder(output, config.origin.name))
-        policy = StoredPolicy(config.model)
+        policy = StoredPolicy(config.model, config.revision)
         if policy.run and policy.recipe:
             check_unseen(config, policy.recipe, policy.run)
         _point_to_run(config, policy)
@@ -53,7 +53,7 @@ def evaluate_model(config: Config, output: str | None, threshold: float) -> str:
         try:
             write_text(folder / "summary.json", json.dumps(summary, indent=2) + "\n")
             write_text(folder / "config.yaml", dump_config(config))
-            journal.write_evaluation(folder / "completions.jsonl", sets)
+            journal.write_evaluation(folder / "completions.jsonl", sets, config.origin.secrets.redact)
         except OSError as error:
             raise RunError("\n".join([*lines, f"Cannot write to {folder}: {error.strerror}."])) from error
     return "\n".join([*lines, f"The completions are in {folder}."])
@@ -74,12 +74,15 @@ def _without_trainer(config: Config, policy: StoredPolicy) -> Config:
         log.info("Evaluation runs in this process, on one device, so `cluster` is not used.")
     precision = policy.precision if config.trainer.precision == "auto" else config.trainer.precision
     trainer = config.trainer.model_copy(update={"precision": precision, "row_tokens": "auto"})
-    return config.model_copy(update={"model": policy.base, "cluster": None, "trainer": trainer})
+    return config.model_copy(update={"cluster": None, "trainer": trainer})
 
 
 def _run(config: Config, policy: StoredPolicy, cleanup: ExitStack) -> dict[str, list[Group]]:
     device, compiler = select_device(config.device), Compiler(config.compile)
-    engine, task = choose_engine(config.rollout, device), Task(config, cleanup)
+    engine = choose_engine(config.rollout, device)
+    policy.pin()
+    config = config.model_copy(update={"model": policy.base})
+    task = Task(config, cleanup, policy.began, policy.format_1)
     prompts, scorer = task.prompts, task.scorer
     blueprint = Blueprint.of(config, prompts.longest, engine, Hardware.of(device), training=False)
     compiler.preflight(device)

@@ -28,4 +28,4 @@ def sample_and_score(
 ) -> list[Group]:
     """Every evaluation draws with the same seeds, so two of them differ only by the weights."""
     generator.submit(f"eval {name}", prompts, config.samples, config.temperature)
-    return scorer.score(generator.collect(f"eval {name}"))
+    return scorer.score(generator.collect(f"eval {name}"), training=False)

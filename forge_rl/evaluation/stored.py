@@ -1,14 +1,15 @@
 """A policy on disk: a whole model, or LoRA adapters that name their base."""
 
 import json
+from datetime import datetime
 from pathlib import Path
 
 import torch
 
-from forge_rl.config import Config
 from forge_rl.errors import SetupError
 from forge_rl.models import loading, lora
 from forge_rl.models.piecewise import WeightFiles
+from forge_rl.models.revision import pinned
 from forge_rl.models.weights import Weights
 from forge_rl.runs import identity
 
@@ -16,14 +17,18 @@ _OTHER_KINDS = ("use_dora", "use_rslora", "rank_pattern", "alpha_pattern", "modu
 
 
 class StoredPolicy:
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, revision: str | None = None) -> None:
+        """`revision` is of a hub model, or of the base of adapters that do not name one."""
         self.base, self._folder, self._adapter = name, Path(name), None
         # In another precision than its run's, a checkpoint would be another policy.
         parents = self._folder.absolute().parents[:2] if self._folder.is_dir() else ()
         self.run = next((parent for parent in parents if (parent / identity.FILE).is_file()), None)
         stored = identity.read(self.run, "model") if self.run else None
         self.precision = stored.precision if stored else "auto"
-        self.recipe = Config.model_validate(stored.recipe) if stored else None
+        self.recipe = stored.recipe if stored else None
+        # With its run's date and rules, a recipe gives the prompts and the holdout that the run had.
+        self.began = datetime.fromisoformat(stored.began) if stored else None
+        self.format_1 = stored is not None and stored.first_format == 1
         if (path := self._folder / "adapter_config.json").is_file():
             with loading.reading(name):
                 settings = json.loads(path.read_text())
@@ -33,6 +38,12 @@ class StoredPolicy:
                 )
             self.base = settings["base_model_name_or_path"]
             self._adapter = lora.Adapter(settings["lora_alpha"] / settings["r"], settings["fan_in_fan_out"])
+            revision = settings.get("revision") or revision
+        self._revision = revision
+
+    def pin(self) -> None:
+        """Holds the base at one commit, for which the hub may be asked."""
+        self.base = pinned(self.base, self._revision)
 
     def weights(self, dtype: torch.dtype) -> Weights:
         """As a run in `dtype` would give them to its generator."""

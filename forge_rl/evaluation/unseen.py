@@ -2,18 +2,21 @@
 
 import logging
 from pathlib import Path
+from typing import Any
 
 from forge_rl.config import Config, DataConfig, rules
 from forge_rl.errors import SetupError
 
 log = logging.getLogger(__name__)
 
-_LEAVE_THE_ROWS = {"shuffle", "weight", "mix"}
+_LEAVE_THE_ROWS = {"shuffle", "weight", "mix", "epochs"}
 
 
-def check_unseen(config: Config, trained: Config, run: Path) -> None:
-    """`trained` is the recipe of the model's `run`. Only the recipes are compared: its data may be gone."""
-    sources = trained.data.training_sets().values()
+def check_unseen(config: Config, recipe: dict[str, Any], run: Path) -> None:
+    """`recipe` is that of the model's `run`. Only the recipes are compared: its data may be gone."""
+    recipe = config.origin.secrets.reveal(recipe)
+    trained = DataConfig.model_validate(recipe["data"])
+    sources = trained.training_sets().values()
     for name, data in config.eval_sets().items():
         if any(_overlap(source, data) for source in sources):
             raise SetupError(
@@ -22,7 +25,7 @@ def check_unseen(config: Config, trained: Config, run: Path) -> None:
             )
     if not (config.eval.holdout and any(_overlap(source, config.data) for source in sources)):
         return
-    kept = (trained.eval.holdout or 0) if _overlap(trained.data, config.data) else 0
+    kept = (recipe["eval"]["holdout"] or 0) if _overlap(trained, config.data) else 0
     # A smaller holdout is the start of a larger one.
     if min(config.eval.holdout, config.eval.limit or config.eval.holdout) > kept:
         remedy = f"Set this to at most {kept}, or" if kept else "Remove this, and"
@@ -31,7 +34,7 @@ def check_unseen(config: Config, trained: Config, run: Path) -> None:
             f"{remedy} name other data in eval.sets.",
             "eval.holdout",
         )
-    then, now = (each.data.model_dump(exclude=_LEAVE_THE_ROWS) for each in (trained, config))
+    then, now = (data.model_dump(exclude=_LEAVE_THE_ROWS) for data in (trained, config.data))
     if changed := ", ".join(f"data.{key}" for key in now if now[key] != then[key]):
         log.warning(
             f"The run in {run} had another {changed}, so it may have trained on rows of this holdout."

@@ -16,9 +16,22 @@ from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel, Pr
 from forge_rl.errors import SetupError
 
 
+class ModelName(str):
+    """A model's name, which carries its commit to whatever loads it, in this process or in a worker."""
+
+    commit: str | None = None
+
+
+def commit_of(name: str) -> str | None:
+    """None is a folder, or the newest commit of a hub model."""
+    return name.commit if isinstance(name, ModelName) else None
+
+
 def load_model_config(name: str) -> PreTrainedConfig:
     with reading(name):
-        config: PreTrainedConfig = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        config: PreTrainedConfig = transformers.AutoConfig.from_pretrained(
+            name, revision=commit_of(name), trust_remote_code=False
+        )
     if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder:
         raise SetupError(f"{name} is a {config.model_type} model. Name a causal language model.", key="model")
     if getattr(config, "quantization_config", None):
@@ -35,7 +48,7 @@ def context_of(config: PreTrainedConfig) -> int | None:
 def load_tokenizer(name: str, key: str = "model") -> PreTrainedTokenizerBase:
     with reading(name, key):
         tokenizer: PreTrainedTokenizerBase = transformers.AutoTokenizer.from_pretrained(
-            name, trust_remote_code=False
+            name, revision=commit_of(name), trust_remote_code=False
         )
     # Without tokenizer files, transformers builds an empty tokenizer of the model's class.
     if len(tokenizer) <= len(tokenizer.all_special_ids):
@@ -54,6 +67,7 @@ def load_model(
     with reading(name, key):
         model, info = loader.from_pretrained(
             name,
+            revision=commit_of(name),
             dtype=dtype,
             trust_remote_code=False,
             output_loading_info=True,
@@ -94,7 +108,7 @@ def skeleton(config: PreTrainedConfig) -> PreTrainedModel:
 
 def load_generation_config(name: str, config: PreTrainedConfig) -> GenerationConfig:
     try:
-        return GenerationConfig.from_pretrained(name)
+        return GenerationConfig.from_pretrained(name, revision=commit_of(name) or "main")
     except OSError:  # the file is optional
         return GenerationConfig.from_model_config(config)
 

@@ -13,7 +13,7 @@ from transformers.utils.hub import cached_file
 
 from forge_rl.errors import SetupError
 from forge_rl.models.architecture import Architecture, block_kinds, blocks_of, choose_attention
-from forge_rl.models.loading import reading, skeleton
+from forge_rl.models.loading import commit_of, reading, skeleton
 from forge_rl.models.weights import Tensors, as_on_disk, export_weights, is_adapter, placed_like
 
 
@@ -22,16 +22,20 @@ class WeightFiles:
 
     def __init__(self, name: str, config: PreTrainedConfig) -> None:
         self._name, self._skeleton = name, skeleton(config)
+        commit = commit_of(name)
         with reading(name):
             index = cached_file(
-                name, "model.safetensors.index.json", _raise_exceptions_for_missing_entries=False
+                name,
+                "model.safetensors.index.json",
+                revision=commit,
+                _raise_exceptions_for_missing_entries=False,
             )
             names = (
                 set(json.loads(Path(index).read_text())["weight_map"].values())
                 if index
                 else {"model.safetensors"}
             )
-            paths = [cached_file(name, file) for file in sorted(names)]
+            paths = [cached_file(name, file, revision=commit) for file in sorted(names)]
             if None in paths:
                 raise OSError("LoRA, clusters and eval read weights from safetensors files, and it has none.")
             files: dict[str, Any] = {str(path): safe_open(str(path), "pt") for path in paths}

@@ -48,7 +48,10 @@ class ModelWriter:
         save_tensors(folder, "model", as_on_disk(self._skeleton, weights))
 
     def save_adapter(self, folder: Path, config: LoraConfig, tensors: Tensors) -> None:
-        lora.save_adapter(folder, self._skeleton, self._name, config, tensors)
+        lora.save_adapter(folder, self._skeleton, str(self._name), config, tensors)
+        if commit := loading.commit_of(self._name):
+            path = folder / "adapter_config.json"  # peft loads the base at its `revision`
+            path.write_text(json.dumps(json.loads(path.read_text()) | {"revision": commit}, indent=2))
 
 
 def save_tensors(folder: Path, stem: str, tensors: Tensors) -> None:

@@ -47,7 +47,9 @@ class Checkpoints:
             publish(self._folder / "model", self._save_policy)
             log.info(f"saved the model to {self._folder / 'model'}")
 
-    def save(self, progress: Progress) -> Path:
+    def save(self, progress: Progress, keep_previous: bool = False) -> Path:
+        """With `keep_previous`, the checkpoint before this one stays, even if `keep` is 1."""
+
         def write(folder: Path) -> None:
             self._save_state(folder)
             for path in (*self._folder.glob("metrics.jsonl"), *self._folder.glob("rollouts/*.jsonl")):
@@ -63,7 +65,8 @@ class Checkpoints:
         if not folder.exists():
             publish(folder, write)
             self._saved_at = time.monotonic()
-        for old in newest_first(self._folder)[self._config.keep :]:
+        keep = max(self._config.keep, 2) if keep_previous else self._config.keep
+        for old in newest_first(self._folder)[keep:]:
             discard(old)
         return folder
 

@@ -1,14 +1,22 @@
 """`run.json`: what makes a folder a run's, and whether a recipe may go on with that run."""
 
+import copy
 import json
+import re
 import secrets
 import shlex
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from forge_rl.config import Config
+from forge_rl.config import Config, stored_recipe
+from forge_rl.config.interpolation import with_defaults
+from forge_rl.config.nested import Key, at
+from forge_rl.config.origin import dotted
+from forge_rl.config.secrets import hide_suspects
 from forge_rl.errors import SetupError
 from forge_rl.runs.checkpoints import newest_first
 from forge_rl.runs.storage import FORMAT_VERSION, write_json
@@ -17,24 +25,34 @@ FILE = "run.json"
 
 # A key, or a section, that changes how a run is carried out or watched, and not what it learns.
 MAY_CHANGE = (
-    *("steps", "compile", "cluster", "checkpoint", "logging", "profile", "output_dir"),
+    *("steps", "data.epochs", "compile", "device", "cluster", "checkpoint", "logging", "profile"),
+    *("output_dir", "data.encoding"),
     *(f"eval.{name}" for name in ("every", "limit", "sets", "samples", "temperature")),
-    "episodes.concurrency",
-    *("trainer.row_tokens", "trainer.activation_checkpointing", "rollout.max_logprob_gap"),
+    *(f"rewards.*.{name}" for name in ("timeout", "concurrency", "retries")),
+    *("episodes.timeout", "episodes.concurrency"),
+    *("trainer.row_tokens", "trainer.activation_checkpointing", "rollout.engine", "rollout.max_logprob_gap"),
     *(f"rollout.vllm.{name}" for name in ("gpu_memory_utilization", "kv_cache_memory_bytes")),
-    *(f"rollout.vllm.{name}" for name in ("max_num_seqs", "max_num_batched_tokens")),
+    *(f"rollout.vllm.{name}" for name in ("max_num_seqs", "max_num_batched_tokens", "compilation_config")),
 )
 
 
 @dataclass
 class Identity:
-    recipe: dict[str, Any]
-    data: str | None = None  # a digest of the training prompts
+    recipe: dict[str, Any]  # with expressions in place of secrets
+    data: str | None = None  # a digest of the first batch's tokens
     precision: str = "auto"  # what the run computes in
     finished: int | None = None  # the last step, once all of it is written
     wandb_id: str = field(default_factory=lambda: secrets.token_hex(8))
     release: str | None = None  # of forge_rl, at the latest start
     format: int = FORMAT_VERSION
+    # A run of format 1 has none of the rest until it is resumed.
+    first_format: int = FORMAT_VERSION  # that the run was begun in, which decides how its rows are chosen
+    began: str = field(default_factory=lambda: datetime.now().isoformat())  # a chat template's date
+    steps: int | None = None  # planned, also where `data.epochs` decides them
+    rows: str | None = None  # a digest of all training rows
+    commit: str | None = None  # of a hub model
+    model_files: dict[str, int] | None = None  # checksums, of a model in a folder
+    code: dict[str, str] = field(default_factory=dict)  # fingerprints of users' files and reward models
 
     def write(self, folder: Path) -> None:
         write_json(folder / FILE, asdict(self))
@@ -47,10 +65,14 @@ def read(folder: Path, key: str) -> Identity:
         stored = json.loads(path.read_text(encoding="utf-8"))
         if stored["format"] > FORMAT_VERSION:
             raise SetupError(f"{path} is of format {stored['format']}. Upgrade forge_rl.", key)
-        # Through the schema, so that a key that is newer than the run takes its default.
-        return Identity(
-            **stored | {"recipe": Config.model_validate(stored["recipe"]).model_dump(mode="json")}
-        )
+        if not {"model", "data"} <= set(stored["recipe"]):
+            raise ValueError("it has no recipe")
+        if stored["format"] == 1:
+            # Format 1 resumed a dated template only on its first day, and wrote the recipe at each start.
+            written = folder / "config.yaml" if (folder / "config.yaml").exists() else path
+            began = datetime.fromtimestamp(written.stat().st_mtime)
+            stored |= {"first_format": 1, "began": began.isoformat()}
+        return Identity(**stored)
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise SetupError(
             f"{path} does not describe a run of forge_rl ({type(error).__name__}). Set {key} to another "
@@ -64,10 +86,31 @@ def earlier_run(config: Config) -> Identity | None:
     if config.output_dir is None or not (path := Path(config.output_dir, FILE)).is_file():
         return None
     identity = read(path.parent, "output_dir")
-    if changes := list(_changes(identity.recipe, config.model_dump(mode="json"))):
-        listing = "".join(f"\n  {key}: {json.dumps(old)} -> {json.dumps(new)}" for key, old, new in changes)
+    # With the defaults, a key that is newer than the run is no change.
+    old, new = with_defaults(copy.deepcopy(identity.recipe)), with_defaults(stored_recipe(config))
+    for key in written_out_secrets(identity, config):
+        at(old, key[:-1])[key[-1]] = at(new, key)
+    # Writing down what the run chose for itself changes nothing.
+    if identity.commit in (None, config.revision):
+        old["revision"] = new["revision"]
+    if config.trainer.precision == identity.precision and old["trainer"]["precision"] == "auto":
+        old["trainer"]["precision"] = identity.precision
+    shown = hide_suspects(old, {key[-1] for key in config.origin.secrets}) if identity.format == 1 else old
+    if changes := list(_changes(old, new)):
+        listing = "".join(f"\n  {dotted(key)}: {_json(shown, key)} -> {_json(new, key)}" for key in changes)
         raise refusal(path.parent, f"was begun with another recipe:{listing}\nPut these back to resume it.")
     return identity
+
+
+def written_out_secrets(identity: Identity, config: Config) -> list[Key]:
+    """The keys at which the recipe has a secret and the run has stored a value, as format 1 always did."""
+    found = []
+    for key in config.origin.secrets:
+        with suppress(LookupError, TypeError):
+            stored = at(identity.recipe, key)
+            if at(stored_recipe(config), key) != stored and "${" not in str(stored):
+                found.append(key)
+    return found
 
 
 def refusal(folder: Path, cause: str) -> SetupError:
@@ -81,13 +124,20 @@ def refusal(folder: Path, cause: str) -> SetupError:
     return SetupError(f"The run in {folder} {cause} {remedy}", key="output_dir")
 
 
-def _changes(old: Any, new: Any, key: str = "") -> Iterator[tuple[str, Any, Any]]:
-    if old == new or key in MAY_CHANGE:
+def _changes(old: Any, new: Any, key: Key = ()) -> Iterator[Key]:
+    if old == new or re.sub(r"^rewards\.\d+", "rewards.*", dotted(key)) in MAY_CHANGE:
         return
     if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
         old, new = dict(enumerate(old)), dict(enumerate(new))
     if isinstance(old, dict) and isinstance(new, dict):
         for name in old | new:
-            yield from _changes(old.get(name), new.get(name), f"{key}.{name}".lstrip("."))
+            yield from _changes(old.get(name), new.get(name), (*key, name))
     else:
-        yield key, old, new
+        yield key
+
+
+def _json(recipe: dict[str, Any], key: Key) -> str:
+    try:
+        return json.dumps(at(recipe, key))
+    except KeyError:
+        return "null"

@@ -4,12 +4,14 @@ import json
 import math
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from forge_rl.records import Group, Metrics, Score
+
+Redact = Callable[[Any], Any]  # takes secrets out of a row
 
 STEPS_PER_FILE = 100
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -21,14 +23,14 @@ def append_metrics(folder: Path, metrics: Metrics) -> None:
     _append(folder / "metrics.jsonl", [metrics])
 
 
-def append_rollouts(folder: Path, step: int, groups: Sequence[Group]) -> None:
+def append_rollouts(folder: Path, step: int, groups: Sequence[Group], redact: Redact) -> None:
     first = step - step % STEPS_PER_FILE
     path = folder / "rollouts" / f"steps_{first:06d}-{first + STEPS_PER_FILE - 1:06d}.jsonl"
     path.parent.mkdir(exist_ok=True)
-    _append(path, (row for i, group in enumerate(groups) for row in rollout_rows(step, i, group)))
+    _append(path, (redact(row) for i, group in enumerate(groups) for row in rollout_rows(step, i, group)))
 
 
-def write_evaluation(path: Path, sets: Mapping[str, Sequence[Group]]) -> None:
+def write_evaluation(path: Path, sets: Mapping[str, Sequence[Group]], redact: Redact) -> None:
     """Rollouts without what only training has. Their `source` is the set."""
     rows = (
         {key: value for key, value in row.items() if key not in ("step", "advantage", "version")}
@@ -37,7 +39,7 @@ def write_evaluation(path: Path, sets: Mapping[str, Sequence[Group]]) -> None:
         for index, group in enumerate(groups)
         for row in rollout_rows(0, index, group)
     )
-    _append(path, rows)
+    _append(path, map(redact, rows))
 
 
 def last_metrics(folder: Path) -> Metrics:

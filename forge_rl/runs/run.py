@@ -4,10 +4,12 @@ import json
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from datetime import datetime
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
-from forge_rl.config import dump_config
+from forge_rl.config import dump_config, stored_recipe
+from forge_rl.config.origin import dotted
 from forge_rl.config.schema import Config
 from forge_rl.errors import RunError
 from forge_rl.records import Group, Metrics
@@ -15,8 +17,8 @@ from forge_rl.runs import journal
 from forge_rl.runs.checkpoints import newest_whole, set_aside_after
 from forge_rl.runs.console import Display, show_progress
 from forge_rl.runs.folder import claim_folder
-from forge_rl.runs.identity import Identity, earlier_run, refusal
-from forge_rl.runs.storage import remove_leftovers, write_text
+from forge_rl.runs.identity import Identity, earlier_run, refusal, written_out_secrets
+from forge_rl.runs.storage import FORMAT_VERSION, remove_leftovers, write_text
 from forge_rl.version import VERSION
 
 if TYPE_CHECKING:
@@ -34,14 +36,14 @@ class Run:
 
     _display: Display
 
-    def __init__(self, config: Config) -> None:
-        self._config = config
+    def __init__(self, config: Config, began: datetime | None = None) -> None:
+        self._config, self._redact = config, config.origin.secrets.redact
         self._tracker: Tracker | None = None
         self.last_metrics: Metrics = {}
         with ExitStack() as cleanup:
             self.folder = cleanup.enter_context(claim_folder(config.output_dir, config.origin.name))
             earlier = earlier_run(config)
-            self._identity = earlier or Identity({})
+            self._identity = earlier or Identity({}, began=(began or datetime.now()).isoformat())
             self.checkpoint, self.progress = newest_whole(self.folder)
             self._check_steps()
             if config.logging.wandb is not None:
@@ -69,18 +71,42 @@ class Run:
     def wandb_id(self) -> str:
         return self._identity.wandb_id
 
-    def claim_data(self, digest: str) -> None:
-        if self._identity.data not in (None, digest):
+    def claim_data(self, digest: str, rows: str | None = None) -> None:
+        """`digest` is of the first batch's tokens, and `rows` of all rows as they were read."""
+        if self._identity.data not in (None, digest) or self._identity.rows not in (None, rows):
             raise refusal(
                 self.folder, "was begun with other data or another tokenizer. Put them back to resume."
             )
-        self._identity.data = digest
+        self._identity.data, self._identity.rows = digest, rows
+
+    def claim_model(self, commit: str | None, files: dict[str, int] | None) -> None:
+        """`model` is loaded again at each start, as the reference, LoRA's base and the architecture."""
+        before = self._identity
+        if before.model_files not in (None, files) or before.commit not in (None, commit):
+            then, now = before.model_files or {}, files or {}
+            changed = sorted(name for name in then | now if then.get(name) != now.get(name))
+            raise refusal(
+                self.folder,
+                f"was begun with another model: in {self._config.model}, {', '.join(changed[:3])} changed. "
+                "Put that model back to resume.",
+            )
+        self._identity.commit, self._identity.model_files = commit, files
+
+    def note_code(self, fingerprints: dict[str, str]) -> None:
+        """An edit is allowed, since it is how a reward that has stopped the run gets mended."""
+        before, self._identity.code = self._identity.code, fingerprints
+        for name, fingerprint in fingerprints.items():
+            if before.get(name, fingerprint) != fingerprint:
+                log.warning(f"{name} has changed since this run last started. It goes on with the new one.")
 
     def start(self, compile_report: dict[str, dict[str, Any]], precision: str = "auto") -> None:
         """`compile_report` holds what was observed for each consumer of the `compile` flag."""
+        self._warn_of_rewind()
+        self._warn_of_stored_secrets()
         with self._writing():
             # First, as it is what lets a later run take the folder.
-            self._identity.recipe, self._identity.finished = self._config.model_dump(mode="json"), None
+            self._identity.recipe, self._identity.finished = stored_recipe(self._config), None
+            self._identity.format, self._identity.steps = FORMAT_VERSION, self._config.steps
             self._identity.precision, self._identity.release = precision, VERSION
             self._identity.write(self.folder)
             write_text(self.folder / "config.yaml", dump_config(self._config))
@@ -95,13 +121,13 @@ class Run:
         for consumer, report in compile_report.items():
             log.info("%s", _describe(consumer, report))
         if self._tracker is not None:
-            self._tracker.start(self._config.model_dump(mode="json"))
+            self._tracker.start(self._identity.recipe)
         self._display = self._cleanup.enter_context(show_progress(self._config.steps))
 
     def log_rollouts(self, step: int, groups: Sequence[Group]) -> None:
         """Before the step's checkpoint and its metrics, so that either vouches for them."""
         with self._writing():
-            journal.append_rollouts(self.folder, step, groups)
+            journal.append_rollouts(self.folder, step, groups, self._redact)
 
     def log(self, step: int, metrics: Metrics, groups: Sequence[Group] = ()) -> None:
         """Records one step. Step 0 is the evaluation before training."""
@@ -110,7 +136,7 @@ class Run:
             journal.append_metrics(self.folder, self.last_metrics)
         self._display.show(step, self.last_metrics)
         if self._tracker is not None:
-            self._tracker.log(step, self.last_metrics, groups)
+            self._tracker.log(step, self.last_metrics, groups, self._redact)
 
     def save_traces(self, traces: dict[str, bytes]) -> None:
         with self._writing():
@@ -129,6 +155,21 @@ class Run:
             log.info("report: %s", write_report([self.folder]))
         except Exception as error:  # the training is done and saved, whatever went wrong here
             log.warning("The run has finished, but `forge-rl report` failed on it: %s", error)
+
+    def _warn_of_rewind(self) -> None:
+        reached, step = int(journal.last_metrics(self.folder).get("step", 0)), self.progress.step
+        if reached > step:
+            saved = f"its newest whole checkpoint is of step {step}" if step else "it has no checkpoint"
+            lost = "1 step is" if reached - step == 1 else f"{reached - step} steps are"
+            log.warning(f"The run had reached step {reached}, but {saved}, so {lost} trained again.")
+
+    def _warn_of_stored_secrets(self) -> None:
+        if keys := written_out_secrets(self._identity, self._config):
+            log.warning(
+                f"This run had stored the value of {', '.join(map(dotted, keys))}. From now on run.json and "
+                "config.yaml hold the expression, and the value is not compared. Earlier wandb files and "
+                "copies of the folder still hold the value: if it is a key, rotate it."
+            )
 
     def _check_steps(self) -> None:
         step, finished = self.progress.step, self._identity.finished

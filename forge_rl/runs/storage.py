@@ -12,7 +12,7 @@ from safetensors import SafetensorError
 
 from forge_rl.errors import RunError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 def write_json(path: Path, value: Any) -> None:

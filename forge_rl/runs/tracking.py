@@ -15,7 +15,7 @@ from forge_rl.config.schema import WandbConfig
 from forge_rl.env_vars import env_vars
 from forge_rl.errors import SetupError
 from forge_rl.records import Group, Metrics
-from forge_rl.runs.journal import rollout_rows
+from forge_rl.runs.journal import Redact, rollout_rows
 
 log = logging.getLogger(__name__)
 
@@ -79,13 +79,13 @@ class Tracker:
                 other = f"{self._settings.run_id}-offline"  # the failed attempt still holds the id
                 self._run = wandb.init(config=recipe, settings=self._settings, mode="offline", id=other)
 
-    def log(self, step: int, metrics: Metrics, groups: Sequence[Group]) -> None:
+    def log(self, step: int, metrics: Metrics, groups: Sequence[Group], redact: Redact) -> None:
         if self._run is None:
             return
         every = math.ceil(self._steps / TABLES_PER_RUN)
         if groups and (step % every == 0 or step in (1, self._steps)):
             with self._tolerate_errors(), _staging_in(self._folder / "wandb"):
-                self._run.log({"samples": _samples(step, groups)}, step=step, commit=False)
+                self._run.log({"samples": _samples(step, groups, redact)}, step=step, commit=False)
         with self._tolerate_errors():
             # Given a step, wandb otherwise holds the row back until the next one arrives.
             self._run.log(dict(metrics), step=step, commit=True)
@@ -153,11 +153,11 @@ def _staging_in(folder: Path) -> AbstractContextManager[None]:
     return env_vars({"WANDB_DATA_DIR": os.environ.get("WANDB_DATA_DIR", str(folder))})
 
 
-def _samples(step: int, groups: Sequence[Group]) -> wandb.Table:
+def _samples(step: int, groups: Sequence[Group], redact: Redact) -> wandb.Table:
     """The best and the worst completion of the first few groups."""
     rows = []
     for index, group in enumerate(groups[:GROUPS_PER_TABLE]):
-        ranked = rollout_rows(step, index, group)
+        ranked = redact(rollout_rows(step, index, group))
         ranked.sort(key=lambda row: math.inf if row["reward"] is None else -row["reward"])
         rows += ranked[:1] + ranked[1:][-1:]
     return wandb.Table(columns=list(COLUMNS), data=[[_clip(row[name]) for name in COLUMNS] for row in rows])

@@ -1,9 +1,11 @@
 """A run folder as it is now: the run may be finished, killed or still writing."""
 
 import json
+import os
 import shlex
 from array import array
 from collections import defaultdict
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
@@ -11,6 +13,9 @@ from pathlib import Path
 from typing import Any
 
 from forge_rl.config import Config
+from forge_rl.config.interpolation import with_defaults
+from forge_rl.config.nested import texts_in
+from forge_rl.config.secrets import hide_suspects
 from forge_rl.errors import SetupError
 from forge_rl.runs.identity import FILE
 from forge_rl.runs.report.curve import Curve
@@ -30,11 +35,24 @@ class RunLog:
     snapshots: list[Snapshot]
 
 
-def read_run(folder: str | Path) -> RunLog:
+def read_runs(folders: Sequence[Path]) -> list[RunLog]:
+    """A key that is a secret in one run is taken for one in the runs of format 1, which cannot say."""
+    recipes = [
+        _object(folder / FILE).get("recipe") for folder in folders if os.access(folder / FILE, os.R_OK)
+    ]
+    secret_names = {key[-1] for key, text in texts_in(recipes) if "${oc.env" in text}
+    return [read_run(folder, secret_names) for folder in folders]
+
+
+def read_run(folder: str | Path, secret_names: Collection[str | int] = ()) -> RunLog:
     folder = Path(folder)
     try:
         identity = _identity(folder)
-        recipe = _dotted(_with_defaults(identity["recipe"]))
+        recipe = _with_defaults(identity["recipe"])
+        if identity["format"] == 1:
+            recipe = hide_suspects(recipe, secret_names)
+        if identity.get("steps"):
+            recipe["steps"] = identity["steps"]  # `data.epochs` may have decided them
         step, curves = _metrics(folder / "metrics.jsonl")
         snapshots = early_and_late(folder, step)
     except OSError as error:
@@ -43,7 +61,9 @@ def read_run(folder: str | Path) -> RunLog:
             "Check the path and its permissions."
         ) from error
     compiled = {name: row for name, row in _object(folder / "compile.json").items() if isinstance(row, dict)}
-    return RunLog(folder, recipe, identity.get("finished") is not None, step, curves, compiled, snapshots)
+    return RunLog(
+        folder, _dotted(recipe), identity.get("finished") is not None, step, curves, compiled, snapshots
+    )
 
 
 def _identity(folder: Path) -> dict[str, Any]:
@@ -83,8 +103,8 @@ def _with_defaults(recipe: dict[str, Any]) -> dict[str, Any]:
     """So that a key that is newer than a run does not count as a difference."""
     try:
         return Config.model_validate(recipe).model_dump(mode="json")
-    except ValueError:
-        return recipe
+    except ValueError:  # as where a secret's expression stands for a mapping
+        return dict(with_defaults(recipe))
 
 
 def _dotted(value: Any, key: str = "") -> dict[str, Any]:

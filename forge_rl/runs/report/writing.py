@@ -7,7 +7,7 @@ from pathlib import Path
 
 from forge_rl.errors import SetupError
 from forge_rl.runs.report.page import render_page
-from forge_rl.runs.report.reading import read_run
+from forge_rl.runs.report.reading import read_runs
 from forge_rl.runs.storage import partial_of, write_text
 
 FILE = "report.html"
@@ -18,7 +18,7 @@ def write_report(folders: Sequence[str | Path], output: str | Path | None = None
     """Raises `SetupError` for a folder that is no run, and for a place that cannot be written."""
     # `forge-rl report *` also names the page that it wrote the last time.
     named = [Path(folder) for folder in folders if not _is_report(Path(folder))] or [Path(folders[0])]
-    runs = [read_run(folder) for folder in {os.path.realpath(folder): folder for folder in named}.values()]
+    runs = read_runs(list({os.path.realpath(folder): folder for folder in named}.values()))
     path = Path(output) if output else runs[0].folder / FILE if len(runs) == 1 else Path(FILE)
     page = render_page(runs)
     target = Path(os.path.realpath(path))

@@ -1,0 +1,27 @@
+"""Plain data, of nested lists and mappings."""
+
+from collections.abc import Callable
+from typing import Any
+
+Key = tuple[str | int, ...]
+
+
+def at(root: Any, key: Key) -> Any:
+    for name in key:
+        root = root[name]
+    return root
+
+
+def texts_in(value: Any, key: Key = ()) -> list[tuple[Key, str]]:
+    if isinstance(value, dict | list):
+        children = value.items() if isinstance(value, dict) else enumerate(value)
+        return [found for name, child in children for found in texts_in(child, (*key, name))]
+    return [(key, value)] if isinstance(value, str) else []
+
+
+def map_texts(value: Any, function: Callable[[str], str]) -> Any:
+    if isinstance(value, dict):
+        return {name: map_texts(child, function) for name, child in value.items()}
+    if isinstance(value, list):
+        return [map_texts(child, function) for child in value]
+    return function(value) if isinstance(value, str) else value

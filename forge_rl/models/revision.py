@@ -1,0 +1,32 @@
+"""Holding a hub model at one commit, wherever a part of it is loaded."""
+
+import logging
+from pathlib import Path
+
+from transformers.utils.hub import cached_file
+
+from forge_rl.config import Config
+from forge_rl.models.loading import ModelName, reading
+
+log = logging.getLogger(__name__)
+
+
+def pinned(name: str, revision: str | None = None, key: str = "model") -> ModelName:
+    """`name` at the commit to which `revision` points now. A folder has no commit."""
+    result = ModelName(name)
+    with reading(name, key):
+        if Path(name).is_dir():
+            return result
+        # The hub's cache keeps a file in `snapshots/<commit>/`. It also answers while the hub is down.
+        if (file := cached_file(name, "config.json", revision=revision)) is None:
+            raise OSError("it has no config.json.")
+    result.commit = Path(file).parent.name
+    return result
+
+
+def pin_model(config: Config, commit: str | None = None) -> Config:
+    """A copy whose `model` is held at `commit`, or else at the recipe's `revision`."""
+    model = pinned(config.model, commit or config.revision)
+    if config.revision and model.commit is None:
+        log.warning(f"{config.model} is a folder, so `revision` has no effect.")
+    return config.model_copy(update={"model": model})

@@ -1,0 +1,34 @@
+"""Whether the disk can hold what a run will write."""
+
+import math
+import shutil
+from pathlib import Path
+
+from forge_rl.config import Config
+from forge_rl.errors import SetupError
+from forge_rl.runs.checkpoints import newest_first
+from forge_rl.sizing.disk import disk_bytes
+from forge_rl.sizing.size import ModelSize
+
+
+def check_disk(config: Config, size: ModelSize, width: int, folder: Path) -> None:
+    """`width` is the bytes of a number in the policy. What a resumed run has written counts as room."""
+    saving = config.checkpoint
+    if saving.every and not saving.every_minutes:  # a short run never has `keep` + 1 checkpoints
+        saves = math.ceil(config.steps / saving.every)
+        saving = saving.model_copy(update={"keep": min(saving.keep, saves - 1)})
+    needed = disk_bytes(config.model_copy(update={"checkpoint": saving}), size, width)
+    written = [*newest_first(folder), *folder.glob("exports/*"), *folder.glob("checkpoints/.*.partial")]
+    needed -= sum(file.stat().st_size for part in written for file in part.glob("*.safetensors"))
+    disk = shutil.disk_usage(folder)
+    if disk.total and disk.free < needed:  # a mounted bucket reports no size
+        raise SetupError(
+            f"The disk of {folder} has {_in_units(disk.free)} free, and this run's checkpoints, exports and "
+            f"final model need {_in_units(needed)}. Free some space, lower checkpoint.keep (one more than "
+            "that is on disk during a save), raise checkpoint.export_every, or use another disk.",
+            key="output_dir",
+        )
+
+
+def _in_units(size: int) -> str:
+    return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"

@@ -1,0 +1,217 @@
+"""No accident loses training, a resume notices what has changed, and no secret is stored."""
+
+import json
+import random
+import shutil
+import signal
+from datetime import datetime
+from pathlib import Path
+
+import huggingface_hub.constants
+import pytest
+
+import forge_rl
+from forge_rl.algorithms.estimator import Estimator
+from forge_rl.cli import main
+from forge_rl.errors import RunError, SetupError
+from forge_rl.rewards.scorer import Scorer
+from forge_rl.rollout.generator import Generator
+from forge_rl.runs import Run
+from forge_rl.training.optimizer import Optimizer
+from forge_rl.training.trainer import Trainer
+from tests import tiny
+from tests.test_resuming import FORMAT_1, command_line, failing, outcome, recipe, uninterrupted  # noqa: F401
+
+RARELY = {"every": 100}
+KEY, ROTATED = "sk-first-0123456789", "sk-second-9876543210"
+
+
+@pytest.fixture
+def make(recipe):  # noqa: F811
+    return recipe
+
+
+def saved(config):
+    return sorted(path.name for path in Path(config.output_dir).glob("checkpoints/*"))
+
+
+def accident():
+    raise ValueError("an accident")
+
+
+def test_an_exception_in_any_phase_resumes_to_the_same_weights(make, monkeypatch):
+    """Each start fails in the next phase. It must get further, or as far, whatever the phase."""
+    sections = {"steps": 20, "checkpoint": RARELY, "trainer": {"lr": 1e-3}}
+    phases = [
+        *((Generator, "load_weights"), (Generator, "submit"), (Generator, "sleep"), (Scorer, "score")),
+        *((Estimator, "with_advantages"), (Trainer, "with_log_ratios"), (Trainer, "step")),
+        *((Optimizer, "step"), (Run, "log_rollouts"), (Run, "log")),
+    ]
+    config, rng = make(**sections), random.Random(0)
+    rng.shuffle(phases)
+    for owner, name in phases:
+        with monkeypatch.context() as patch:
+            steps = failing(patch, Optimizer, "zero_grad", 0, None)  # once to warm up, once after an update
+            failing(patch, owner, name, rng.randint(2, 3), accident)
+            before = max((int(each[5:]) for each in saved(config)), default=0)
+            with pytest.raises(ValueError, match="an accident"):
+                forge_rl.train(config)
+        assert max((int(each[5:]) for each in saved(config)), default=0) == before + len(steps) - 1, name
+    forge_rl.train(config)
+    assert outcome(config) == uninterrupted(make, **sections)
+
+
+def test_half_a_step_is_not_saved_and_the_restart_says_how_far_it_rewinds(make, monkeypatch, capsys):
+    sections = {"steps": 4, "checkpoint": {"every": 2}, "trainer": {"minibatches": 2}}
+    with monkeypatch.context() as patch, pytest.raises(ValueError, match="an accident"):
+        failing(patch, Optimizer, "step", 8, accident)
+        forge_rl.train(config := make(**sections))
+    assert saved(config) == ["step_2"]
+    forge_rl.train(config)
+    assert "reached step 3, but its newest whole checkpoint is of step 2" in capsys.readouterr().err
+    assert outcome(config) == uninterrupted(make, **sections)
+
+
+@pytest.mark.parametrize("on_error", [0.0, "skip"])
+def test_a_reward_that_is_down_saves_and_resumes_mended(on_error, make, tmp_path, capsys):
+    code = "import helper\nn = 0\ndef f(sample):\n    global n\n    n += 1\n    return 1 / (n <= helper.UP)"
+    (tmp_path / "judge.py").write_text(code)
+    (tmp_path / "helper.py").write_text("UP = 18")  # an evaluation of 2 prompts, and two batches
+    reward = {"function": f"{tmp_path}/judge.py:f", "on_error": on_error}
+    with pytest.raises(RunError, match="All 8 calls"):
+        forge_rl.train(config := make(steps=3, rewards=[reward], checkpoint=RARELY))
+    assert saved(config) == ["step_2"]  # the failed evaluation of step 2 has not ended the run
+    assert "The same command resumes" in capsys.readouterr().err
+    (tmp_path / "helper.py").write_text("UP = 1000")
+    reward |= {"timeout": 60.0, "concurrency": 2, "retries": 1}
+    assert forge_rl.train(make(steps=3, rewards=[reward])).metrics["step"] == 3
+    assert f"{tmp_path}/helper.py has changed" in (shown := capsys.readouterr().err)
+    assert "judge.py has changed" not in shown
+
+
+@pytest.mark.parametrize(("inherited", "status"), [(signal.SIG_DFL, 129), (signal.SIG_IGN, 0)])
+def test_a_hang_up_saves_but_for_nohup(inherited, status, make, tmp_path, monkeypatch):
+    failing(monkeypatch, Optimizer, "step", 1, lambda: signal.raise_signal(signal.SIGHUP))
+    config, before = make(steps=2, checkpoint=RARELY), signal.signal(signal.SIGHUP, inherited)
+    try:
+        assert main(["train", *command_line(config, tmp_path)]) == status
+    finally:
+        signal.signal(signal.SIGHUP, before)
+    assert saved(config) == ["step_1" if status else "step_2"]
+
+
+@pytest.mark.parametrize(("steps", "every"), [(1, None), (3, 1), (3, 100)])
+def test_weights_that_are_not_finite_are_never_saved(steps, every, make, tmp_path):
+    with pytest.raises(RunError, match=r"not finite.*trainer\.lr"):
+        forge_rl.train(
+            make(steps=steps, trainer={"lr": 1e39, "warmup_steps": 0}, checkpoint={"every": every})
+        )
+    assert not list((tmp_path / "run").rglob("*.safetensors"))
+
+
+def test_a_small_disk_is_refused_at_the_start(make, tmp_path, monkeypatch):
+    parameters, usage = tiny.model().num_parameters(), shutil.disk_usage(tmp_path)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=(2 * 12 + 2) * parameters))
+    with pytest.raises(SetupError, match=r"MB free.*checkpoint\.keep"):
+        forge_rl.train(make(steps=3))
+    assert not (tmp_path / "run").exists()
+    assert forge_rl.train(make(steps=3, checkpoint={"keep": 1})).metrics["step"] == 3
+
+
+@pytest.mark.parametrize("staleness", [0, 1])
+def test_other_rows_or_another_model_are_refused(staleness, make, folder_of, tmp_path):
+    def data(word):
+        rows = (json.dumps({"prompt": f"{word if i > 1 else 'Row'} {i}"}) for i in range(40))
+        (tmp_path / "data.jsonl").write_text("\n".join(rows))
+
+    model = str(shutil.copytree(folder_of(), tmp_path / "model"))
+    sections = {"model": model, "data": {"shuffle": False}, "eval": {"holdout": None}, "staleness": staleness}
+    data("Row")
+    forge_rl.train(make(steps=1, **sections))
+    data("New")
+    with pytest.raises(SetupError, match="other data"):
+        forge_rl.train(make(**sections))
+    data("Row")
+    tiny.save(model, seed=1)
+    with pytest.raises(SetupError, match=r"another model.*model\.safetensors changed"):
+        forge_rl.train(make(**sections))
+
+
+def test_a_run_keeps_its_commit_and_its_date(make, tmp_path, monkeypatch):
+    class Later(datetime):
+        @classmethod
+        def now(cls, tz=None):
+            return datetime(2099, 1, 1)
+
+    repository, first, second = tmp_path / "hub/models--org--tiny", "a" * 40, "b" * 40
+    tiny.save(repository / "snapshots" / first, template="{{ strftime_now('%Y') }} {{ messages[0].content }}")
+    tiny.save(repository / "snapshots" / second, "gpt2")
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(first)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    sections = {"model": "org/tiny", "staleness": 0, "trainer": {"schedule": "constant"}}
+    forge_rl.train(make(steps=1, **sections))
+    (repository / "refs/main").write_text(second)
+    with monkeypatch.context() as patch:
+        for module in ("job", "task", "runs.run", "runs.identity", "data.prompts"):
+            patch.setattr(f"forge_rl.{module}.datetime", Later)
+        forge_rl.train(config := make(steps=2, **sections))
+    assert outcome(config)[1] == uninterrupted(make, steps=2, revision=first, **sections)[1]
+    with pytest.raises(SetupError, match='revision: null -> "bbb'):
+        forge_rl.train(make(steps=3, revision=second, **sections))
+
+
+def test_epochs_decide_the_steps_and_may_be_raised(folder_of, tmp_path, capsys):
+    (path := tmp_path / "rows.jsonl").write_text("\n".join(json.dumps({"prompt": each}) for each in "abc"))
+    for epochs, steps in ((1.0, 2), (1.0, 2), (2.0, 3)):
+        data = {"task": None, "path": str(path), "epochs": epochs}
+        config = tiny.config(folder_of(), data=data, output_dir=str(tmp_path / "run"))
+        assert forge_rl.train(config).metrics["step"] == steps
+    assert capsys.readouterr().err.count("has finished") == 1
+
+
+def test_a_secret_is_in_no_file_and_no_message(folder_of, tmp_path, monkeypatch, capfd):
+    monkeypatch.chdir(tmp_path)
+    Path("judge.py").write_text(
+        "import os\ndef f(sample, key, again):\n    assert key == again == 'Bearer ' + os.environ['KEY']\n"
+        "    if len(sample.completion) % 4 == 0:\n        raise ValueError(key[7:])\n    return 1.0"
+    )
+    Path("r.yaml").write_text(
+        f"compile: false\nmodel: {folder_of()}\ndevice: cpu\noutput_dir: run\ndata: {{task: arithmetic}}\n"
+        "rollout: {prompts_per_step: 2, max_new_tokens: 6}\neval: {limit: 8, sets: {t: {split: test}}}\n"
+        "rewards: [{function: 'judge.py:f', args: {key: 'Bearer ${oc.env:KEY}', again: '${.key}'}}]"
+    )
+    monkeypatch.setenv("KEY", KEY)
+    assert main(["train", "--config", "r.yaml", "steps=1", "logging.wandb.mode=offline"]) == 0
+    shutil.copytree("run", "copy")
+    monkeypatch.setenv("KEY", ROTATED)
+    assert main(["train", "--config", "run/config.yaml", "steps=2", "logging.wandb=null"]) == 0
+    assert main(["train", "--config", "r.yaml", "rewards.1={builtin:math}"]) == 2
+    assert main(["eval", "--config", "run/config.yaml", "model=run/model"]) == 0
+    assert main(["report", "run", "copy"]) == 0
+    assert main(["train", "--config", "r.yaml", "rollout.vllm=${oc.env:KEY}"]) == 2
+    shown = "".join(capfd.readouterr())
+    assert "ValueError: ${oc.env:KEY}" in shown
+    assert list(tmp_path.glob("run/wandb/*/*.wandb"))
+    texts = [shown.encode(), *(path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())]
+    assert not any(KEY.encode() in text or ROTATED.encode() in text for text in texts)
+
+
+def test_a_run_of_format_1_loses_its_secret_and_is_migrated(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(shutil.copytree(FORMAT_1, tmp_path / "stored"))
+    stored = json.loads(Path("run/run.json").read_text())
+    stored["recipe"]["rewards"][0]["args"]["pattern"] = KEY
+    stored["recipe"] |= {"model": str(Path("base").resolve())}
+    Path("run/run.json").write_text(json.dumps(stored))
+    shutil.copytree("run", "old")
+    monkeypatch.setenv("KEY", ROTATED)
+    train = ["train", "--config", "run/config.yaml", "model=base", "output_dir=run"]
+    train.append("rewards.0.args.pattern=${oc.env:KEY}")
+    assert main([*train, "rewards.1={builtin:math}"]) == 2
+    assert main(train) == main([*train, "steps=4"]) == main(["report", "old", "run"]) == 0
+    identity, shown = json.loads(Path("run/run.json").read_text()), capsys.readouterr().err
+    assert (identity["format"], identity["first_format"], identity["data"]) == (2, 1, stored["data"])
+    assert shown.count("had stored the value of rewards.0.args.pattern") == 1
+    files = ("run/run.json", "run/config.yaml", "report.html")
+    assert not any("sk-first" in text for text in (shown, *(Path(name).read_text() for name in files)))
