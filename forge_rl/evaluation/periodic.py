@@ -14,7 +14,7 @@ def evaluate(
 ) -> Metrics:
     metrics, means = {}, []
     for name, prompts in sets.items():
-        rewards = reward_metrics(sample_and_score(config, name, prompts, generator, scorer))
+        rewards = reward_metrics(sample_and_score(config, name, prompts, generator, scorer, must_score=False))
         if "reward/mean" in rewards:
             means.append(rewards.pop("reward/mean"))
         for key, value in rewards.items():
@@ -24,8 +24,16 @@ def evaluate(
 
 
 def sample_and_score(
-    config: EvalConfig, name: str, prompts: Sequence[Prompt], generator: Generator, scorer: Scorer
+    config: EvalConfig,
+    name: str,
+    prompts: Sequence[Prompt],
+    generator: Generator,
+    scorer: Scorer,
+    must_score: bool = True,
 ) -> list[Group]:
-    """Every evaluation draws with the same seeds, so two of them differ only by the weights."""
+    """Every evaluation draws with the same seeds, so two of them differ only by the weights.
+
+    With `must_score`, a reward whose every call fails is an error. Otherwise its failures are only counted.
+    """
     generator.submit(f"eval {name}", prompts, config.samples, config.temperature)
-    return scorer.score(generator.collect(f"eval {name}"), training=False)
+    return scorer.score(generator.collect(f"eval {name}"), training=must_score)

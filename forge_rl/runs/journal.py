@@ -89,6 +89,7 @@ def rollout_rows(step: int, index: int, group: Group) -> list[dict[str, Any]]:
             "source": group.prompt.source,
         }
         | ({"messages": list(completion.turns)} if completion.turns else {})
+        | ({"extras": score.extras} if score.extras else {})
         for completion, score, advantage in zip(group.completions, scores, advantages, strict=True)
     ]
     return [_strict(row) for row in rows]

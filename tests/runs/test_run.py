@@ -6,7 +6,7 @@ import pytest
 
 from forge_rl.config import load_config
 from forge_rl.errors import RunError
-from forge_rl.records import Group
+from forge_rl.records import Group, Score
 from forge_rl.runs import Run, console_logging
 
 
@@ -53,6 +53,15 @@ def test_each_step_is_a_line_of_strict_json_at_once(run):
         '{"step": 2, "loss": 0.5}',
     ]
     assert run.last_metrics == {"step": 2, "loss": 0.5}
+
+
+def test_rollouts_hold_a_rewards_further_results(run, scored_group):
+    group = scored_group({"4": 1.0, "5": 0.0})
+    run.log_rollouts(
+        7, [Group(group.prompt, group.completions, (Score(1.0, extras={"f/pred": "4"}), Score(0.0)))]
+    )
+    rows = read_rows(run.folder / "rollouts" / "steps_000000-000099.jsonl")
+    assert [row.get("extras") for row in rows] == [{"f/pred": "4"}, None]
 
 
 def test_rollouts_hold_every_completion(run, scored_group):
