@@ -160,6 +160,8 @@ def test_a_run_keeps_its_commit_and_its_date(make, tmp_path, monkeypatch):
     assert outcome(config)[1] == uninterrupted(make, steps=2, revision=first, **sections)[1]
     with pytest.raises(SetupError, match='revision: null -> "bbb'):
         forge_rl.train(make(steps=3, revision=second, **sections))
+    with pytest.raises(SetupError, match="must have the `revision` v9"):
+        forge_rl.train(make("new", revision="v9", **sections))
 
 
 def test_epochs_decide_the_steps_and_may_be_raised(folder_of, tmp_path, capsys):

@@ -133,7 +133,7 @@ def without_progress_bars() -> Iterator[None]:
 
 
 @contextmanager
-def reading(name: str, key: str = "model") -> Iterator[None]:
+def reading(name: str, key: str = "model", revision: str | None = None) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError, SafetensorError) as error:
@@ -143,4 +143,6 @@ def reading(name: str, key: str = "model") -> Iterator[None]:
             cause = "there is no such folder."
         elif os.path.isfile(inner := Path(name, "model", "config.json")):  # noqa: PTH113 (these never raise)
             remedy = f"If this is a run's folder, name its model: {inner.parent}"
+        elif revision:
+            remedy += f" It must have the `revision` {revision}."
         raise SetupError(f"Cannot load {name}: {cause}\n{remedy}", key) from error

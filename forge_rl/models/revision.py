@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 def pinned(name: str, revision: str | None = None, key: str = "model") -> ModelName:
     """`name` at the commit to which `revision` points now. A folder has no commit."""
     result = ModelName(name)
-    with reading(name, key):
+    with reading(name, key, revision):
         if Path(name).is_dir():
             return result
         # The hub's cache keeps a file in `snapshots/<commit>/`. It also answers while the hub is down.
