@@ -13,7 +13,7 @@ from unittest.mock import patch
 import forge_rl
 from benchmarks import reward
 from benchmarks.markdown import table
-from benchmarks.random_model import save_random_model
+from forge_rl.doctor.random_model import save_random_model
 from benchmarks.records import Record, read_lines
 from forge_rl.cluster.session import ray_session
 from forge_rl.cluster.workers import GeneratorWorker, TrainerWorker

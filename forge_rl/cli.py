@@ -63,6 +63,10 @@ def _parse(argv: Sequence[str] | None) -> Namespace:
     add("--format", choices=("text", "json", "github"), default="text")
     add = command(_plan, "show what would run, and the memory that it needs", recipe=True)
     add("--gpu-memory", metavar="SIZE", help="of one GPU, such as 80GB; default: this machine's")
+    add("--format", choices=("text", "json"), default="text")
+    add = command(_doctor, "check what this machine can run")
+    add("--config", metavar="RECIPE", help="also check that it can run this recipe")
+    add("items", nargs="*", metavar="OVERRIDE", help="of that recipe")
     command(_train, "train a model", recipe=True)
     add = command(_eval, "score `model` on the recipe's evaluation sets", recipe=True)
     add("--output", metavar="FOLDER", help="default: evals/<recipe>/<time>")
@@ -111,9 +115,19 @@ def _plan(arguments: Namespace) -> int:
 
     from forge_rl.planning import plan
 
-    text, fits = plan(config, arguments.gpu_memory)
+    text, fits = plan(config, arguments.gpu_memory, as_json=arguments.format == "json")
     print(literal(text))
     return 0 if fits else 2
+
+
+def _doctor(arguments: Namespace) -> int:
+    if arguments.items and not arguments.config:
+        raise SetupError(f"{arguments.items[0]} would override a recipe. Name one with --config.")
+    config = _config(arguments) if arguments.config else None
+
+    from forge_rl.doctor.command import examine
+
+    return 0 if examine(config) else 2
 
 
 def _train(arguments: Namespace) -> int:

@@ -1,5 +1,6 @@
 """`forge-rl plan`: what a recipe would do, and the memory that it needs. It reads no data and no weights."""
 
+import json
 import re
 from collections.abc import Iterator
 from itertools import groupby
@@ -14,6 +15,7 @@ from forge_rl.explaining import describe_training, explained
 from forge_rl.models import loading
 from forge_rl.models.hardware import Hardware, select_device
 from forge_rl.rollout.build import choose_engine
+from forge_rl.sizing.disk import disk_bytes
 from forge_rl.sizing.memory import GIB, USABLE
 
 ASSUMED_GPU = 80 * GIB
@@ -24,16 +26,19 @@ _ORDER = (
 )
 
 
-def plan(config: Config, gpu_memory: str | None) -> tuple[str, bool]:
-    """The plan in words, and whether the recipe fits."""
+def plan(config: Config, gpu_memory: str | None, as_json: bool = False) -> tuple[str, bool]:
+    """The plan, in words or as JSON, and whether the recipe fits."""
     with explained(config):
         describe_training(config)
         blueprint = blueprint_for(config, gpu_memory)
+    if as_json:
+        return json.dumps(_facts(blueprint), indent=2), blueprint.plan.fits
     sections = {
         "Model": _model(blueprint),
         "Each step": _step(blueprint),
         f"compile: {str(config.compile).lower()}": _flag(blueprint),
         "Processes": _processes(blueprint),
+        "Disk": _disk(blueprint),
         "Memory in GiB, for each device": _memory(blueprint, gpu_memory),
     }
     return "\n\n".join("\n  ".join([title, *lines]) for title, lines in sections.items()), blueprint.plan.fits
@@ -70,6 +75,32 @@ def _bytes(text: str) -> int:
     return int(float(match[1]) * {"M": 2**20, "G": GIB}[match[2]])
 
 
+def _facts(blueprint: Blueprint) -> dict[str, object]:
+    plan = blueprint.plan
+    return {
+        "fits": plan.fits,
+        "shortfall": blueprint.shortfall,
+        "device": blueprint.device.type,
+        "dtype": str(blueprint.dtype).removeprefix("torch."),
+        "engine": blueprint.engine,
+        "parameters": blueprint.size.parameters,
+        "row_tokens": plan.row_tokens,
+        "activation_checkpointing": plan.activation_checkpointing,
+        "gathered_blocks": plan.gathered_blocks,
+        "kv_cache_sequences": plan.sequences,
+        "kv_cache_bytes": plan.kv_cache_bytes,
+        "capacity_bytes": plan.capacity_bytes,
+        "peak_bytes": plan.peak_bytes,
+        "memory_bytes": {name: dict(parts) for name, parts in plan.footprints.items()},
+        "disk_bytes": disk_bytes(blueprint.config, blueprint.size, blueprint.dtype.itemsize),
+    }
+
+
+def _disk(blueprint: Blueprint) -> Iterator[str]:
+    needed = disk_bytes(blueprint.config, blueprint.size, blueprint.dtype.itemsize)
+    yield f"Checkpoints, exports and the final model take up to {needed / GIB:,.1f} GiB in the run folder."
+
+
 def _model(blueprint: Blueprint) -> Iterator[str]:
     config, size, dtype = blueprint.config, blueprint.size, str(blueprint.dtype).removeprefix("torch.")
     dtype += ", with FP8 matrix products" * (config.trainer.precision == "fp8")
@@ -96,6 +127,8 @@ def _step(blueprint: Blueprint) -> Iterator[str]:
     yield f"{config.algorithm.name} makes {updates} update{'s' * (updates > 1)} of {each}."
     checkpointing = "with" if plan.activation_checkpointing else "without"
     yield f"It trains on rows of {plan.row_tokens:,} tokens, {checkpointing} activation checkpointing."
+    if plan.gathered_blocks:
+        yield f"{plan.gathered_blocks} of the {blueprint.size.layers} blocks stay gathered from row to row."
     if lag := rollout.max_staleness:
         overlap = ", and overlaps it" * bool(config.cluster)
         yield f"Sampling lags training by {lag} step{'s' * (lag > 1)}{overlap}."
@@ -139,8 +172,8 @@ def _memory(blueprint: Blueprint, gpu_memory: str | None) -> Iterator[str]:
         assumed = gpu_memory is not None or not torch.cuda.is_available()
         if assumed and gpu_memory is None:
             yield f"They assume a GPU of {ASSUMED_GPU // GIB} GB. Give yours with --gpu-memory."
-        if assumed and blueprint.config.trainer.precision == "auto":
-            yield "For a GPU without bf16, such as a T4 or a V100, add trainer.precision=fp32."
+        if assumed:
+            yield "The GPU must be of compute capability 8.0 or later: an A100, an RTX 30 or a newer card."
     elif plan.neighbours:
         yield f"The {sum(plan.neighbours.values())} workers share this machine's memory, so theirs adds up."
     elif blueprint.config.cluster is not None:
@@ -148,7 +181,9 @@ def _memory(blueprint: Blueprint, gpu_memory: str | None) -> Iterator[str]:
     needed, capacity = plan.needed_bytes / USABLE / GIB, plan.capacity_bytes / GIB
     if blueprint.shortfall:
         yield from blueprint.shortfall.splitlines()
-    elif 1 < plan.sequences < plan.sequences_wanted:
+    elif 0 < plan.gathered_blocks < blueprint.size.layers:
+        yield f"It fits in {capacity:.1f} GiB, and gathered blocks take all that is to spare."
+    elif 1 < plan.sequences < plan.sequences_wanted and not plan.vllm_setting:
         yield f"It fits in {capacity:.1f} GiB, and the KV cache takes all that is to spare."
     else:
         yield f"It fits: with a margin, it needs a device of {needed:.1f} GiB, and has {capacity:.1f}."

@@ -9,6 +9,7 @@ import pytest
 from tests import isolation
 
 os.environ |= {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "WANDB_ERROR_REPORTING": "false"}
+collect_ignore = ["cuda"]  # `make test-cuda` names it
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -12,7 +12,7 @@ from forge_rl.models.hardware import Hardware
 from forge_rl.planning import blueprint_for
 from forge_rl.sizing.memory import GIB
 from tests import tiny
-from tests.sizing.test_memory import MODELS, qwen3
+from tests.published import MODELS, qwen3
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ import psutil
 import torch
 import transformers
 
-from benchmarks.random_model import byte_tokenizer, save_random_model
+from forge_rl.doctor.random_model import byte_tokenizer, save_random_model
 from benchmarks.records import Record, read_lines, write_lines
 from benchmarks.workers import serve
 from benchmarks.workloads import GROWTH, LEAST_PROMPTS, WORKLOADS, Encode, prompts_for

@@ -11,11 +11,14 @@ _groups: list[object] = []
 
 
 class _OneThread(_Gloo):  # type: ignore[misc]
-    def __init__(self, store: Any, rank: int, size: int, timeout: timedelta) -> None:
+    def __init__(self, store: Any, rank: int, size: int, timeout: timedelta, **more: Any) -> None:
+        """`more` is whatever else a version of torch passes, each under the name of an option."""
         options, interfaces = _Gloo._Options(), os.environ.get("GLOO_SOCKET_IFNAME", "")
         named = [_Gloo.create_device(interface=name) for name in interfaces.split(",") if name]
         options._devices = named or [_Gloo.create_default_device()]
         options._threads, options._timeout = 1, timeout
+        for name, value in more.items():
+            setattr(options, name, value)
         super().__init__(store, rank, size, options)
         _groups.append(self)  # torch tests their type, which it would forget with the Python object
 

@@ -38,6 +38,8 @@ class Cluster:
             check_size(config, "GPU", [torch.cuda.device_count()])
         cleanup.enter_context(ray_session(self._sizes.address, sum(bundle_sizes(config))))
         gpus = config.device == "cuda" or (config.device == "auto" and any(by_node("GPU")))
+        if self._sizes.address is None:  # Ray also counts cards that PyTorch cannot use
+            gpus = gpus and torch.cuda.is_available()
         self._device = torch.device("cuda" if gpus else "cpu")
         self._placement = cleanup.enter_context(reserve(config, gpus))
         self._engine = choose_engine(config.rollout, self._device)

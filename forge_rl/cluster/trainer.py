@@ -6,15 +6,17 @@ from typing import Any, Self
 
 import ray
 import safetensors.torch
-from ray.exceptions import RayTaskError
+from ray.exceptions import RayError, RayTaskError
 from torch import Tensor
 
-from forge_rl.cluster.waiting import Call, error_of, explanation, first_finished
+from forge_rl.cluster.waiting import Call, NoAnswer, error_of, explanation, first_finished
+from forge_rl.errors import RunError, SetupError
 from forge_rl.models.transfer import BUCKET_BYTES
 from forge_rl.models.weights import Tensors, in_buckets
 from forge_rl.records import Group, Metrics, Prompt
 
 _GRACE = 2.0  # seconds for Ray to notice a death that the other ranks felt first
+CONNECT_PATIENCE = 180.0  # seconds. NCCL takes a few, or waits for ever
 
 
 class RemoteTrainer:
@@ -24,10 +26,21 @@ class RemoteTrainer:
         self._running: list[Call] = []
 
     def connect(self) -> None:
+        """Before any weights are downloaded, so that a fault of the network shows at once."""
+        self.results(self.start("__ray_ready__"))
         address, size = self.ask_first("serve_rendezvous", self._timeout), len(self.actors)
-        self.results(
-            [a.join.remote(address, rank, size, self._timeout) for rank, a in enumerate(self.actors)]
-        )
+        calls = [a.join.remote(address, rank, size, self._timeout) for rank, a in enumerate(self.actors)]
+        patience = min(self._timeout, CONNECT_PATIENCE)
+        try:
+            self.results(calls, patience)
+        except RunError as error:
+            cause = f"they had not after {patience:g} s." if isinstance(error, NoAnswer) else error
+            raise SetupError(
+                f"The trainer's workers cannot connect to each other: {cause}\nNCCL_DEBUG=INFO shows why. "
+                "NCCL_SOCKET_IFNAME and GLOO_SOCKET_IFNAME name the network interface to use, and "
+                "`forge-rl doctor` tries the cards of one node.",
+                key="cluster",
+            ) from error
 
     def with_log_ratios(self, groups: Sequence[Group]) -> list[Group]:
         if not self.kl_in_reward:
@@ -67,14 +80,16 @@ class RemoteTrainer:
     def ask_first(self, method: str, *args: Any) -> Any:
         return self.results([getattr(self.actors[0], method).remote(*args)])[0]
 
-    def results(self, calls: Sequence[Call]) -> list[Any]:
+    def results(self, calls: Sequence[Call], timeout: float | None = None) -> list[Any]:
         """Raises at the first failure, as the other ranks would wait for that one for ever."""
-        pending = list(calls)
-        while pending:
-            pending.remove(call := first_finished(pending, "the trainer", self._timeout, lambda: None))
-            if error_of(call):
-                raise self._root_cause(calls, call)
-        return [ray.get(call) for call in calls]
+        values: dict[Call, Any] = {}
+        while pending := [call for call in calls if call not in values]:
+            call = first_finished(pending, "the trainer", timeout or self._timeout, lambda: None)
+            try:
+                values[call] = ray.get(call)
+            except RayError:
+                raise self._root_cause(calls, call) from None
+        return [values[call] for call in calls]
 
     def watch(self) -> None:
         """Raise if a worker has failed. It does not block, so it can run during a wait on something else."""

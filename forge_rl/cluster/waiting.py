@@ -14,13 +14,17 @@ Call = Any  # a ray.ObjectRef
 _COLOURS = re.compile(r"\x1b\[\d+m")
 
 
+class NoAnswer(RunError):
+    """A wait has reached its deadline."""
+
+
 def first_finished(calls: Sequence[Call], whom: str, timeout: float, watch: Callable[[], None]) -> Call:
     """`watch` runs every second meanwhile, and may raise."""
     deadline = time.monotonic() + timeout
     while not (ready := ray.wait(list(calls), timeout=min(1.0, timeout))[0]):
         watch()
         if time.monotonic() > deadline:
-            raise RunError(
+            raise NoAnswer(
                 f"No answer from {whom} in {timeout:g} s. If it is only slow, raise cluster.timeout."
             )
     return ready[0]

@@ -18,7 +18,7 @@ from forge_rl.cluster import gloo
 from forge_rl.compilation import Compiler
 from forge_rl.errors import SetupError
 from forge_rl.models import lora, rendezvous, transfer
-from forge_rl.models.hardware import Hardware, explain_out_of_memory, tune_allocator
+from forge_rl.models.hardware import Hardware, explain_out_of_memory, select_device, tune_allocator
 from forge_rl.models.piecewise import empty_model
 from forge_rl.models.weights import export_weights, in_buckets, whole
 from forge_rl.profiling import Profiler
@@ -35,7 +35,8 @@ class _Worker:
         transformers.logging.disable_progress_bar()
 
     def hardware(self) -> Hardware:
-        return Hardware.of(self._device)
+        """Refuses a driver or a card that cannot work."""
+        return Hardware.of(select_device(self._device.type))
 
     def vitals(self) -> Metrics:
         return vitals(self._compiler, self._device)
@@ -54,6 +55,7 @@ class _Worker:
                 "path on every node, or name one on the hub.",
                 key,
             )
+        self.hardware()
         self._compiler = compiler
         compiler.preflight(self._device)
         tune_allocator(self._device, sharded=isinstance(self, TrainerWorker))
@@ -73,6 +75,9 @@ class TrainerWorker(_Worker):
         store = rendezvous.connect(address, timeout)
         gloo.use_one_thread()
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=limit)
+        # NCCL connects only at the first collective, and reading the result waits for that.
+        dist.all_reduce(one := torch.ones(1, device=self._device))
+        one.item()
         self._links: dict[int, transfer.Link] = {}
 
     def build(self, blueprint: Blueprint, compiler: Compiler) -> tuple[Report, transfer.Manifest]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -10,6 +10,7 @@ from forge_rl.compilation.role import COMPILE_ERRORS, Role, cause_of
 from forge_rl.errors import RunError
 
 BACKEND = "inductor"
+T = TypeVar("T")
 
 
 class Compiler:
@@ -22,22 +23,22 @@ class Compiler:
         self._roles[name] = Role(name, self._enabled, self._backend)
         return self._roles[name]
 
-    @property
-    def saved_share(self) -> float:
-        """Of the activations that an eager block keeps for backward, as measured on a CPU."""
-        return 0.7 if self._enabled else 1.0
+    def choose(self, compiled: T, eager: T) -> T:
+        """For an estimate that depends on the flag."""
+        return compiled if self._enabled else eager
 
     def intent(self, consumer: str, device: torch.device) -> str:
         """What the flag will do for a consumer, in words."""
         gpu = device.type == "cuda"
         if not self._enabled:
-            return "eager" + ", but for the attention kernel" * (gpu and consumer in ("trainer", "reference"))
+            attends_itself = consumer in ("trainer", "reference", "torch engine")
+            return "eager, but for the attention kernel" if gpu and attends_itself else "eager"
         return {
             "trainer": "each block is compiled, and the log-prob head with its gradient",
             "reference": "each block is compiled, and the log-prob head",
             "vllm engine": "vLLM compiles its kernels" + ", and captures CUDA graphs" * gpu,
             "torch engine": "the decode step is compiled"
-            + ", and captured as a CUDA graph if the model can share a row" * gpu,
+            + ", and captured as a CUDA graph if the model allows it" * gpu,
             "reward model": "each block is compiled, for up to three shapes",
         }[consumer]
 

@@ -1,5 +1,6 @@
 """Compiling the parts of one consumer of the flag, and counting what really ran compiled."""
 
+import logging
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,12 +12,26 @@ import torch
 from torch import nn
 from torch._dynamo.exc import FailOnRecompileLimitHit, TorchDynamoException
 
+from forge_rl.compilation import cuda_graph
 from forge_rl.errors import SetupError
+
+log = logging.getLogger(__name__)
 
 F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T")
 
 COMPILE_ERRORS = (TorchDynamoException, FailOnRecompileLimitHit)
+NO_CUDA_GRAPH = (
+    "The torch engine is compiled, but has no CUDA graph for this model, so it is slower: {}. "
+    "rollout.engine=vllm may have one."
+)
+# By default the compiler keeps some results that are cheap to compute again, such as a norm's output. Without
+# these three rules of thumb it keeps the results of matrix products and attention, and little else.
+_RECOMPUTE_CHEAP_OPERATIONS = {
+    "ban_recompute_used_far_apart": False,
+    "ban_recompute_long_fusible_chains": False,
+    "ban_recompute_materialized_backward": False,
+}
 
 
 @dataclass(eq=False)
@@ -31,7 +46,9 @@ class _Part:
     runs: int = 0
 
     def __call__(self, graph: torch.fx.GraphModule, inputs: list[torch.Tensor]) -> Callable[..., Any]:
-        compiled: Callable[..., Any] = torch._dynamo.lookup_backend(self.backend)(graph, inputs)
+        on_gpu = any(isinstance(each, torch.Tensor) and each.is_cuda for each in inputs)
+        with torch._functorch.config.patch(_RECOMPUTE_CHEAP_OPERATIONS if on_gpu else {}):
+            compiled: Callable[..., Any] = torch._dynamo.lookup_backend(self.backend)(graph, inputs)
         self.graphs += 1
 
         def run(*args: Any) -> Any:
@@ -83,28 +100,25 @@ class Role:
         return function if self._enabled else self.kernel(function, name)
 
     def capture(self, step: Callable[[], T], device: torch.device) -> Callable[[], T]:
-        """On a GPU, record `step` as a CUDA graph. It must read and write tensors that never move."""
+        """On a GPU, record `step` as a CUDA graph. If the model does not allow that, it stays as it is."""
         if not (self._enabled and device.type == "cuda"):
             return step
-        # Lazy initialisation and autotuning cannot be recorded, so they happen first, on a side stream.
-        stream = torch.cuda.Stream()
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
-            step()
-        torch.cuda.current_stream().wait_stream(stream)
-        graph = torch.cuda.CUDAGraph()
         try:
-            with torch.cuda.graph(graph):
-                outputs = step()
+            replay = cuda_graph.capture(step)
+        except cuda_graph.CannotCapture as reason:
+            self.without_cuda_graph(str(reason), device)
+            return step
+        except torch.OutOfMemoryError:
+            raise
         except RuntimeError as error:
             raise self._refusal(f"its decode step cannot be a CUDA graph: {cause_of(error)}") from error
         self._engine["cuda_graphs"] += 1
-
-        def replay() -> T:
-            graph.replay()
-            return outputs
-
         return replay
+
+    def without_cuda_graph(self, reason: str, device: torch.device) -> None:
+        if self._enabled and device.type == "cuda":
+            self._engine["no_cuda_graph"] = reason
+            log.warning(NO_CUDA_GRAPH.format(reason))
 
     def name_engine(self, engine: str) -> None:
         self._engine = {"engine": engine, "cuda_graphs": 0}

@@ -1,9 +1,14 @@
 """Which device and number format a recipe gets on this machine."""
 
 import ctypes
+import logging
+import os
 import platform
+import re
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import NamedTuple
 
 import psutil
@@ -11,17 +16,86 @@ import torch
 
 from forge_rl.errors import RunError, SetupError
 
+log = logging.getLogger(__name__)
+
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4  # from malloc.h
+_OWN_CGROUPS, _CGROUP_ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+_NVIDIA_DEVICE = Path("/dev/nvidiactl")
+# How CUDA fails on a machine without a GPU, or with all of them hidden.
+_NO_GPU = ("Found no NVIDIA driver", "No CUDA GPUs are available", "stub library")
 
 
 def select_device(requested: str) -> torch.device:
-    if requested == "cuda" and not torch.cuda.is_available():
+    if requested == "cpu":
+        return torch.device("cpu")
+    with warnings.catch_warnings(action="ignore"):  # `driver_fault` says it better
+        if torch.cuda.is_available():
+            return torch.device("cuda")
+    fault = driver_fault()
+    if requested == "cuda":
         raise SetupError(
-            "This recipe needs a CUDA GPU, and PyTorch finds none. For a run that fits a laptop, use the "
+            fault
+            or "This recipe needs a CUDA GPU, and PyTorch finds none. For a run that fits a laptop, use the "
             "quick start: python -m forge_rl.main --config smollm2_135m",
             key="device",
         )
-    return torch.device("cuda" if requested != "cpu" and torch.cuda.is_available() else "cpu")
+    if fault:
+        log.warning(f"{fault}\nUntil then this runs on the CPU, which is far slower. device=cpu accepts that.")
+    return torch.device("cpu")
+
+
+def driver_fault() -> str | None:
+    """Why PyTorch cannot use the NVIDIA GPU, if the machine seems to have one, and the remedy."""
+    if not torch.backends.cuda.is_built():
+        if _NVIDIA_DEVICE.exists():
+            return "This machine has an NVIDIA GPU, but this PyTorch is built for CPUs. Install a CUDA build."
+        return None
+    try:
+        torch.cuda.init()
+    except RuntimeError as error:
+        cause = str(error).strip().splitlines()[0].partition(" Please ")[0]
+        if not any(words in cause for words in _NO_GPU):
+            return (
+                f"PyTorch, which is built for CUDA {torch.version.cuda}, cannot use the NVIDIA driver: {cause} "
+                "Install a driver for that CUDA (CUDA 13 needs 580 or later), or a PyTorch for the CUDA that "
+                "nvidia-smi shows. After updating a driver, reboot."
+            )
+    return None
+
+
+def check_card(device: torch.device) -> None:
+    card = torch.cuda.get_device_properties(device)
+    described = f"The {card.name} has compute capability {card.major}.{card.minor}"
+    if card.major < 8:
+        raise SetupError(
+            f"{described}, and the attention kernels need 8.0 or later: an A100, an RTX 30 or a newer card. "
+            "Use one, or set device=cpu.",
+            key="device",
+        )
+    # Machine code (sm) runs on later cards of its own generation, and PTX (compute) on every later card.
+    built = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
+    if built and not any(
+        (int(major), int(minor)) <= (card.major, card.minor) and (kind == "compute" or int(major) == card.major)
+        for kind, major, minor in built
+    ):
+        raise SetupError(
+            f"{described}, for which PyTorch {torch.__version__} has no kernels. Install a build that has them, "
+            "or set device=cpu.",
+            key="device",
+        )
+
+
+def main_memory_bytes() -> int:
+    """The machine's, or less where a container or a Slurm job sets a limit through a control group."""
+    limits = [psutil.virtual_memory().total]
+    for line in _OWN_CGROUPS.read_text().splitlines() if _OWN_CGROUPS.exists() else ():
+        _, controllers, path = line.split(":", 2)
+        if controllers in ("", "memory"):  # of version 2, and of version 1
+            name, group = "memory.limit_in_bytes" if controllers else "memory.max", Path(path.lstrip("/"))
+            files = [_CGROUP_ROOT / controllers / folder / name for folder in (group, *group.parents)]
+            texts = [file.read_text().strip() for file in files if os.access(file, os.R_OK)]
+            limits += [int(text) for text in texts if text.isdecimal()]
+    return min(limits)
 
 
 class Hardware(NamedTuple):
@@ -32,10 +106,11 @@ class Hardware(NamedTuple):
     @classmethod
     def of(cls, device: torch.device) -> "Hardware":
         if device.type == "cuda":
+            check_card(device)
             memory = torch.cuda.get_device_properties(device).total_memory
             return cls(device, memory, torch.cuda.is_bf16_supported(including_emulation=False))
         bf16 = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
-        return cls(device, psutil.virtual_memory().total, bf16)
+        return cls(device, main_memory_bytes(), bf16)
 
     def compute_dtype(self, precision: str) -> torch.dtype:
         """Around the FP8 matrix products, all else is as with `auto`."""
@@ -62,12 +137,14 @@ def explain_out_of_memory() -> Iterator[None]:
     try:
         yield
     except (MemoryError, RuntimeError) as error:
-        if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error):
+        # The CPU's allocator, NCCL and vLLM's allocator all raise a plain RuntimeError.
+        says_so = re.search("can't allocate memory|out of memory", str(error), re.IGNORECASE)
+        if isinstance(error, MemoryError | torch.OutOfMemoryError) or says_so:
             raise RunError(
-                f"Out of memory. {str(error).partition(chr(10))[0]}\nLower trainer.row_tokens or "
-                "rollout.vllm.gpu_memory_utilization, set trainer.activation_checkpointing=true, or raise "
-                "cluster.trainer.shards: the run resumes with any of these. A lower rollout.max_new_tokens "
-                "or data.max_prompt_tokens needs a new run."
+                f"Out of memory. {str(error).partition(chr(10))[0]}\nSet trainer.row_tokens or "
+                "rollout.vllm.kv_cache_memory_bytes below what `forge-rl plan --format json` shows, set "
+                "trainer.activation_checkpointing=true, or raise cluster.trainer.shards: the run resumes with "
+                "any of these. A lower rollout.max_new_tokens or data.max_prompt_tokens needs a new run."
             ) from error
         raise
 

@@ -64,6 +64,4 @@ def embedded_engine(
 ) -> Engine:
     if architecture.shares_rows:
         return TorchEngine(model, sampling, plan, role)
-    if model.device.type == "cuda":
-        log.warning("The torch engine has no CUDA graph for this model. rollout.engine=vllm may have.")
     return GenerateEngine(model, sampling, plan, role)

@@ -28,6 +28,7 @@ class GenerateEngine(Embedded):
         self._sampling, self._slots = sampling, plan.sequences
         model.generation_config = GenerationConfig()
         role.name_engine("torch")
+        role.without_cuda_graph("its own cache changes shape at every token", model.device)
         layers = [
             layer for block in blocks_of(model) for layer in block.children() if _is_feed_forward(layer)
         ]

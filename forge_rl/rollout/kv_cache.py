@@ -1,15 +1,19 @@
 """The torch engine's static KV cache, and the attention that fills and reads it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from forge_rl.compilation import Role
 from forge_rl.models.attention import Attend, Scoring, masked_attention
+from forge_rl.models.flex import has_roomy_shared_memory
 from forge_rl.models.hardware import upload
+from forge_rl.rollout.flex_decoding import BLOCK, SeenBlocks, flex_decode, seen_blocks
 
 # Keys and values [key heads, T, D] of one prompt: k, v of the first layer, then of the second, and so on.
 PromptKV = list[Tensor]
@@ -30,9 +34,15 @@ class KVCache:
     group's completions usually fill.
     """
 
-    def __init__(self, model: PreTrainedModel, slots: int, length: int, lane: int) -> None:
+    def __init__(self, model: PreTrainedModel, slots: int, length: int, lane: int, role: Role) -> None:
         self._lane = lane
-        length += 1  # a slice of all the columns would be compiled apart
+        self._flex: Callable[..., Tensor] | None = None
+        if model.device.type == "cuda":
+            length += -length % BLOCK
+            kernel = role.inner_kernel(flex_decode, "FlexAttention kernel")
+            self._flex = partial(kernel, roomy=has_roomy_shared_memory(model.device))
+        else:
+            length += 1  # a slice of all the columns would be compiled apart
         self._offsets = torch.arange(length, device=model.device)
         self._slots = torch.arange(slots, device=model.device)
         seen = _run_prompts(model, [[0]])
@@ -47,17 +57,19 @@ class KVCache:
         for cache, tensor in zip(self._tensors, prompt, strict=True):
             cache[index, :, : tensor.shape[1]] = tensor
 
-    def attend_at(self, positions: Tensor, reach: Reach | None) -> Attend:
+    def attend_at(self, positions: Tensor, reach: Reach) -> Attend:
         """Attention for one new token in each slot. What a slot's last user left lies beyond the mask.
 
-        Without `reach` it reads the whole cache, in the one shape that a CUDA graph needs.
+        A GPU ignores `reach`: its kernel finds each slot's length in `positions`, so one CUDA graph serves all.
         """
-        columns = self._offsets[: reach and reach.end]
-        masks = {w: _causal(positions, columns, w)[:, None, None] for w in self._windows}
-        return _Decode(self._slots, positions, masks, reach and self._split(positions, reach))
+        if self._flex is not None:
+            blocks = {w: seen_blocks(positions, len(self._offsets), w) for w in self._windows}
+            return _FlexDecode(self._slots, positions, blocks, self._flex)
+        masks = {w: _causal(positions, self._offsets[: reach.end], w)[:, None, None] for w in self._windows}
+        return _Decode(self._slots, positions, masks, self._split(positions, reach))
 
     def _split(self, positions: Tensor, reach: Reach) -> "_Split":
-        # So would a size of 0 or 1. Each part therefore has two columns, if only masked ones.
+        # A size of 0 or 1 would get a graph of its own, so each part has two columns, if only masked ones.
         end = max(reach.end, 2)
         start = min(reach.shared, end - 2)
         shared, own = self._offsets[: max(start, 2)], self._offsets[start:end]
@@ -110,21 +122,43 @@ class _Decode:
     slots: Tensor
     positions: Tensor
     masks: dict[int | None, Tensor]
-    split: _Split | None
+    split: _Split
 
     def __call__(self, layer: Any, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
-        keys, values = layer.slot_keys, layer.slot_values
-        keys[self.slots, :, self.positions] = key[:, :, 0]
-        values[self.slots, :, self.positions] = value[:, :, 0]
-        # Queries that share a key head go in as one short sequence, so keys are read once, not repeated.
-        grouped = query.reshape(*key.shape[:2], -1, query.shape[-1])
-        if self.split is not None and torch.compiler.is_compiling():
+        keys, values = _append(layer, self.slots, self.positions, key, value)
+        grouped = _by_key_head(query, key)
+        if torch.compiler.is_compiling():
             output = self.split(grouped, keys, values, scoring)
         else:
             mask = self.masks[scoring.window]
             end = mask.shape[-1]
             output = masked_attention(grouped, keys[:, :, :end], values[:, :, :end], mask, scoring)
         return output.reshape(*query.shape[:3], -1)
+
+
+@dataclass
+class _FlexDecode:
+    slots: Tensor
+    positions: Tensor
+    blocks: dict[int | None, SeenBlocks]  # by window
+    kernel: Callable[..., Tensor]
+
+    def __call__(self, layer: Any, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        keys, values = _append(layer, self.slots, self.positions, key, value)
+        output = self.kernel(_by_key_head(query, key), keys, values, self.blocks[scoring.window], scoring)
+        return output.reshape(*query.shape[:3], -1)
+
+
+def _append(layer: Any, slots: Tensor, positions: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+    """Write each slot's new token into the layer's cache, and return that."""
+    layer.slot_keys[slots, :, positions] = key[:, :, 0]
+    layer.slot_values[slots, :, positions] = value[:, :, 0]
+    return layer.slot_keys, layer.slot_values
+
+
+def _by_key_head(query: Tensor, key: Tensor) -> Tensor:
+    """Queries that share a key head go in as one short sequence, so keys are read once, not repeated."""
+    return query.reshape(*key.shape[:2], -1, query.shape[-1])
 
 
 @dataclass

@@ -50,10 +50,9 @@ class TorchEngine(Embedded):
         # Prompts come in every shape, so they run eager, on `model`. Decoding has one shape.
         self._decoder = sharing_weights(model)
         self._lane = math.gcd(plan.sequences, sampling.group_size)
-        self._cache = KVCache(self._decoder, plan.sequences, plan.sequence_tokens, self._lane)
+        self._cache = KVCache(self._decoder, plan.sequences, plan.sequence_tokens, self._lane, role)
         # The compiler tunes its kernels for the first sizes that it sees.
-        typical = Reach(plan.sequence_tokens // 3, plan.sequence_tokens // 2 + 1)
-        self._reach = typical if model.device.type == "cpu" else None
+        self._reach = Reach(plan.sequence_tokens // 3, plan.sequence_tokens // 2 + 1)
         self._packed = PackedWeights(self._decoder, plan.sequences)
         self._inputs = torch.zeros(2, plan.sequences, dtype=torch.long, device=model.device)
         self._uniforms = torch.zeros(plan.sequences, device=model.device)
@@ -121,17 +120,24 @@ class TorchEngine(Embedded):
         return bool(running)
 
     def _burst(self, running: dict[int, _Sequence], held: list[_Sequence]) -> tuple[Tensor, Tensor]:
-        """Tokens and log-probs [steps, slots]. A free slot repeats its last step, which spares its prompt."""
+        """Tokens and log-probs [steps, slots].
+
+        On a CPU a free slot repeats its last step, which spares the prompt that its lane still reads. On a GPU
+        it starts again from position 0, so that it reads next to nothing.
+        """
         left = max(s.limit - len(s.output.token_ids) for s in running.values())
         steps, device = min(left, BURST[self._inputs.device.type]), self._inputs.device
         uniforms = [[0.0] * steps] * self._slots
         for slot, sequence in running.items():
             uniforms[slot] = [sequence.random.random() for _ in range(steps)]
-        self._inputs.copy_(upload(torch.tensor([(s.token, s.position) for s in held]), device).T)
-        if self._reach is not None:
+        inputs = [(s.token, s.position) for s in held]
+        if device.type == "cuda":
+            inputs = [pair if slot in running else (0, 0) for slot, pair in enumerate(inputs)]
+        else:
             pairs = ((s.prompt, held[slot - slot % self._lane].prompt) for slot, s in running.items())
             shared = min(len(prompt) - 1 if prompt is first else 0 for prompt, first in pairs)
             self._reach = Reach(shared, min(max(s.position for s in held) + steps, self._last_position + 1))
+        self._inputs.copy_(upload(torch.tensor(inputs), device).T)
         results = []
         for draws in upload(torch.tensor(uniforms), device).T:
             self._uniforms.copy_(draws)

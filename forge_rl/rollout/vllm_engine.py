@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from dataclasses import asdict
 from typing import Any
 
+import psutil
 import torch
 
 from forge_rl.compilation import Role
@@ -28,6 +29,7 @@ _ENVIRONMENT = {
 }
 # A replica on a cluster receives its weights over the network, so it cannot be confined like this.
 _LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+_never_freed: list[object] = []
 
 
 class VllmEngine:
@@ -46,8 +48,9 @@ class VllmEngine:
         own_devices: int = 0,
     ) -> None:
         """With `own_devices` it splits the model over that many. With none, it shares the trainer's."""
-        self._sampling = sampling
-        self._sleeps, self._asleep = device.type == "cuda" and not own_devices, False
+        self._sampling, self._cache_bytes = sampling, plan.kv_cache_bytes
+        self._sleeps = device.type == "cuda" and not own_devices
+        self._asleep: list[str] = []  # the parts whose memory is given back
         role.name_engine("vllm")
         with role.warm_up(), _keeping_torch_settings():
             os.environ.update(
@@ -56,7 +59,7 @@ class VllmEngine:
             import vllm
 
             _check_names(extra_arguments)
-            arguments = _arguments(model, plan, dtype, extra_arguments) | role.vllm_arguments()
+            arguments = _arguments(model, plan, device, dtype, extra_arguments) | role.vllm_arguments()
             arguments |= {
                 "enable_sleep_mode": self._sleeps,
                 "tensor_parallel_size": max(own_devices, 1),
@@ -102,31 +105,58 @@ class VllmEngine:
         return [_output(r.outputs[0]) for r in self._llm.generate(prompts, parameters, use_tqdm=False)]
 
     def load_weights(self, weights: Weights) -> None:
-        if self._asleep:
-            torch.cuda.empty_cache()
-            self._llm.wake_up(tags=["weights"])
+        self._wake("weights")
         if isinstance(weights, Incoming):
             # Its workers may be other processes, so each receives the stream itself.
-            self._llm.collective_rpc("receive_policy", args=(asdict(weights),))
+            missing = self._llm.collective_rpc("receive_policy", args=(asdict(weights),))
         else:
-            self._llm.collective_rpc("load_policy", args=(weights,))
-        if self._asleep and not self._llm.wake_up(tags=["kv_cache"]):
+            missing = self._llm.collective_rpc("load_policy", args=(weights,))
+        if names := sorted({name for of_worker in missing for name in of_worker}):
+            raise RunError(
+                f"vLLM found no weights for {len(names)} of its tensors, such as {names[0]}, so it would sample "
+                "from another model than the one in training. Set rollout.engine=torch."
+            )
+        if not self._wake("kv_cache"):
             raise RunError("vLLM did not wake up fully. Set rollout.engine=torch.")
-        self._asleep = False
         if not self._llm.reset_prefix_cache():
             raise RunError("vLLM kept prompts that were computed with old weights. Set rollout.engine=torch.")
 
     def sleep(self) -> None:
         if self._sleeps and not self._asleep:
             self._llm.sleep(level=2)  # drops the weights too: new ones are coming anyway
-            self._asleep = True
+            self._asleep = ["weights", "kv_cache"]
 
     def close(self) -> None:
-        self._llm.llm_engine.engine_core.shutdown()
+        """Shut down while asleep, vLLM frees its memory twice, which ends the process at once."""
         gc.unfreeze()
+        try:
+            for part in list(self._asleep):
+                self._wake(part)
+        except (RunError, RuntimeError):
+            _never_freed.append(self._llm)  # so that the error that ended the run is still shown
+        else:
+            self._llm.llm_engine.engine_core.shutdown()
+
+    def _wake(self, part: str) -> bool:
+        """Returns whether all of the engine is awake."""
+        if part not in self._asleep:
+            return not self._asleep
+        torch.cuda.empty_cache()  # vLLM has an allocator of its own, which cannot use what torch's has cached
+        try:
+            awake: bool = self._llm.wake_up(tags=[part])
+        except RuntimeError as error:
+            if "out of memory" not in str(error).lower():
+                raise
+            raise RunError(
+                "The GPU is out of memory as vLLM takes back its weights and its KV cache of about "
+                f"{self._cache_bytes:,} bytes. End other programs on this GPU, or set "
+                f"rollout.vllm.kv_cache_memory_bytes={self._cache_bytes // 2}: the run resumes with that."
+            ) from error
+        self._asleep.remove(part)
+        return awake
 
 
-def _arguments(model: str, plan: MemoryPlan, dtype: torch.dtype, extra: Mapping[str, Any]) -> dict[str, Any]:
+def _arguments(model: str, plan: MemoryPlan, device: torch.device, dtype: torch.dtype, extra: Mapping[str, Any]) -> dict[str, Any]:
     from vllm import EngineArgs
 
     arguments: dict[str, Any] = {
@@ -135,16 +165,18 @@ def _arguments(model: str, plan: MemoryPlan, dtype: torch.dtype, extra: Mapping[
         "load_format": "dummy",
         "max_model_len": plan.sequence_tokens,
         # Most sequences end early. vLLM's own default can exceed what a small cache allows a hybrid model.
-        "max_num_seqs": min(4 * plan.sequences, 1024),
+        "max_num_seqs": min(4 * max(plan.sequences, 1), 1024),
         "logprobs_mode": "processed_logprobs",  # after temperature and top-p
         "generation_config": "vllm",  # not the model's own sampling defaults
         "enable_prefix_caching": True,
         "worker_extension_cls": "forge_rl.rollout.vllm_worker.WorkerExtension",
     }
     # A size in bytes would silently overrule the user's fraction.
-    if "gpu_memory_utilization" not in extra:
+    if plan.vllm_setting != "gpu_memory_utilization":
         arguments["kv_cache_memory_bytes"] = plan.kv_cache_bytes
-        arguments["gpu_memory_utilization"] = plan.engine_bytes / plan.capacity_bytes
+        # On a CPU the fraction is of the whole machine, whatever a container's limit.
+        whole = plan.capacity_bytes if device.type == "cuda" else psutil.virtual_memory().total
+        arguments["gpu_memory_utilization"] = min(plan.engine_bytes / whole, 1.0)
     if "enable_extensible_kv_cache" in inspect.signature(EngineArgs).parameters:
         arguments["enable_extensible_kv_cache"] = False  # it would cap the trainer's memory too
     return arguments | dict(extra)

@@ -1,6 +1,8 @@
 """Methods that vLLM mixes into its worker. They run where the model is."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from forge_rl.models.loading import load_model_config, skeleton
@@ -9,20 +11,21 @@ from forge_rl.models.weights import Weights, as_on_disk
 
 
 class WorkerExtension:
-    def load_policy(self: Any, weights: Weights) -> None:
-        """Reload in place, so that captured graphs stay valid."""
+    def load_policy(self: Any, weights: Weights) -> list[str]:
+        """Reload in place, so that captured graphs stay valid. Returns the tensors that got no weights."""
         from vllm.config import set_current_vllm_config
 
         if not hasattr(self, "policy_skeleton"):
             self.policy_skeleton = skeleton(load_model_config(self.model_config.model))
-            _show_unloaded_weights()
-        with set_current_vllm_config(self.vllm_config):
+        with set_current_vllm_config(self.vllm_config), _unloaded_weights() as unloaded:
             self.reload_weights(weights_iterator=as_on_disk(self.policy_skeleton, weights.items()))
             if self.device.type == "cpu":
                 _repack(self.get_model())
+        return unloaded
 
-    def receive_policy(self: Any, incoming: dict[str, Any]) -> None:
-        self.load_policy(Incoming(**incoming | {"receiver": self.rank}))
+    def receive_policy(self: Any, incoming: dict[str, Any]) -> list[str]:
+        unloaded: list[str] = self.load_policy(Incoming(**incoming | {"receiver": self.rank}))
+        return unloaded
 
     def observe_compilation(self: Any) -> dict[str, Any]:
         """The front end's copy of the settings misses what the worker turned off."""
@@ -55,8 +58,21 @@ def _repack(model: Any) -> None:
             kernel.fused_experts.process_weights_after_loading(module)
 
 
-def _show_unloaded_weights() -> None:
-    """vLLM only warns of a weight that a reload left as it was, and we keep its warnings quiet."""
+@contextmanager
+def _unloaded_weights() -> Iterator[list[str]]:
+    """vLLM tells of a weight that a reload left as it was only in a warning, whose argument is their names."""
     logger = logging.getLogger("vllm.model_executor.model_loader.reload.inplace")
+    level, names = logger.level, list[str]()
+
+    def note(record: Any) -> bool:
+        if "were not loaded" in str(record.msg):
+            names.extend(record.args[0])
+        return True
+
     logger.setLevel(logging.WARNING)
-    logger.parent = logging.getLogger(__name__)
+    logger.addFilter(note)
+    try:
+        yield names
+    finally:
+        logger.removeFilter(note)
+        logger.setLevel(level)

@@ -9,7 +9,8 @@ from pydantic import ValidationError
 from forge_rl.config import ClusterConfig, Config
 from forge_rl.errors import SetupError
 from forge_rl.models.hardware import Hardware
-from forge_rl.sizing.memory import GIB, USABLE, MemoryPlan, plan_memory, whole_blocks
+from forge_rl.sizing.memory import GIB, USABLE, MemoryPlan, plan_memory
+from forge_rl.sizing.rows import whole_blocks
 from forge_rl.sizing.size import ModelSize
 
 MOST_KEYS, MOST_REMEDIES = 3, 4
@@ -26,8 +27,17 @@ def shortfall(
     training: bool,
 ) -> str:
     """Why `plan` does not fit, and what would."""
+    if plan.sequences == 0:
+        return (
+            f"By estimate, rollout.vllm.{plan.vllm_setting} leaves vLLM's KV cache too small for one sequence "
+            f"of {plan.sequence_tokens:,} tokens. Raise it, or remove it to have the cache sized for you."
+        )
     found = remedies(config, size, longest_prompt, engine, hardware) if training else []
     lines = [_as_typed(overrides, _gpus(config, overrides)) for overrides in found]
+    if plan.vllm_setting:
+        without = config.model_copy(update={"rollout": config.rollout.model_copy(update={"vllm": {}})})
+        if plan_memory(without, size, longest_prompt, engine, hardware, training).fits:
+            lines.insert(0, shlex.quote(f"~rollout.vllm.{plan.vllm_setting}"))
     advice = "\n  ".join(["Each of these lines of overrides would make it fit:", *lines])
     return (
         f"By estimate, {config.model} does not fit: it needs a device of "

@@ -2,14 +2,16 @@
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
+from torch.nn.attention.flex_attention import BlockMask, create_block_mask
 
 from forge_rl.compilation import Role
 from forge_rl.models.attention import Attend, Scoring, masked_attention
+from forge_rl.models.flex import flex, has_roomy_shared_memory
 from forge_rl.training.packing import Row, visibility
 from forge_rl.training.sparse_attention import sparse_attention
 
@@ -28,14 +30,15 @@ class _Masked:
 class RowAttention:
     """FlexAttention on a GPU. On a CPU it has no backward, so there it is `sparse_attention`."""
 
-    def __init__(self, windows: Collection[int | None], role: Role, flex: bool) -> None:
+    def __init__(self, windows: Collection[int | None], role: Role, device: torch.device) -> None:
         self._windows = windows
         self._mask: Callable[[Tensor, Tensor, Tensor, int | None], Any] = _places
         self._kernel: Callable[[Tensor, Tensor, Tensor, Any, Scoring], Tensor] = _sparse
-        if flex:
+        if device.type == "cuda":
             # Uncompiled, both of these build a tokens x tokens tensor.
             self._mask = role.kernel(_block_mask, "attention mask")
-            self._kernel = role.inner_kernel(_flex, "FlexAttention kernel")
+            kernel = role.inner_kernel(flex, "FlexAttention kernel")
+            self._kernel = partial(kernel, roomy=has_roomy_shared_memory(device))
 
     def for_row(self, row: Row) -> Attend:
         masks = {w: self._mask(row.positions, row.tree, row.branch, w) for w in self._windows}
@@ -59,14 +62,3 @@ def _sparse(query: Tensor, key: Tensor, value: Tensor, places: Tensor, scoring: 
 def _block_mask(positions: Tensor, tree: Tensor, branch: Tensor, window: int | None) -> BlockMask:
     visible = visibility(positions, tree, branch, window)
     return create_block_mask(visible, None, None, len(tree), len(tree), device=tree.device)
-
-
-def _flex(query: Tensor, key: Tensor, value: Tensor, mask: BlockMask, scoring: Scoring) -> Tensor:
-    softcap = scoring.softcap
-
-    def capped(score: Tensor, _batch: Tensor, _head: Tensor, _query: Tensor, _key: Tensor) -> Tensor:
-        assert softcap is not None
-        return torch.tanh(score / softcap) * softcap
-
-    score_mod = None if softcap is None else capped
-    return flex_attention(query, key, value, score_mod, mask, scale=scoring.scale, enable_gqa=True)

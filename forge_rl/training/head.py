@@ -67,12 +67,25 @@ class _Chunked(torch.autograd.Function):
             grad_weight = torch.zeros_like(weight, dtype=torch.float32)
         grad_bias = torch.zeros_like(bias, dtype=torch.float32) if ctx.needs_input_grad[4] else None
         of_entropy = (entropy, grads[1]) if head.entropy_gradient else ()
-        grad_hidden = [
-            head.backward(grad_weight, grad_bias, projection, head.temperature, *chunk)
-            for chunk in head.chunks(hidden, targets, normaliser, grads[0], *of_entropy)
-        ]
+        grad_hidden = []
+        for chunk in head.chunks(hidden, targets, normaliser, grads[0], *of_entropy):
+            grad_logits = head.backward(grad_bias, projection, head.temperature, *chunk)
+            grad_hidden.append(grad_logits @ weight)
+            if grad_weight is not None:
+                add_product(grad_weight, grad_logits.T, chunk[0].to(weight.dtype))
+            del grad_logits  # or two chunks' would be held at once
         unsummed = grad_weight if total is None else None
         return None, torch.cat(grad_hidden)[: len(targets)], None, unsummed, grad_bias, None, None
+
+
+def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """total += left @ right, for a total in fp32. In one call, the product is neither stored nor rounded."""
+    if left.dtype == total.dtype:
+        total.addmm_(left, right)
+    elif total.is_cuda:
+        torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
+    else:  # a CPU has no product whose result is wider than its factors
+        total += left @ right
 
 
 def _chunk_forward(
@@ -85,7 +98,6 @@ def _chunk_forward(
 
 
 def _chunk_backward(
-    grad_weight: Tensor | None,
     grad_bias: Tensor | None,
     projection: Projection,
     temperature: float,
@@ -96,7 +108,7 @@ def _chunk_backward(
     entropy: Tensor | None = None,
     grad_entropy: Tensor | None = None,
 ) -> Tensor:
-    """By the logits, d logprob = onehot(target) - p and d entropy = -p (log p + entropy)."""
+    """The gradient of the logits. By them, d logprob = onehot(target) - p and d entropy = -p (log p + entropy)."""
     logits, weight = projection.logits(hidden), projection.weight
     # The clamp is for padding, whose normaliser is 0.
     logprobs = (logits / temperature - normaliser[:, None]).clamp(max=0)
@@ -109,7 +121,4 @@ def _chunk_backward(
         grad_logits = grad_logits * (1 - (logits / projection.softcap) ** 2)
     if grad_bias is not None:
         grad_bias += grad_logits.sum(0)
-    grad_logits = grad_logits.to(weight.dtype)
-    if grad_weight is not None:
-        grad_weight += grad_logits.T @ hidden.to(weight.dtype)
-    return grad_logits @ weight
+    return grad_logits.to(weight.dtype)

@@ -1,6 +1,7 @@
 """How the trainer is spread over devices."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
@@ -25,6 +26,11 @@ class Layout:
 
     def load(self, model: PreTrainedModel) -> None:
         """Give a wrapped model its weights."""
+
+    @contextmanager
+    def keeping_gathered(self, root: nn.Module, blocks: int) -> Iterator[None]:
+        """Around rows between which no weight changes: the root and that many blocks are gathered once."""
+        yield
 
     def before_row(self, root: nn.Module, last: bool) -> None:
         """Called before each row of an update."""

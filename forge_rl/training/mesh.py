@@ -1,7 +1,8 @@
 """A trainer on a mesh of workers: replicas x shards x tensor parallelism."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
 from fnmatch import fnmatchcase
 from typing import Any
@@ -10,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from transformers import PreTrainedConfig, PreTrainedModel
@@ -23,6 +24,8 @@ from forge_rl.training.layout import Layout
 _STYLES = {"colwise": ColwiseParallel, "rowwise": RowwiseParallel}
 # Whole on every worker, but applied to that worker's heads alone, such as Qwen3's q_norm and k_norm.
 _PER_HEAD = "replicated_with_grad_allreduce"
+# torch 2.14 made it public.
+set_timeout = getattr(dist.distributed_c10d, "set_timeout", dist.distributed_c10d._set_pg_timeout)
 
 
 def tensor_parallel_plan(model_config: PreTrainedConfig, ways: int) -> dict[str, str]:
@@ -52,7 +55,7 @@ class MeshLayout(Layout):
         shape = (sizes.replicas, sizes.shards, sizes.tensor_parallel)
         mesh = init_device_mesh(device.type, shape, mesh_dim_names=("replica", "shard", "tensor"))
         for group in mesh.get_all_groups():  # they do not inherit the default group's
-            dist.distributed_c10d._set_pg_timeout(timedelta(seconds=config.timeout), group)
+            set_timeout(timedelta(seconds=config.timeout), group)
         self._data = mesh["replica", "shard"] if sizes.replicas > 1 else mesh["shard"]
         self._tensor = mesh["tensor"]
         # It advises against gathering over two dimensions in turn, which only syncing and saving do.
@@ -65,20 +68,31 @@ class MeshLayout(Layout):
                 parallelize_module(module, self._tensor, _STYLES[style](), src_data_rank=None)
 
     def shard(self, root: nn.Module, blocks: Sequence[nn.Module]) -> None:
-        """Embedding, final norm and head are the root's, so they are gathered once a row, not a chunk."""
+        """Embedding, final norm and head are the root's, so they are not gathered for each chunk."""
         # Casting the inputs would round the RoPE tables that some models keep in fp32.
         precision = MixedPrecisionPolicy(self.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-        trainable = any(parameter.requires_grad for parameter in root.parameters())
         for module in (*blocks, root):
-            # Backward begins with the root, so that stays gathered where a backward will follow.
-            reshard = module is not root or not trainable
-            sharded = fully_shard(module, mesh=self._data, mp_policy=precision, reshard_after_forward=reshard)
+            sharded = fully_shard(module, mesh=self._data, mp_policy=precision, reshard_after_forward=True)
             # The loss already has its one divisor, so ranks add their gradients and do not average them.
             sharded.set_gradient_divide_factor(1.0)
             sharded.set_force_sum_reduction_for_comms(True)
 
     def load(self, model: PreTrainedModel) -> None:
         self._files.fill(model, self.device)
+
+    @contextmanager
+    def keeping_gathered(self, root: nn.Module, blocks: int) -> Iterator[None]:
+        kept = [module for module in root.modules() if isinstance(module, FSDPModule)][: 1 + blocks]
+        for module in kept:
+            module.set_reshard_after_forward(False, recurse=False)
+            module.set_reshard_after_backward(False, recurse=False)
+        try:
+            yield
+        finally:
+            for module in kept:
+                module.set_reshard_after_forward(True, recurse=False)
+                module.set_reshard_after_backward(True, recurse=False)
+                module.reshard()
 
     def before_row(self, root: Any, last: bool) -> None:
         """Shards reduce after every row, or whole gradients would pile up. Replicas need to only once."""

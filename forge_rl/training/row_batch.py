@@ -50,6 +50,7 @@ class RowBatch:
     completions: Tensor  # counted from 0 within the row
     reference_logprobs: Tensor | None = None
     old_logprobs: Tensor | None = None
+    flops: float = 0.0  # that the step needs for it, padding apart
 
     @classmethod
     def of(cls, row: Row, advantages: Tensor, shares: Tensor, device: torch.device) -> Self:

@@ -53,7 +53,7 @@ def wrap(
     trainable = any(parameter.requires_grad for parameter in model.parameters())
     blocks, attention = list(blocks_of(model)), None
     if architecture.shares_rows:
-        attention = RowAttention(architecture.windows, role, flex=layout.device.type == "cuda")
+        attention = RowAttention(architecture.windows, role, layout.device)
     root = RowModel(
         model, attention, LogprobHead(plan.head_chunk, temperature, role, trainable, entropy_gradient)
     )

@@ -1,11 +1,13 @@
 """One training step: pack the groups into rows, and make the updates."""
 
+import math
+import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from statistics import fmean
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from forge_rl.algorithms.loss import Tokens, kl_estimate, own_policy_loss, ratios, token_losses, token_shares
@@ -23,6 +25,7 @@ from forge_rl.training.optimizer import Optimizer, learning_rate
 from forge_rl.training.packing import Row, Tree, pack
 from forge_rl.training.row_batch import RowBatch, Targets
 from forge_rl.training.row_model import wrap
+from forge_rl.training.utilisation import Flops, peak_flops
 
 Model = Callable[[Row], tuple[Tensor, Tensor]]
 
@@ -46,7 +49,8 @@ class Trainer:
         self._config, self._algorithm, self._steps = config, algorithm, steps
         self._model, self._layout, self._adapted = model, layout, lora.adapted_layers(model)
         self._share_rows, self._max_new_tokens = architecture.shares_rows, rollout.max_new_tokens
-        self._own_loss = own_policy_loss(algorithm)
+        self._own_loss, self._gathered_blocks = own_policy_loss(algorithm), plan.gathered_blocks
+        self._flops = Flops.of(model)
         # The reference is in FP8 too, or the KL term would measure the rounding.
         fp8 = config.precision == "fp8"
         one_sequence = plan.sequence_tokens + fp8 * (-plan.sequence_tokens % FP8_MULTIPLE)
@@ -62,7 +66,7 @@ class Trainer:
         layout.load(model)
         lora.initialise(model, seed)
         self.optimizer = Optimizer(model, config, layout.parameter_dtype)
-        with role.warm_up():
+        with role.warm_up(), layout.keeping_gathered(self.policy, self._gathered_blocks):
             self.policy(row)[0].sum().backward()
             self.optimizer.zero_grad()
             if config.minibatches > 1 or algorithm.kl_in_reward:
@@ -82,7 +86,7 @@ class Trainer:
 
     def step(self, groups: Sequence[Group], step: int) -> Metrics:
         lr, count = learning_rate(self._config, step, self._steps), self._config.minibatches
-        groups = [group for group in groups if group.kept]
+        start, groups = time.perf_counter(), [group for group in groups if group.kept]
         minibatches: list[list[RowBatch]] = []
         for index in range(count):
             minibatches.append(self.prepare(groups[index::count], later=any(minibatches)))
@@ -98,6 +102,7 @@ class Trainer:
         if count * self._config.epochs > 1:
             metrics["clip_fraction"] = clipped / tokens
         metrics |= self._padding([batch.row for minibatch in minibatches for batch in minibatch[:-1]])
+        metrics |= self._utilisation([batch for minibatch in minibatches for batch in minibatch], start)
         if log_ratios := [each for group in groups for tokens in group.log_ratios for each in tokens]:
             return metrics | {"kl": kl_estimate(torch.tensor(log_ratios)).mean().item()}
         return metrics | {"kl": kl / tokens} if self._kl_in_loss else metrics
@@ -108,11 +113,12 @@ class Trainer:
             return list(groups)
         targets, device = Targets(groups, lambda group, _: group.kept), self._layout.device
         found = torch.zeros(sum(targets.lengths), device=device)
-        for packed in self._pack(targets.trees):
-            row = (packed or self._blank).to(device)
-            log_ratios = _logprobs(self.policy, row) - _logprobs(self.reference, row)
+        packed_rows = self._pack(targets.trees)
+        rows = [(packed or self._blank).to(device) for packed in packed_rows]
+        both = self._logprobs_of(self.policy, rows), self._logprobs_of(self.reference, rows)
+        for packed, policy, reference in zip(packed_rows, *both, strict=True):
             if packed is not None:
-                found[upload(targets.places(packed), device)] = log_ratios
+                found[upload(targets.places(packed), device)] = policy - reference
         pieces = iter(self._layout.sum(found).cpu().split(targets.lengths))
         return [
             replace(g, log_ratios=tuple(tuple(next(pieces).tolist()) for _ in g.completions)) if g.kept else g
@@ -133,38 +139,60 @@ class Trainer:
         flat, batches = torch.cat(advantages), []
         for packed in self._pack(trees):
             row = packed or self._blank
-            batch = RowBatch.of(
-                row,
-                flat[targets.places(row)],
-                shares[row.samples] * (packed is not None),
-                self._layout.device,
-            )
-            if self._kl_in_loss and self.reference is not None:
-                batch.reference_logprobs = _logprobs(self.reference, batch.row)
-            if later:
-                batch.old_logprobs = _logprobs(self.policy, batch.row)
-            batches.append(batch)
+            weights = shares[row.samples] * (packed is not None)
+            batches.append(RowBatch.of(row, flat[targets.places(row)], weights, self._layout.device))
+            if packed is not None:
+                batches[-1].flops = self._flops.of_row(row, self._config.epochs, self._kl_in_loss)
+        rows = [batch.row for batch in batches]
+        if self._kl_in_loss and self.reference is not None:
+            for batch, logprobs in zip(batches, self._logprobs_of(self.reference, rows), strict=True):
+                batch.reference_logprobs = logprobs
+        if later:
+            for batch, logprobs in zip(batches, self._logprobs_of(self.policy, rows), strict=True):
+                batch.old_logprobs = logprobs
         return batches
 
     def backward(self, minibatch: Sequence[RowBatch]) -> Tensor:
         """Add up the gradient of one update. Returns this rank's sums, for the metrics."""
         sums = []
-        for batch in minibatch:
-            self._layout.before_row(self.policy, last=batch is minibatch[-1])
-            logprobs, entropy = self.policy(batch.row)
-            now, reference = logprobs.detach(), batch.reference_logprobs
-            if batch.old_logprobs is None:
-                batch.old_logprobs = now  # until the first update, the policy is the old policy
-            old, sampler = batch.old_logprobs, batch.row.sampler_logprobs
-            tokens = Tokens(logprobs, old, sampler, reference, batch.advantages, entropy, batch.completions)
-            losses = token_losses(self._algorithm, tokens, self._own_loss) * batch.shares
-            losses.sum().backward()
-            kl = kl_estimate(now - (now if reference is None else reference))
-            gap, clipped = (old - sampler).abs(), torch.ne(*ratios(self._algorithm, tokens))
-            by_token = torch.stack([losses, torch.ones_like(now), entropy, gap, kl, clipped]).detach()
-            sums.append((by_token * (batch.shares > 0)).sum(1))
+        with self._layout.keeping_gathered(self.policy, self._gathered_blocks):
+            for batch in minibatch:
+                self._layout.before_row(self.policy, last=batch is minibatch[-1])
+                sums.append(self._backward_row(batch))
         self._layout.after_rows(self._model)
         return torch.stack(sums).sum(0)
+
+    def _backward_row(self, batch: RowBatch) -> Tensor:
+        logprobs, entropy = self.policy(batch.row)
+        now, reference = logprobs.detach(), batch.reference_logprobs
+        if batch.old_logprobs is None:
+            batch.old_logprobs = now  # until the first update, the policy is the old policy
+        old, sampler = batch.old_logprobs, batch.row.sampler_logprobs
+        tokens = Tokens(logprobs, old, sampler, reference, batch.advantages, entropy, batch.completions)
+        losses = token_losses(self._algorithm, tokens, self._own_loss) * batch.shares
+        losses.sum().backward()
+        kl = kl_estimate(now - (now if reference is None else reference))
+        gap, clipped = (old - sampler).abs(), torch.ne(*ratios(self._algorithm, tokens))
+        by_token = torch.stack([losses, torch.ones_like(now), entropy, gap, kl, clipped]).detach()
+        return (by_token * (batch.shares > 0)).sum(1)
+
+    def _logprobs_of(self, model: Model, rows: Sequence[Row]) -> list[Tensor]:
+        # With LoRA, the reference is a method that runs the policy's modules.
+        root = model if isinstance(model, nn.Module) else self.policy
+        with self._layout.keeping_gathered(root, self._gathered_blocks):
+            return [_logprobs(model, row) for row in rows]
+
+    def _utilisation(self, batches: Sequence[RowBatch], start: float) -> Metrics:
+        layout = self._layout
+        if layout.device.type != "cuda":
+            return {}
+        peak = peak_flops(torch.cuda.get_device_name(layout.device), layout.dtype)
+        # Every rank takes part in the sum, as the cards of a cluster may differ.
+        own = torch.tensor([sum(batch.flops for batch in batches), peak or math.nan])
+        flops, peaks = layout.sum(upload(own, layout.device)).tolist()
+        if math.isnan(peaks):
+            return {}
+        return {"perf/mfu": flops / (peaks * layout.ways * (time.perf_counter() - start))}
 
     def _pack(self, trees: Sequence[Tree]) -> list[Row | None]:
         return pack(trees, self._row_tokens, self._share_rows, self._layout.rank, self._layout.ranks)

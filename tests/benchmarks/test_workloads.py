@@ -1,6 +1,6 @@
 import pytest
 
-from benchmarks.random_model import byte_tokenizer
+from forge_rl.doctor.random_model import byte_tokenizer
 from benchmarks.records import write_lines
 from benchmarks.workers.inputs import encoder
 from benchmarks.workers.recipe import recipe

@@ -20,6 +20,13 @@ from tests import tiny
 LAYOUT = Layout(tiny.CPU, torch.float32)
 
 
+@pytest.fixture
+def gpu(monkeypatch):
+    """A device for which `RowAttention` takes FlexAttention."""
+    monkeypatch.setattr("forge_rl.training.attention.has_roomy_shared_memory", lambda device: True)
+    return torch.device("cuda")
+
+
 def rows_of(groups, row_tokens):
     trees = [Tree(g.prompt.token_ids, dict(enumerate(g.completions, 100 * i))) for i, g in enumerate(groups)]
     return pack(trees, row_tokens)
@@ -67,7 +74,7 @@ def test_sparse_attention_equals_dense_attention_in_value_and_gradient(window):
     ("kind", "compile"),
     [*(pytest.param("gemma2", each, marks=pytest.mark.slow) for each in (True, False)), ("qwen3", False)],
 )
-def test_flex_forward_equals_the_cpu_path(kind, compile, folder_of):
+def test_flex_forward_equals_the_cpu_path(kind, compile, folder_of, gpu):
     model = load_model(folder_of(kind), tiny.CPU)
     architecture = choose_attention(model)
     plan = MemoryPlan(64, 256, 128, False, 1, 0, 0, 0, {}, 0)
@@ -76,7 +83,7 @@ def test_flex_forward_equals_the_cpu_path(kind, compile, folder_of):
         frozen_copy(model, torch.float32), architecture, plan, 1.0, Compiler(False).role("dense"), LAYOUT
     )
     flex = wrap(frozen_copy(model, torch.float32), architecture, plan, 1.0, role, LAYOUT)
-    flex.attention = RowAttention(architecture.windows, role, flex=True)
+    flex.attention = RowAttention(architecture.windows, role, gpu)
     first, *others = rows_of(tiny.groups(count=8), 256)
     with torch.no_grad():
         with role.warm_up():
@@ -90,13 +97,13 @@ def test_flex_forward_equals_the_cpu_path(kind, compile, folder_of):
 
 
 @pytest.mark.parametrize("compile", [False, True])
-def test_flex_gradients_equal_the_cpu_path(compile, folder_of, aot_eager, monkeypatch):
+def test_flex_gradients_equal_the_cpu_path(compile, folder_of, aot_eager, monkeypatch, gpu):
     """Without Inductor, torch runs FlexAttention's reference implementation, which has a backward."""
     folder, groups = folder_of("gemma2"), tiny.groups()
     expected = tiny.gradients(tiny.build(folder)[1], groups)
     monkeypatch.setattr("torch.nn.attention.flex_attention._validate_device", lambda *tensors: None)
     monkeypatch.setattr(
-        "forge_rl.training.row_model.RowAttention", lambda w, role, flex: RowAttention(w, role, True)
+        "forge_rl.training.row_model.RowAttention", lambda w, role, device: RowAttention(w, role, gpu)
     )
     _, trainer, compiler = tiny.build(folder, compile, trainer={"activation_checkpointing": True})
     assert tiny.worst_relative_error(tiny.gradients(trainer, groups), expected) < 1e-4

@@ -1,0 +1,52 @@
+"""FlexAttention, which is a GPU's attention for packed rows and for decoding."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention.flex_attention import BlockMask, flex_attention
+
+from forge_rl.models.attention import Scoring
+
+# torch chooses its tiles for an A100's 163 KiB of shared memory. Other cards before Hopper have 99 KiB, and
+# so have the consumer cards after it.
+_ROOMY_BYTES = 160 * 1024
+_BACKWARD_TILES = ("bwd_BLOCK_M1", "bwd_BLOCK_N1", "bwd_BLOCK_M2", "bwd_BLOCK_N2")
+
+
+def has_roomy_shared_memory(device: torch.device) -> bool:
+    return bool(torch.cuda.get_device_properties(device).shared_memory_per_block_optin >= _ROOMY_BYTES)
+
+
+def flex(query: Tensor, key: Tensor, value: Tensor, mask: BlockMask, scoring: Scoring, roomy: bool) -> Tensor:
+    """`roomy` is what `has_roomy_shared_memory` says of the device."""
+    softcap = scoring.softcap
+
+    def capped(score: Tensor, _batch: Tensor, _head: Tensor, _query: Tensor, _key: Tensor) -> Tensor:
+        assert softcap is not None
+        return torch.tanh(score / softcap) * softcap
+
+    output: Tensor = flex_attention(
+        query,
+        key,
+        value,
+        None if softcap is None else capped,
+        mask,
+        scale=scoring.scale,
+        enable_gqa=query.shape[1] != key.shape[1],
+        kernel_options=None if roomy else _small_tiles(query),
+    )
+    return output
+
+
+def _small_tiles(query: Tensor) -> Any:
+    head_bytes = query.shape[-1] * query.element_size()
+    if head_bytes <= 128:
+        return None
+    if head_bytes <= 256:
+        return {"fwd_num_stages": 2, "bwd_num_stages": 2}
+    tile = 32 if head_bytes <= 512 else 16
+    options = {"fwd_BLOCK_M": tile, "fwd_BLOCK_N": tile, "fwd_num_stages": 2}
+    if query.dtype == torch.float32:
+        return options  # whose backward has the smallest tiles already
+    return options | dict.fromkeys(_BACKWARD_TILES, tile)

@@ -1,0 +1,50 @@
+"""The length of the trainer's rows."""
+
+from math import ceil
+
+from forge_rl.config import ClusterConfig, Config
+from forge_rl.config.rules import ROW_MULTIPLE
+from forge_rl.errors import SetupError
+
+# A group that spans several rows repeats its prompt in each. This share of a row should be left for the rest.
+_LEAST_USEFUL = 0.88
+
+
+def whole_blocks(tokens: int) -> int:
+    return ceil(tokens / ROW_MULTIPLE) * ROW_MULTIPLE
+
+
+def row_lengths(config: Config, longest_prompt: int, efficient: int) -> list[int]:
+    """The best length, and then shorter ones for a device that lacks the memory.
+
+    Each holds whole completions of the greatest length with their prompts, so that a row is full even if every
+    completion is cut off. About `efficient` tokens keep the device busy.
+    """
+    rollout, requested = config.rollout, config.trainer.row_tokens
+    group, limit = rollout.group_size, rollout.max_new_tokens
+    if requested != "auto":
+        if requested < longest_prompt + limit:
+            raise SetupError(
+                f"A row of {requested} tokens cannot hold the longest prompt ({longest_prompt}) and "
+                f"rollout.max_new_tokens ({limit}). Set it to {whole_blocks(longest_prompt + limit)} or auto.",
+                key="trainer.row_tokens",
+            )
+        return [requested]
+
+    def length(completions: int) -> int:
+        return ceil(completions / group) * longest_prompt + completions * limit
+
+    layout = (config.cluster or ClusterConfig()).trainer
+    shares = config.trainer.minibatches * layout.replicas * layout.shards
+    own = ceil(rollout.prompts_per_step * group / shares)  # one rank's completions in one update
+    parts_of_group = [count for count in range(1, min(group, own)) if group % count == 0]
+    for best in parts_of_group:
+        useful = best * length(group) / group
+        if useful >= efficient and useful >= _LEAST_USEFUL * length(best):
+            break
+    else:
+        # Whole groups, in rows of equal size, so that no last row is mostly padding.
+        rows = ceil(length(own) / efficient)
+        best = min(own, group * ceil(ceil(own / group) / rows))
+    counts = [count for count in (*parts_of_group, *range(group, best, group)) if count < best]
+    return sorted({whole_blocks(length(count)) for count in (*counts, best)}, reverse=True)

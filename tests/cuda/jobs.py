@@ -1,0 +1,89 @@
+"""The product's own trainer and engine on the simulated card. Only the reading of weights is left out."""
+
+import random
+from dataclasses import replace
+from types import SimpleNamespace
+
+import torch
+import torch.distributed as dist
+import torch.distributed._tools.fake_collectives
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+from forge_rl import load_config
+from forge_rl.assembly import Blueprint
+from forge_rl.compilation import Compiler
+from forge_rl.models import loading, lora
+from forge_rl.models.architecture import Architecture
+from forge_rl.models.attention import IMPLEMENTATION
+from forge_rl.models.hardware import Hardware
+from forge_rl.models.piecewise import allocate
+from forge_rl.models.weights import frozen_copy, sharing_weights
+from forge_rl.records import Group, Prompt
+from forge_rl.rollout.build import embedded_engine
+from forge_rl.rollout.engine import Sampling
+from forge_rl.training.layout import Layout
+from forge_rl.training.mesh import MeshLayout
+from tests import tiny
+from tests.published import MODELS
+
+CUDA = torch.device("cuda")
+FULL_ATTENTION = Architecture(IMPLEMENTATION, (None,))
+PROMPT_TOKENS = 128
+
+
+def blueprint(folder, recipe, *overrides, layers=None, model=None):
+    """Of a bundled recipe, for the inserted card. With `layers`, the model has only that many."""
+    model = model or MODELS[load_config(recipe).model]
+    if layers:
+        model = type(model)(**model.to_dict() | {"num_hidden_layers": layers, "layer_types": None})
+    model.save_pretrained(folder)
+    config = load_config(recipe, [f"model='{folder}'", *overrides])
+    engine = "torch" if config.rollout.engine == "torch" else "vllm"
+    return Blueprint.of(config, config.data.max_prompt_tokens, engine, Hardware.of(CUDA))
+
+
+def skeleton(blueprint):
+    model = loading.skeleton(blueprint.model_config)
+    model.set_attn_implementation(IMPLEMENTATION)
+    return model
+
+
+def engine_on(model, blueprint, compiler):
+    sampling = Sampling(32, blueprint.config.rollout.top_p, frozenset(), (), str, 8)
+    return embedded_engine(model, FULL_ATTENTION, sampling, blueprint.plan, compiler.role("generator"))
+
+
+def engine_alone(blueprint):
+    """As a generator replica has it."""
+    model, compiler = frozen_copy(skeleton(blueprint), blueprint.dtype), Compiler(blueprint.config.compile)
+    allocate(model, CUDA)
+    return engine_on(model, blueprint, compiler), compiler
+
+
+def build(blueprint):
+    """The trainer, which on a cluster is rank 0; the torch engine, if it shares the card; their compiler."""
+    config, compiler, model = blueprint.config, Compiler(blueprint.config.compile), skeleton(blueprint)
+    compiler.preflight(CUDA)
+    if config.trainer.lora:
+        lora.add_adapters(model, config.trainer.lora, blueprint.dtype)
+    if config.cluster:
+        dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=config.cluster.trainer.workers)
+        layout = MeshLayout(config.cluster, SimpleNamespace(fill=allocate), CUDA, blueprint.dtype)
+        return blueprint.trainer(model, FULL_ATTENTION, layout, compiler), None, compiler
+    allocate(model, CUDA)
+    unwrapped = sharing_weights(model)
+    trainer = blueprint.trainer(model, FULL_ATTENTION, Layout(CUDA, blueprint.dtype), compiler)
+    engine = engine_on(unwrapped, blueprint, compiler) if blueprint.engine == "torch" else None
+    return trainer, engine, compiler
+
+
+def full_rows(blueprint, count):
+    """Groups of cut-off completions that give each rank that many rows."""
+    config, rng = blueprint.config, random.Random(0)
+    completion = tiny.completion([1] * config.rollout.max_new_tokens)
+    size = (blueprint.plan.row_tokens - PROMPT_TOKENS) // config.rollout.max_new_tokens
+    ranks = config.cluster.trainer.replicas * config.cluster.trainer.shards if config.cluster else 1
+    group = Group(Prompt((1,) * PROMPT_TOKENS, ""), (completion,) * size)
+    return [
+        replace(group, advantages=tuple(rng.gauss(0, 1) for _ in range(size))) for _ in range(count * ranks)
+    ]

@@ -1,0 +1,51 @@
+"""FlexAttention's kernels as machine code. One that asks for more shared memory than there is cannot start."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+
+from forge_rl.compilation import Compiler
+from forge_rl.models.attention import Scoring
+from forge_rl.models.flex import has_roomy_shared_memory
+from forge_rl.rollout.flex_decoding import flex_decode, seen_blocks
+from forge_rl.training.attention import RowAttention
+from tests.cuda.jobs import CUDA
+from tests.cuda.simulation import insert, kernels, ledger
+
+TOKENS = 4096
+
+
+def check_cubins(name, head, window, dtype, monkeypatch):
+    card, role = insert(name), Compiler(False).role("test")
+    monkeypatch.setattr(CachingAutotuner, "precompile", kernels.compile_attention)
+    # As in Gemma 2, whose heads are this wide.
+    scoring = Scoring(head**-0.5, 50.0 if head == 256 and window else None, window)
+
+    offsets = {k: torch.zeros(TOKENS, dtype=torch.long, device=CUDA) for k in ("positions", "tree", "branch")}
+    attend = RowAttention([window], role, CUDA).for_row(SimpleNamespace(**offsets))
+    inputs = [torch.empty(1, TOKENS, n, head, dtype=dtype, device=CUDA, requires_grad=True) for n in (8, 2, 2)]
+    attend(None, *(each.transpose(1, 2) for each in inputs), scoring).sum().backward()
+
+    inputs = [torch.empty(64, 2, n, head, dtype=dtype, device=CUDA) for n in (4, TOKENS, TOKENS)]
+    seen = seen_blocks(torch.zeros(64, dtype=torch.long, device=CUDA), TOKENS, window)
+    role.kernel(flex_decode, "decode")(*inputs, seen, scoring, has_roomy_shared_memory(CUDA))
+
+    assert {cubin.name for cubin in ledger.cubins} == {f"attention {k}" for k in ("forward", "backward", "decode")}
+    for cubin in ledger.cubins:
+        print(cubin[:3])
+        assert (cubin.binary[:4], cubin.sm) == (b"\x7fELF", card.sm)
+        assert cubin.shared_bytes <= card.shared_memory_per_block_optin, cubin.name
+
+
+@pytest.mark.parametrize("window", [None, 512])
+@pytest.mark.parametrize("head", [64, 128, 256])
+@pytest.mark.parametrize("card", ["A100", "RTX3090", "RTX4090", "H100"])
+def test_bf16_kernels_fit_the_card(card, head, window, monkeypatch):
+    check_cubins(card, head, window, torch.bfloat16, monkeypatch)
+
+
+@pytest.mark.parametrize("head", [64, 128, 256])
+def test_fp32_kernels_fit_the_smallest_card(head, monkeypatch):
+    check_cubins("RTX3090", head, 512, torch.float32, monkeypatch)

@@ -1,0 +1,60 @@
+"""The torch engine's decode step, and its CUDA graph."""
+
+import pytest
+import torch
+import transformers
+
+from forge_rl.rollout.engine import Request
+from tests.cuda import jobs
+from tests.cuda.simulation import insert, ledger
+
+TORCH = "rollout.engine=torch"
+
+
+@pytest.mark.parametrize(
+    ("card", "overrides"),
+    [("H100", ["qwen3_8b", "rollout.top_p=0.9"]), ("RTX3090", ["qwen3_0_6b", "compile=false"])],
+)
+def test_decoding_waits_only_to_look_at_each_burst(card, overrides, tmp_path):
+    insert(card)
+    blueprint = jobs.blueprint(tmp_path, *overrides, TORCH, layers=2)
+    engine, compiler = jobs.engine_alone(blueprint)
+    report = compiler.report()["generator"]
+    assert report["cuda_graphs"] == report["compiled"] == blueprint.config.compile
+    ledger.restart()
+    outputs = engine.generate([Request((1,) * length, tuple(range(8)), 32) for length in (1, 90, 512)], 1.0)
+    assert [len(output.token_ids) for output in outputs] == [32] * 24
+    # Two bursts, and after each the tokens and their log-probs.
+    assert list(ledger.waits.items()) == [("download in rollout/torch_engine.py:<genexpr>", 4)]
+    assert ledger.count("attention decode") == 2 * 32
+    assert compiler.new_graphs() == 0
+
+
+SMALL = {"vocab_size": 320, "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 1}
+SMALL |= {"num_attention_heads": 2, "num_key_value_heads": 1, "max_position_embeddings": 4096}
+DYNAMIC_ROPE = {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}
+EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+
+
+@pytest.mark.parametrize(
+    ("card", "kind", "settings", "reason"),
+    [
+        ("H100", "llama", DYNAMIC_ROPE, "the host waits for the GPU in dynamic_frequency_update"),
+        ("A100", "qwen3_moe", EXPERTS, "on this GPU, its experts send their token counts to the host"),
+        ("H100", "qwen3_moe", EXPERTS, None),
+    ],
+    ids=["dynamic RoPE", "experts on Ampere", "experts on Hopper"],
+)
+def test_a_model_that_cannot_be_captured_stays_compiled_and_says_why(
+    card, kind, settings, reason, tmp_path, caplog
+):
+    insert(card)
+    model = transformers.AutoConfig.for_model(kind, **SMALL | settings)
+    engine, compiler = jobs.engine_alone(jobs.blueprint(tmp_path, "qwen3_0_6b", TORCH, model=model))
+    report = compiler.report()["generator"]
+    assert (report["compiled"], report.get("no_cuda_graph")) == (True, reason)
+    assert report["cuda_graphs"] == (0 if reason else 1)
+    assert (f"has no CUDA graph for this model, so it is slower: {reason}" in caplog.text) == bool(reason)
+    assert torch.cuda.get_sync_debug_mode() == 0
+    assert len(engine.generate([Request((1, 2), (0,), 3)], 1.0)[0].token_ids) == 3
+    assert compiler.new_graphs() == 0

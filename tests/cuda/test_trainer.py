@@ -1,0 +1,116 @@
+"""The trainers of the bundled GPU recipes, at their real size."""
+
+import pytest
+
+from forge_rl.errors import SetupError
+from forge_rl.rollout.engine import Request
+from forge_rl.sizing.memory import USABLE
+from tests.cuda import jobs
+from tests.cuda.simulation import insert, ledger
+
+
+def step(trainer, blueprint, compiler, rows=2):
+    """Only the end of an update may wait for the card. Returns the metrics."""
+    groups = jobs.full_rows(blueprint, rows)
+    trainer.optimizer.zero_grad()
+    ledger.restart()
+    batches = trainer.prepare(groups)
+    trainer.backward(batches)
+    assert (len(batches), ledger.waits) == (rows, {})
+    trainer.optimizer.step(1e-6)
+    del batches
+    ledger.restart()  # now with Adam's state
+    metrics = trainer.step(groups, 2)
+    assert compiler.new_graphs() == 0
+    return metrics
+
+
+def check_peak(planned, card):
+    """The simulation has no vLLM, whose workspace the plan counts as `runtime`."""
+    ratio = (planned.total() - planned["runtime"]) / ledger.peak_bytes
+    print(f"counted {ledger.peak_bytes / 2**30:.2f} GiB; the plan is {ratio - 1:+.1%} above")
+    assert 1 <= ratio <= 1.12
+    assert ledger.peak_bytes <= USABLE * card.total_memory
+
+
+def test_the_main_job_fills_its_card_and_repeats_no_work(tmp_path):
+    card = insert("H100")
+    blueprint = jobs.blueprint(tmp_path, "qwen3_8b")
+    size, plan = blueprint.size, blueprint.plan
+    trainer, _, compiler = jobs.build(blueprint)
+    assert step(trainer, blueprint, compiler)["perf/mfu"] > 0
+    check_peak(plan.footprints["trainer"], card)
+    assert (plan.activation_checkpointing, plan.gathered_blocks) == (False, size.layers)
+    # Each row passes forward through policy and reference, and backward once.
+    assert (ledger.count("attention forward"), ledger.count("attention backward")) == (4 * 36, 2 * 36)
+    # That is 8 operations for each weight and token. The head takes 10, as it computes its logits again.
+    head = size.vocabulary * size.hidden
+    needed = 2 * (8 * size.block_parameters * plan.row_tokens + 10 * head * 4096)
+    assert ledger.total("flops") == pytest.approx(needed, rel=1e-3)
+    # Three quarters of each model arrive once, in bf16. As much of the gradient leaves at each row, in fp32.
+    assert ledger.total("wire_bytes") == pytest.approx(0.75 * size.parameters * (2 * 2 + 2 * 4), rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("name", "recipe", "phase"), [("H100", "qwen3_32b", "trainer"), ("RTX3090", "qwen3_0_6b", "training")]
+)
+def test_a_recipe_steps_within_its_plan(name, recipe, phase, tmp_path):
+    card = insert(name)
+    blueprint = jobs.blueprint(tmp_path, recipe)
+    trainer, _, compiler = jobs.build(blueprint)
+    step(trainer, blueprint, compiler)
+    check_peak(blueprint.plan.footprints[phase], card)
+    assert not blueprint.plan.activation_checkpointing
+
+
+def test_lora_and_the_torch_engine_share_a_small_card(tmp_path):
+    card = insert("RTX4090")
+    blueprint = jobs.blueprint(tmp_path, "qwen3_8b_lora")
+    trainer, engine, compiler = jobs.build(blueprint)
+    step(trainer, blueprint, compiler)
+    check_peak(blueprint.plan.footprints["training"], card)
+    ledger.restart()
+    engine.generate([Request((1,) * 256, tuple(range(8)), 2)] * 8, 1.0)
+    check_peak(blueprint.plan.footprints["generating"], card)
+    assert (compiler.report()["generator"]["cuda_graphs"], compiler.new_graphs()) == (1, 0)
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        ["qwen3_32b", "trainer.precision=fp8"],
+        ["llama3_8b", "trainer.lora.rank=16", "cluster.trainer.replicas=2", "cluster.trainer.shards=2"],
+        ["qwen3_8b", "compile=false", "trainer.activation_checkpointing=true"],
+    ],
+    ids=["FP8 and tensor parallelism", "LoRA on replicas", "eager and recomputing"],
+)
+def test_other_settings_step_within_their_plan(overrides, tmp_path):
+    insert("H100")
+    blueprint = jobs.blueprint(tmp_path, *overrides, layers=3)
+    trainer, _, compiler = jobs.build(blueprint)
+    step(trainer, blueprint, compiler)
+    assert ledger.peak_bytes <= blueprint.plan.footprints["trainer"].total()
+    # Seven matrices a block. Each takes part in two forward products and two backward ones.
+    assert ledger.count("_scaled_mm") == (2 * 3 * 7 * 4 if "trainer.precision=fp8" in overrides else 0)
+
+
+def test_compiled_blocks_keep_half_of_what_eager_ones_do(tmp_path):
+    insert("H100")
+    kept = {}
+    for flag in ("true", "false"):
+        overrides = f"compile={flag}", "cluster=null", "algorithm.kl_coef=0"
+        blueprint = jobs.blueprint(tmp_path, "qwen3_8b", *overrides, layers=4)
+        trainer, _, _ = jobs.build(blueprint)
+        (batch,) = trainer.prepare(jobs.full_rows(blueprint, 1))
+        before = ledger.live_bytes
+        outputs = trainer.policy(batch.row)
+        kept[flag] = ledger.live_bytes - before
+        del outputs
+    print(f"compiled blocks keep {1 - kept['true'] / kept['false']:.0%} less")
+    assert 0.3 < kept["true"] / kept["false"] < 0.55
+
+
+def test_a_card_that_is_too_old_is_refused_by_name(tmp_path):
+    insert("T4")
+    with pytest.raises(SetupError, match=r"Tesla T4 has compute capability 7\.5"):
+        jobs.blueprint(tmp_path, "qwen3_0_6b")
