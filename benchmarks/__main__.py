@@ -20,6 +20,7 @@ def parse(argv: list[str] | None = None) -> argparse.Namespace:
     add = parser.add_argument
     add("--model", type=_name_or_path, default="HuggingFaceTB/SmolLM2-135M-Instruct")
     add("--device", choices=["auto", "cpu", "cuda"], default="auto")
+    add("--precision", choices=["auto", "bf16", "fp32"], default="auto", help="auto: bf16 where it is native")
     add("--data", type=_name_or_path, default="openai/gsm8k", help="or a JSONL file with its two columns")
     add("--parts", nargs="+", choices=PARTS, default=PARTS)
     add("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
@@ -53,7 +54,7 @@ def _prepare(options: argparse.Namespace) -> Record:
     """Write the prompts. Returns the results so far."""
     path = options.output / "results.json"
     earlier = json.loads(path.read_text()) if path.exists() else {}
-    task = {name: getattr(options, name) for name in ("model", "data", "device")}
+    task = {name: getattr(options, name) for name in ("model", "data", "device", "precision")}
     if any(earlier.get("setting", task)[name] != task[name] for name in ("model", "data")):
         sys.exit(f"{options.output} holds results for another model or other data. Give another --output.")
     task |= {
@@ -67,7 +68,9 @@ def _prepare(options: argparse.Namespace) -> Record:
             "Where the hub cannot be reached, give --data a JSONL file of GSM8K, and --model a folder."
         )
     if earlier.get("setting", found["setting"]) != found["setting"]:
-        sys.exit(f"{options.output} holds results for other hardware. Give another --output.")
+        sys.exit(
+            f"{options.output} holds results for other hardware or another precision. Give another --output."
+        )
     return {"setting": found["setting"], "jobs": earlier.get("jobs", {})}
 
 
@@ -77,6 +80,7 @@ def main() -> int:
         print(report(json.loads((options.report / "results.json").read_text())))
         return 0
     results, began, failed = _prepare(options), time.strftime("%Y-%m-%d %H:%M:%S"), False
+    options.precision = results["setting"]["precision"]
     jobs = plan(options, results["setting"]["device"])
     print(f"Results, logs and report.md go to {options.output}", file=sys.stderr)
     with tempfile.TemporaryDirectory() as cache:

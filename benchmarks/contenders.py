@@ -33,6 +33,8 @@ def default_engine(device: str) -> str:
     return "vllm" if device == "cuda" else "torch"
 
 
-def default_contenders(workload: str, device: str) -> list[str]:
+def default_contenders(workload: str, device: str, precision: str) -> list[str]:
     trl = ["trl", "trl-vllm", "trl-vllm-micro-all"] if device == "cuda" else ["trl"]
-    return [*FORGE, *trl, *["trl-fp32"] * (workload == "gsm8k")]
+    if workload == "gsm8k" and precision != "fp32":
+        trl.append("trl-fp32")
+    return [*FORGE, *trl]

@@ -13,11 +13,11 @@ from unittest.mock import patch
 import forge_rl
 from benchmarks import reward
 from benchmarks.markdown import table
-from forge_rl.doctor.random_model import save_random_model
 from benchmarks.records import Record, read_lines
 from forge_rl.cluster.session import ray_session
 from forge_rl.cluster.workers import GeneratorWorker, TrainerWorker
 from forge_rl.config import Config
+from forge_rl.doctor.random_model import save_random_model
 
 
 def slowed_workers(generator_wait: float, trainer_wait: float) -> dict[str, Any]:

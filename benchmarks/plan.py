@@ -24,7 +24,7 @@ def plan(options: Namespace, device: str) -> list[Job]:
     pairs = [
         (workload, contender)
         for workload in options.workloads
-        for contender in options.contenders or default_contenders(workload, device)
+        for contender in options.contenders or default_contenders(workload, device, options.precision)
     ]
     first = [_steps(options, device, w, c) for w, c in pairs if w == "gsm8k" or c in main]
     last = [_steps(options, device, w, c) for w, c in pairs if w != "gsm8k" and c not in main]
@@ -44,6 +44,7 @@ def _task(options: Namespace, device: str, name: str, workload: Workload | None 
     return (workload or WORKLOADS[name])._asdict() | {
         "model": options.model,
         "device": device,
+        "precision": options.precision,
         "prompts": prompts,
     }
 
@@ -80,7 +81,7 @@ def _trainer(options: Namespace, device: str) -> Iterator[Job]:
 
 def _growth(options: Namespace, device: str) -> Iterator[Job]:
     small = _task(options, device, "growth", GROWTH) | FORGE["torch"]
-    small |= {"model": str(options.output / "inputs" / "random-model"), "precision": "auto"}
+    small |= {"model": str(options.output / "inputs" / "random-model")}
     large = small | {"prompts_per_step": 10 * GROWTH.prompts_per_step}
     yield Job("growth/steps", "forge_steps", small | {"steps": options.growth_steps})
     yield Job("growth/time", "growth_time", small | {"steps": 22})

@@ -43,7 +43,8 @@ def _setting(setting: Record, jobs: Jobs) -> Iterator[str]:
     versions = defaultdict(set)
     for job in jobs.values():
         versions[job["environment"]] |= {f"{name} {number}" for name, number in job["versions"].items()}
-    lines = [f"Model: {setting['model']}, in bf16 on {setting['device']}", f"Hardware: {setting['hardware']}"]
+    lines = [f"Model: {setting['model']}, in {setting.get('precision', 'bf16')} on {setting['device']}"]
+    lines += [f"Hardware: {setting['hardware']}"]
     lines += [f"`{name}`: {', '.join(sorted(found))}" for name, found in versions.items()]
     yield "\n".join(f"- {line}" for line in lines)
     if len(runs := sorted({job["run"] for job in jobs.values()})) > 1:
@@ -109,7 +110,7 @@ def _whole_steps(jobs: Jobs, device: str) -> Iterator[str]:
             "tokens."
         )
     if variants := [[name, f"`{job['task']['settings']}`"] for name, job in tried.items() if name in TRL]:
-        yield "Except as given here, TRL has bf16 weights, micro-batches of 8 and no checkpointing."
+        yield "Unless given here, TRL has weights in that precision, micro-batches of 8 and no checkpointing."
         yield table(["Variant", "Settings"], variants)
 
 

@@ -98,7 +98,7 @@ def _train(config: Config, cleanup: ExitStack) -> RunResult:
 
 def _as_begun(config: Config, identity: Identity) -> Config:
     """With the run's commit and precision. Chosen afresh, either could give another policy."""
-    _check_machine(config)  # before the hub is asked for anything
+    check_machine(config)  # before the hub is asked for anything
     config = pin_model(config, identity.commit)
     if config.trainer.precision != "auto":
         return config
@@ -122,7 +122,7 @@ def _width(config: Config) -> int:
     return Hardware.of(select_device(config.device)).compute_dtype(config.trainer.precision).itemsize
 
 
-def _check_machine(config: Config) -> None:
+def check_machine(config: Config) -> None:
     if config.trainer.precision == "fp8":
         require_extra("fp8", "torchao", key="trainer.precision", otherwise="bf16")
     if config.trainer.lora is not None:
@@ -135,7 +135,7 @@ def _check_machine(config: Config) -> None:
 
 def claim_devices(config: Config, compiler: Compiler, cleanup: ExitStack) -> Callable[[int], Models]:
     """Refuse hardware that cannot run the recipe. The result builds the models, given the longest prompt."""
-    _check_machine(config)
+    check_machine(config)
     if config.cluster is None:
         device = select_device(config.device)
         engine, hardware = choose_engine(config.rollout, device), Hardware.of(device)

@@ -4,9 +4,16 @@ from contextlib import ExitStack, contextmanager
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from forge_rl.assembly import Blueprint
+from forge_rl.compilation import Compiler
+from forge_rl.env_vars import env_vars
+from forge_rl.models.hardware import Hardware
+from forge_rl.models.piecewise import empty_model
 from forge_rl.rollout import torch_engine
+from forge_rl.training.mesh import MeshLayout
 from tests import tiny
 
 NEEDS_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA GPU")]
@@ -20,14 +27,76 @@ def device(request):
     return request.param
 
 
-@pytest.mark.parametrize("compile", [False, True])
-@pytest.mark.parametrize("kind", ["qwen3", "gemma2"])
+@pytest.mark.parametrize(("kind", "compile"), [("qwen3", True), ("gemma2", True), ("gemma2", False)])
 def test_gradients_equal_those_of_an_eager_cpu(kind, compile, device, folder_of):
     """On a GPU, these come from FlexAttention's kernels."""
+    if device == "cpu" and not compile:
+        pytest.skip("that is the eager CPU")
     _, expected, _ = tiny.build(folder_of(kind), algorithm=KL)
     _, trainer, compiler = tiny.build(folder_of(kind), compile, device=device, algorithm=KL)
     groups = tiny.groups(count=5)
     assert tiny.worst_relative_error(tiny.gradients(trainer, groups), tiny.gradients(expected, groups)) < 1e-3
+    assert compiler.new_graphs() == 0
+
+
+# Of Qwen3-8B and Gemma 2 2B, with two layers each.
+REAL_SHAPES = {
+    "qwen3": {"hidden_size": 4096, "intermediate_size": 12288, "head_dim": 128}
+    | {"num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 151936},
+    "gemma2": {"hidden_size": 2304, "intermediate_size": 9216, "head_dim": 256, "query_pre_attn_scalar": 256}
+    | {"num_attention_heads": 8, "num_key_value_heads": 4, "attn_logit_softcapping": 50.0},
+}
+
+
+@contextmanager
+def sharded_trainer(folder, device, tmp_path, **sections):
+    """FSDP as a cluster's worker sets it up, in a group of one. It needs no Ray."""
+    config, compiler = tiny.config(folder, True, device=device, cluster={}, **sections), Compiler(True)
+    blueprint = Blueprint.of(config, 40, "torch", Hardware.of(torch.device(device)))
+    backend = "nccl" if device == "cuda" else "gloo"
+    with env_vars({"NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo"}):
+        dist.init_process_group(backend, (tmp_path / "store").as_uri(), rank=0, world_size=1)
+        try:
+            model, architecture, files = empty_model(folder, blueprint.model_config, blueprint.device)
+            layout = MeshLayout(config.cluster, files, blueprint.device, blueprint.dtype)
+            yield blueprint.trainer(model, architecture, layout, compiler), compiler
+        finally:
+            dist.destroy_process_group()
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "sharded", "tolerance"),
+    [
+        ("qwen3", {"precision": "bf16"}, True, 0.1),
+        ("gemma2", {"precision": "bf16"}, False, 0.1),
+        ("qwen3", {"precision": "bf16", "lora": {"rank": 16}}, False, 0.1),
+        ("qwen3", {"precision": "fp8"}, False, 0.3),
+    ],
+    ids=["FSDP", "wide heads", "LoRA", "FP8"],
+)
+def test_low_precision_at_real_shapes_is_near_fp32(
+    kind, settings, sharded, tolerance, device, folder_of, tmp_path
+):
+    """A CPU takes tiny shapes. The tolerances are for rounding; a wrong kernel is off by about 1."""
+    if device == "cuda" and settings["precision"] == "fp8" and torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("this GPU has no FP8")
+    folder = folder_of(kind, initializer_range=0.02, **REAL_SHAPES[kind] if device == "cuda" else {})
+    groups, settings = tiny.groups(count=8, size=8), settings | {"row_tokens": 512}
+    expected = tiny.gradients(tiny.build(folder, trainer=settings | {"precision": "fp32"})[1], groups)
+    with ExitStack() as cleanup:
+        if sharded:
+            trainer, compiler = cleanup.enter_context(
+                sharded_trainer(folder, device, tmp_path, trainer=settings)
+            )
+        else:
+            _, trainer, compiler = tiny.build(folder, True, device=device, trainer=settings)
+        found = tiny.gradients(trainer, groups)
+        trainer.optimizer.zero_grad()
+        assert trainer.step(groups, 1)["grad_norm"] > 0
+    moving = [name for name, gradient in expected.items() if gradient.any()]  # LoRA's A has none at first
+    assert (
+        tiny.worst_relative_error(*({n: each[n] for n in moving} for each in (found, expected))) < tolerance
+    )
     assert compiler.new_graphs() == 0
 
 

@@ -1,3 +1,4 @@
+import json
 import os
 import re
 import shlex
@@ -44,9 +45,9 @@ def test_the_8b_recipe_in_words(plan):
         "It fits",
     ):
         assert words in text
-    # A quarter of 7.63 Gi parameters, at 4, 8, 4 and 2 bytes.
+    # A quarter of 7.63 Gi parameters, at 4, 8, 4 and 2 bytes. The head's whole gradient adds 1.16.
     found = [row(text, part) for part in ("master weights", "optimiser", "gradients", "reference")]
-    assert found == [["7.63", "-"], ["15.26", "-"], ["7.63", "-"], ["3.81", "-"]]
+    assert found == [["7.63", "-"], ["15.26", "-"], ["8.79", "-"], ["3.81", "-"]]
     assert "trainer: eager, but for the attention kernel" in plan("qwen3_8b", "compile=false")[1]
 
 
@@ -120,9 +121,36 @@ def test_a_cache_that_fills_the_device_is_not_called_a_need(plan):
     assert "It fits in 24.0 GiB, and the KV cache takes all that is to spare." in text
 
 
-def test_an_unseen_gpu_is_said_to_have_bf16(plan):
-    assert "add trainer.precision=fp32" in plan("qwen3_8b", "--gpu-memory=80GB")[1]
-    assert "without bf16" not in plan("qwen3_8b", "--gpu-memory=80GB", "trainer.precision=fp32")[1]
+def test_the_plan_as_json(plan):
+    status, text = plan("qwen3_8b", "--gpu-memory=80GB", "--format=json", "checkpoint.keep=1")
+    found = json.loads(text[: text.rindex("}") + 1])
+    assert (status, found["fits"], found["row_tokens"], found["activation_checkpointing"]) == (
+        0,
+        True,
+        4608,
+        False,
+    )
+    # Two checkpoints during a save, at 12 bytes a parameter, and the final model at 2.
+    assert found["disk_bytes"] == (2 * 12 + 2) * 8_190_735_360
+    status, text = plan("qwen3_8b", "--gpu-memory=24GB", "--format=json")
+    assert (status, '"fits": false' in text) == (2, True)
+
+
+def test_the_users_own_size_of_vllms_cache_is_followed(plan):
+    assert row(plan("qwen3_8b", f"rollout.vllm.kv_cache_memory_bytes={5 * GIB}")[1], "KV cache") == [
+        "-",
+        "5.00",
+    ]
+    assert row(plan("qwen3_8b", "rollout.vllm.gpu_memory_utilization=0.5")[1], "total")[1] == "40.00"
+    status, text = plan("qwen3_8b", "rollout.vllm.gpu_memory_utilization=0.1")
+    assert (status, "too small for one sequence" in text) == (2, True)
+
+
+def test_the_blocks_that_stay_gathered_can_be_set(plan):
+    assert "36 of the 36 blocks stay gathered" in plan("qwen3_8b")[1]
+    assert "5 of the 36 blocks stay gathered" in plan("qwen3_8b", "cluster.trainer.gathered_blocks=5")[1]
+    status, text = plan("qwen3_8b", "cluster.trainer.gathered_blocks=37")
+    assert (status, "The model has 36 blocks" in text) == (2, True)
 
 
 def test_a_row_without_room_for_any_prompt_gets_the_size_that_holds_them_all(plan):

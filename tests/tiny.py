@@ -12,6 +12,7 @@ from forge_rl.compilation import Compiler
 from forge_rl.config import Config
 from forge_rl.models.hardware import Hardware
 from forge_rl.models.saving import ModelWriter
+from forge_rl.models.weights import whole
 from forge_rl.records import Completion, Group, Prompt
 
 CPU = torch.device("cpu")
@@ -199,7 +200,7 @@ def packed_logprobs(trainer, groups, model=None):
 def gradients(trainer, groups):
     trainer.optimizer.zero_grad()
     trainer.backward(trainer.prepare(groups))
-    return {name: parameter.grad.cpu().clone() for name, parameter in trainer.optimizer.master.items()}
+    return {name: whole(p.grad).cpu().clone() for name, p in trainer.optimizer.master.items()}
 
 
 def worst_relative_error(found, expected):

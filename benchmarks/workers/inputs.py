@@ -9,10 +9,11 @@ import psutil
 import torch
 import transformers
 
-from forge_rl.doctor.random_model import byte_tokenizer, save_random_model
 from benchmarks.records import Record, read_lines, write_lines
 from benchmarks.workers import serve
 from benchmarks.workloads import GROWTH, LEAST_PROMPTS, WORKLOADS, Encode, prompts_for
+from forge_rl.doctor.random_model import byte_tokenizer, save_random_model
+from forge_rl.models.hardware import Hardware
 
 
 def encoder(tokenizer: Any) -> Encode:
@@ -52,6 +53,8 @@ def prepare(task: Record) -> Record:
     if device == "auto":
         device = "cuda" if torch.cuda.is_available() else "cpu"
     setting = {"model": task["model"], "data": task["data"], "device": device, "hardware": _hardware(device)}
+    dtype = Hardware.of(torch.device(device)).compute_dtype(task["precision"])
+    setting["precision"] = "bf16" if dtype == torch.bfloat16 else "fp32"
     folder, problems = Path(task["inputs"]), _problems(task["data"])
     folder.mkdir(exist_ok=True)
     encode = encoder(transformers.AutoTokenizer.from_pretrained(task["model"]))

@@ -17,7 +17,7 @@ def recipe(task: Record) -> Config:
             "rollout": rollout | {"group_size": GROUP_SIZE},
             "algorithm": {"kl_coef": KL_COEF},
             "trainer": {
-                "precision": task.get("precision", "bf16"),
+                "precision": task["precision"],
                 "lr": LEARNING_RATE,
                 "row_tokens": task.get("row_tokens", "auto"),
             },

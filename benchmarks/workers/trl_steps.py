@@ -30,9 +30,10 @@ def _conversation(text: str) -> list[Record]:
 
 def _config(task: Record, longest_prompt: int) -> GRPOConfig:
     completions = task["prompts_per_step"] * GROUP_SIZE
+    bf16 = task["precision"] == "bf16"
     settings = {
-        "model_init_kwargs": {"dtype": "bfloat16"},
-        "bf16": True,
+        "model_init_kwargs": {"dtype": "bfloat16" if bf16 else "float32"},
+        "bf16": bf16,
         "activation_checkpointing": False,
         "per_device_train_batch_size": 8,
     } | task["settings"]

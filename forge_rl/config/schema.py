@@ -343,6 +343,8 @@ class TrainerLayout(Section):
     """Workers over which FSDP spreads weights, gradients and optimiser state."""
     tensor_parallel: int = Field(default=1, ge=1)
     """Workers, on one node, that split each matrix product."""
+    gathered_blocks: Annotated[int, Field(ge=0)] | Literal["auto"] = "auto"
+    """Blocks that stay whole on every shard between the rows of an update. `auto` is all that fit a GPU."""
 
     @property
     def workers(self) -> int:

@@ -15,7 +15,8 @@ _BACKWARD_TILES = ("bwd_BLOCK_M1", "bwd_BLOCK_N1", "bwd_BLOCK_M2", "bwd_BLOCK_N2
 
 
 def has_roomy_shared_memory(device: torch.device) -> bool:
-    return bool(torch.cuda.get_device_properties(device).shared_memory_per_block_optin >= _ROOMY_BYTES)
+    card: Any = torch.cuda.get_device_properties(device)
+    return bool(card.shared_memory_per_block_optin >= _ROOMY_BYTES)
 
 
 def flex(query: Tensor, key: Tensor, value: Tensor, mask: BlockMask, scoring: Scoring, roomy: bool) -> Tensor:

@@ -40,7 +40,9 @@ def select_device(requested: str) -> torch.device:
             key="device",
         )
     if fault:
-        log.warning(f"{fault}\nUntil then this runs on the CPU, which is far slower. device=cpu accepts that.")
+        log.warning(
+            f"{fault}\nUntil then this runs on the CPU, which is far slower. device=cpu accepts that."
+        )
     return torch.device("cpu")
 
 
@@ -56,9 +58,9 @@ def driver_fault() -> str | None:
         cause = str(error).strip().splitlines()[0].partition(" Please ")[0]
         if not any(words in cause for words in _NO_GPU):
             return (
-                f"PyTorch, which is built for CUDA {torch.version.cuda}, cannot use the NVIDIA driver: {cause} "
-                "Install a driver for that CUDA (CUDA 13 needs 580 or later), or a PyTorch for the CUDA that "
-                "nvidia-smi shows. After updating a driver, reboot."
+                f"PyTorch, which is built for CUDA {torch.version.cuda}, cannot use the NVIDIA driver: "
+                f"{cause} Install a driver for that CUDA (CUDA 13 needs 580 or later), or a PyTorch for the "
+                "CUDA that nvidia-smi shows. After updating a driver, reboot."
             )
     return None
 
@@ -75,12 +77,13 @@ def check_card(device: torch.device) -> None:
     # Machine code (sm) runs on later cards of its own generation, and PTX (compute) on every later card.
     built = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
     if built and not any(
-        (int(major), int(minor)) <= (card.major, card.minor) and (kind == "compute" or int(major) == card.major)
+        (int(major), int(minor)) <= (card.major, card.minor)
+        and (kind == "compute" or int(major) == card.major)
         for kind, major, minor in built
     ):
         raise SetupError(
-            f"{described}, for which PyTorch {torch.__version__} has no kernels. Install a build that has them, "
-            "or set device=cpu.",
+            f"{described}, for which PyTorch {torch.__version__} has no kernels. Install a build that "
+            "has them, or set device=cpu.",
             key="device",
         )
 
@@ -141,10 +144,11 @@ def explain_out_of_memory() -> Iterator[None]:
         says_so = re.search("can't allocate memory|out of memory", str(error), re.IGNORECASE)
         if isinstance(error, MemoryError | torch.OutOfMemoryError) or says_so:
             raise RunError(
-                f"Out of memory. {str(error).partition(chr(10))[0]}\nSet trainer.row_tokens or "
-                "rollout.vllm.kv_cache_memory_bytes below what `forge-rl plan --format json` shows, set "
-                "trainer.activation_checkpointing=true, or raise cluster.trainer.shards: the run resumes with "
-                "any of these. A lower rollout.max_new_tokens or data.max_prompt_tokens needs a new run."
+                f"Out of memory. {str(error).partition(chr(10))[0]}\nSet trainer.row_tokens, "
+                "cluster.trainer.gathered_blocks or rollout.vllm.kv_cache_memory_bytes below what "
+                "`forge-rl plan --format json` shows, set trainer.activation_checkpointing=true, or raise "
+                "cluster.trainer.shards: the run resumes with any of these. A lower rollout.max_new_tokens "
+                "or data.max_prompt_tokens needs a new run."
             ) from error
         raise
 

@@ -60,7 +60,7 @@ class KVCache:
     def attend_at(self, positions: Tensor, reach: Reach) -> Attend:
         """Attention for one new token in each slot. What a slot's last user left lies beyond the mask.
 
-        A GPU ignores `reach`: its kernel finds each slot's length in `positions`, so one CUDA graph serves all.
+        A GPU ignores `reach`: its kernel reads each slot's length in `positions`, so one graph serves all.
         """
         if self._flex is not None:
             blocks = {w: seen_blocks(positions, len(self._offsets), w) for w in self._windows}
@@ -149,7 +149,9 @@ class _FlexDecode:
         return output.reshape(*query.shape[:3], -1)
 
 
-def _append(layer: Any, slots: Tensor, positions: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+def _append(
+    layer: Any, slots: Tensor, positions: Tensor, key: Tensor, value: Tensor
+) -> tuple[Tensor, Tensor]:
     """Write each slot's new token into the layer's cache, and return that."""
     layer.slot_keys[slots, :, positions] = key[:, :, 0]
     layer.slot_values[slots, :, positions] = value[:, :, 0]

@@ -122,8 +122,8 @@ class TorchEngine(Embedded):
     def _burst(self, running: dict[int, _Sequence], held: list[_Sequence]) -> tuple[Tensor, Tensor]:
         """Tokens and log-probs [steps, slots].
 
-        On a CPU a free slot repeats its last step, which spares the prompt that its lane still reads. On a GPU
-        it starts again from position 0, so that it reads next to nothing.
+        On a CPU a free slot repeats its last step, which spares the prompt that its lane still reads. On a
+        GPU it starts again from position 0, so that it reads next to nothing.
         """
         left = max(s.limit - len(s.output.token_ids) for s in running.values())
         steps, device = min(left, BURST[self._inputs.device.type]), self._inputs.device

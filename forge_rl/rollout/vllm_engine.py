@@ -113,8 +113,8 @@ class VllmEngine:
             missing = self._llm.collective_rpc("load_policy", args=(weights,))
         if names := sorted({name for of_worker in missing for name in of_worker}):
             raise RunError(
-                f"vLLM found no weights for {len(names)} of its tensors, such as {names[0]}, so it would sample "
-                "from another model than the one in training. Set rollout.engine=torch."
+                f"vLLM found no weights for {len(names)} of its tensors, such as {names[0]}, so it would "
+                "sample from another model than the one in training. Set rollout.engine=torch."
             )
         if not self._wake("kv_cache"):
             raise RunError("vLLM did not wake up fully. Set rollout.engine=torch.")
@@ -156,7 +156,9 @@ class VllmEngine:
         return awake
 
 
-def _arguments(model: str, plan: MemoryPlan, device: torch.device, dtype: torch.dtype, extra: Mapping[str, Any]) -> dict[str, Any]:
+def _arguments(
+    model: str, plan: MemoryPlan, device: torch.device, dtype: torch.dtype, extra: Mapping[str, Any]
+) -> dict[str, Any]:
     from vllm import EngineArgs
 
     arguments: dict[str, Any] = {

@@ -60,7 +60,7 @@ def _repack(model: Any) -> None:
 
 @contextmanager
 def _unloaded_weights() -> Iterator[list[str]]:
-    """vLLM tells of a weight that a reload left as it was only in a warning, whose argument is their names."""
+    """vLLM only warns of weights that a reload left as they were. The warning's argument is their names."""
     logger = logging.getLogger("vllm.model_executor.model_loader.reload.inplace")
     level, names = logger.level, list[str]()
 

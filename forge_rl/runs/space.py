@@ -20,7 +20,7 @@ def check_disk(config: Config, size: ModelSize, width: int, folder: Path) -> Non
     needed = disk_bytes(config.model_copy(update={"checkpoint": saving}), size, width)
     written = [*newest_first(folder), *folder.glob("exports/*"), *folder.glob("checkpoints/.*.partial")]
     needed -= sum(file.stat().st_size for part in written for file in part.glob("*.safetensors"))
-    disk = shutil.disk_usage(folder)
+    disk = shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists()))
     if disk.total and disk.free < needed:  # a mounted bucket reports no size
         raise SetupError(
             f"The disk of {folder} has {_in_units(disk.free)} free, and this run's checkpoints, exports and "

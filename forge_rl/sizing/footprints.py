@@ -28,7 +28,9 @@ class Rows(NamedTuple):
 class Footprints:
     """The parts that no choice of the plan changes, and which parts are held at the same time."""
 
-    def __init__(self, config: Config, size: ModelSize, engine: str, hardware: Hardware, training: bool) -> None:
+    def __init__(
+        self, config: Config, size: ModelSize, engine: str, hardware: Hardware, training: bool
+    ) -> None:
         device, cluster = hardware.device.type, config.cluster or ClusterConfig()
         self._config, self._size, self._layout = config, size, cluster.trainer
         self._width = width = hardware.compute_dtype(config.trainer.precision).itemsize
@@ -63,7 +65,9 @@ class Footprints:
             size = self._size
             # The CUDA graph keeps each slot's logits. Prompts bring their keys and values, a row at a time.
             awake["activations"] = 8 * sequences * size.vocabulary
-            sampling["activations"] = rows.tokens * self._width * (2 * size.kv_per_token + size.saved_per_layer)
+            sampling["activations"] = (
+                rows.tokens * self._width * (2 * size.kv_per_token + size.saved_per_layer)
+            )
         if self._config.cluster is not None:
             # Weights leave a bucket at a time, gathered and then joined. Main memory also holds the copies
             # that Ray sends, but by then the update has freed its own.
@@ -108,6 +112,7 @@ class Footprints:
             # Embedding and head stay gathered, beside the block at work and the one being fetched. Each needs
             # its weights and, to be trained, their gradient and an fp32 buffer to reduce that in.
             parts["gathered layers"] = (self._ends + 2 * self._block) * (width if lora else 2 * width + 4)
+            parts["gathered layers"] += rows.gathered_blocks * self.block_bytes
         return parts
 
     def _row_on_gpu(self, rows: Rows) -> Parts:
@@ -129,7 +134,7 @@ class Footprints:
         in_last_block = Parts({"gradients": 0 if direct else head * width, "gathered layers": gathered})
         in_last_block["activations"] = activations + (2 * one_block if rows.checkpointing else one_block)
         if sharded:
-            # This block and the next, which arrives in a buffer. Then its gradient, and two buffers to reduce.
+            # This block and the next, which arrives in a buffer; its gradient; two buffers to reduce that.
             in_last_block["gathered layers"] += self._block * (3 * width + (width + 8 if trained else 0))
 
         # By the time that the embedding has its gradient, the activations are gone.

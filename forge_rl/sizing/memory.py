@@ -83,7 +83,7 @@ def plan_memory(
 ) -> MemoryPlan:
     """Choose the row length, activation checkpointing, what stays gathered, and the size of the KV cache."""
     sizes, rollout, on_gpu = _SIZES[hardware.device.type], config.rollout, hardware.device.type == "cuda"
-    generators, usable = (config.cluster or ClusterConfig()).generator, int(USABLE * hardware.capacity_bytes)
+    cluster, usable = config.cluster or ClusterConfig(), int(USABLE * hardware.capacity_bytes)
     footprints = Footprints(config, size, engine, hardware, training)
     sequence_tokens = slot_tokens = longest_prompt + rollout.max_new_tokens
     if engine == "vllm":  # its cache is made of whole blocks, and needs some to spare
@@ -91,8 +91,8 @@ def plan_memory(
     elif on_gpu:
         slot_tokens = whole_blocks(sequence_tokens)
     width = hardware.compute_dtype(config.trainer.precision).itemsize
-    per_sequence = max(1, slot_tokens * width * _kv_per_device(size, generators.tensor_parallel))
-    wanted = ceil(rollout.prompts_per_step / generators.replicas) * rollout.group_size
+    per_sequence = max(1, slot_tokens * width * _kv_per_device(size, cluster.generator.tensor_parallel))
+    wanted = ceil(rollout.prompts_per_step / cluster.generator.replicas) * rollout.group_size
     if engine == "torch":
         wanted = min(wanted, sizes.sequences)
     setting, given_cache = _users_cache(config, engine, hardware, footprints)
@@ -105,19 +105,28 @@ def plan_memory(
         return usable - next(iter(with_cache(rows, min(wanted, rollout.group_size)).values())).total()
 
     # Recomputing costs more than a shorter row does, so it is the last resort.
-    recompute = config.trainer.activation_checkpointing
+    recompute, gathered = config.trainer.activation_checkpointing, cluster.trainer.gathered_blocks
+    if gathered != "auto" and gathered > size.layers:
+        raise SetupError(
+            f"The model has {size.layers} blocks. Set it to that or less, or to auto.",
+            key="cluster.trainer.gathered_blocks",
+        )
     choices = [
-        Rows(tokens, min(sizes.head_chunk, tokens), checkpointing)
+        Rows(tokens, min(sizes.head_chunk, tokens), checkpointing, 0 if gathered == "auto" else gathered)
         for checkpointing in ((False, True) if recompute == "auto" else (recompute,))
         for tokens in row_lengths(config, longest_prompt, sizes.row_tokens)
     ]
     rows = next((rows for rows in choices if to_spare(rows) >= 0), choices[-1])
     # Workers on CPUs may share one machine's memory, so none of them takes what is to spare.
-    if config.cluster is not None and on_gpu:
-        rows = rows._replace(gathered_blocks=min(size.layers, max(0, to_spare(rows)) // footprints.block_bytes))
+    if config.cluster is not None and on_gpu and gathered == "auto":
+        rows = rows._replace(
+            gathered_blocks=min(size.layers, max(0, to_spare(rows)) // footprints.block_bytes)
+        )
 
     def cache_fits(sequences: int) -> bool:
-        return all(parts.total() <= usable for parts in with_cache(rows, sequences).values() if parts["KV cache"])
+        return all(
+            parts.total() <= usable for parts in with_cache(rows, sequences).values() if parts["KV cache"]
+        )
 
     if setting:
         sequences, cache_bytes = given_cache // per_sequence, given_cache

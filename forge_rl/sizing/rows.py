@@ -6,7 +6,7 @@ from forge_rl.config import ClusterConfig, Config
 from forge_rl.config.rules import ROW_MULTIPLE
 from forge_rl.errors import SetupError
 
-# A group that spans several rows repeats its prompt in each. This share of a row should be left for the rest.
+# A group that spans several rows repeats its prompt in each. This share of a row is left for the rest.
 _LEAST_USEFUL = 0.88
 
 
@@ -17,8 +17,8 @@ def whole_blocks(tokens: int) -> int:
 def row_lengths(config: Config, longest_prompt: int, efficient: int) -> list[int]:
     """The best length, and then shorter ones for a device that lacks the memory.
 
-    Each holds whole completions of the greatest length with their prompts, so that a row is full even if every
-    completion is cut off. About `efficient` tokens keep the device busy.
+    Each holds whole completions of the greatest length with their prompts, so that a row is full even if
+    every completion is cut off. About `efficient` tokens keep the device busy.
     """
     rollout, requested = config.rollout, config.trainer.row_tokens
     group, limit = rollout.group_size, rollout.max_new_tokens
@@ -26,7 +26,8 @@ def row_lengths(config: Config, longest_prompt: int, efficient: int) -> list[int
         if requested < longest_prompt + limit:
             raise SetupError(
                 f"A row of {requested} tokens cannot hold the longest prompt ({longest_prompt}) and "
-                f"rollout.max_new_tokens ({limit}). Set it to {whole_blocks(longest_prompt + limit)} or auto.",
+                f"rollout.max_new_tokens ({limit}). Set it to {whole_blocks(longest_prompt + limit)} or "
+                "auto.",
                 key="trainer.row_tokens",
             )
         return [requested]

@@ -108,7 +108,7 @@ def _chunk_backward(
     entropy: Tensor | None = None,
     grad_entropy: Tensor | None = None,
 ) -> Tensor:
-    """The gradient of the logits. By them, d logprob = onehot(target) - p and d entropy = -p (log p + entropy)."""
+    """The logits' gradient, from d logprob = onehot(target) - p and d entropy = -p (log p + entropy)."""
     logits, weight = projection.logits(hidden), projection.weight
     # The clamp is for padding, whose normaliser is 0.
     logprobs = (logits / temperature - normaliser[:, None]).clamp(max=0)

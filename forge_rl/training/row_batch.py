@@ -55,4 +55,6 @@ class RowBatch:
     @classmethod
     def of(cls, row: Row, advantages: Tensor, shares: Tensor, device: torch.device) -> Self:
         completions = row.samples.unique_consecutive(return_inverse=True)[1]
-        return cls(row.to(device), *(upload(tensor, device) for tensor in (advantages, shares, completions)))
+        return cls(
+            row.to(device), upload(advantages, device), upload(shares, device), upload(completions, device)
+        )

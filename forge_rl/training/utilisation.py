@@ -66,9 +66,9 @@ class Flops:
 
     def of_row(self, row: Row, epochs: int, with_reference: bool) -> float:
         """Forward and backward in each epoch, and the reference model's forward. `row` is on the host."""
-        seen = row.positions[: int(row.sources.max()) + 1] + 1
+        seen = row.positions.numpy()[: row.sources.numpy().max() + 1] + 1
         products = self.per_token * len(seen) + self.per_target * len(row.targets)
-        keys = {w: int((seen.clamp(max=w) if w else seen).sum()) for w in set(self.windows)}
+        keys = {w: int((seen.clip(max=w) if w else seen).sum()) for w in set(self.windows)}
         attention = self.per_key * sum(keys[window] for window in self.windows)
         training = (2 if self.frozen else 3) * products + 3 * attention
         return epochs * training + (products + attention if with_reference else 0)

@@ -26,6 +26,7 @@ LAYOUTS = {
     "shards_x_tensor": {"shards": 2, "tensor_parallel": 2},
     "replicas_x_shards": {"replicas": 2, "shards": 2},
     "replicas_x_tensor": {"replicas": 2, "tensor_parallel": 2},
+    "gathered": {"shards": 2, "gathered_blocks": 1},
 }
 BATCH = tiny.groups(count=7, size=8, seed=1)
 
@@ -154,7 +155,7 @@ def cases():
                 )
                 yield pytest.param(*case, "recording", marks=marks, id=name)
                 yield pytest.param(*case, "inductor", marks=pytest.mark.slow, id=f"{name}-inductor")
-    for layout in list(LAYOUTS)[4:]:
+    for layout in list(LAYOUTS)[4:6]:
         yield pytest.param(layout, True, False, "recording", marks=pytest.mark.slow, id=layout)
 
 
@@ -179,6 +180,13 @@ def test_workers_equal_one_process(layout, tied, checkpointing, backend, build, 
 def test_two_cold_workers_share_a_compile_cache(build, folder_of):
     remote, alone = build(folder_of(), "shards", "inductor")
     assert gradient_error(remote, alone) < 1e-4
+
+
+def test_blocks_that_stay_gathered_between_rows_take_each_update(build, folder_of):
+    """One of the two blocks stays, so both ways are in use. Later minibatches also run without gradients."""
+    remote, alone = build(folder_of(), "gathered", minibatches=2, lr=1e-4)
+    assert gradient_error(remote, alone) < 1e-4
+    assert_three_steps_agree(remote, alone)
 
 
 def test_a_rank_with_no_rows(build, folder_of):

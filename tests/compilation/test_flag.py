@@ -169,11 +169,12 @@ def test_what_vllm_reads_back_decides(compile, device, kernels, graphs, compiled
 @pytest.mark.parametrize("compile", [False, True])
 def test_a_captured_step_is_replayed_not_run(compile, monkeypatch):
     """Stand-ins with torch's own signatures take the place of the calls that need a GPU."""
-    for name in ("Stream", "CUDAGraph", "current_stream", "stream", "graph"):
+    modes = "get_sync_debug_mode", "set_sync_debug_mode"
+    for name in ("Stream", "CUDAGraph", "current_stream", "stream", "graph", *modes):
         monkeypatch.setattr(torch.cuda, name, mock.create_autospec(getattr(torch.cuda, name)))
     role, step = Compiler(compile).role("generator"), mock.Mock(side_effect=range(10))
     role.name_engine("torch")
     replay = role.capture(step, CUDA)
-    assert [replay(), replay(), replay()] == ([1, 1, 1] if compile else [0, 1, 2])
+    assert [replay(), replay(), replay()] == ([2, 2, 2] if compile else [0, 1, 2])
     assert torch.cuda.CUDAGraph.return_value.replay.call_count == 3 * compile
     assert role.report()["cuda_graphs"] == compile

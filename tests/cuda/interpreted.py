@@ -54,7 +54,9 @@ def for_cuda(graph, inputs):
         module.recompile()
     with torch._guards.TracingContext.get().fake_mode:
         fakes = [
-            torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=CUDA).requires_grad_(t.requires_grad)
+            torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=CUDA).requires_grad_(
+                t.requires_grad
+            )
             for t in inputs
         ]
     return compile_fx(graph, fakes)
@@ -95,7 +97,10 @@ if __name__ == "__main__":
     insert(card)
     triton_heuristics.CachingAutotuner.run = interpret
     torch._C._dynamo.guards._empty_strided_cuda = poisoned
-    triton_helpers.libdevice.tanh = lambda x: 1 - 2 / (tl.exp(2 * x) + 1)  # the interpreter has no libdevice
+    # The interpreter has no libdevice.
+    triton_helpers.libdevice.tanh = lambda x: 1 - 2 / (tl.exp(2 * x) + 1)
+    triton_helpers.libdevice.exp2 = lambda x: tl.exp2(x)
+    triton_helpers.libdevice.log2 = lambda x: tl.log2(x)
     flex_attention._validate_device = lambda *_: None
     torch.manual_seed(0)
     scoring = Scoring(head**-0.5, softcap, window)

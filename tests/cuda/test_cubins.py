@@ -1,4 +1,4 @@
-"""FlexAttention's kernels as machine code. One that asks for more shared memory than there is cannot start."""
+"""FlexAttention's kernels as machine code. One that needs too much shared memory cannot start."""
 
 from types import SimpleNamespace
 
@@ -25,16 +25,19 @@ def check_cubins(name, head, window, dtype, monkeypatch):
 
     offsets = {k: torch.zeros(TOKENS, dtype=torch.long, device=CUDA) for k in ("positions", "tree", "branch")}
     attend = RowAttention([window], role, CUDA).for_row(SimpleNamespace(**offsets))
-    inputs = [torch.empty(1, TOKENS, n, head, dtype=dtype, device=CUDA, requires_grad=True) for n in (8, 2, 2)]
+    inputs = [
+        torch.empty(1, TOKENS, n, head, dtype=dtype, device=CUDA, requires_grad=True) for n in (8, 2, 2)
+    ]
     attend(None, *(each.transpose(1, 2) for each in inputs), scoring).sum().backward()
 
     inputs = [torch.empty(64, 2, n, head, dtype=dtype, device=CUDA) for n in (4, TOKENS, TOKENS)]
     seen = seen_blocks(torch.zeros(64, dtype=torch.long, device=CUDA), TOKENS, window)
     role.kernel(flex_decode, "decode")(*inputs, seen, scoring, has_roomy_shared_memory(CUDA))
 
-    assert {cubin.name for cubin in ledger.cubins} == {f"attention {k}" for k in ("forward", "backward", "decode")}
+    assert {cubin.name for cubin in ledger.cubins} == {
+        f"attention {k}" for k in ("forward", "backward", "decode")
+    }
     for cubin in ledger.cubins:
-        print(cubin[:3])
         assert (cubin.binary[:4], cubin.sm) == (b"\x7fELF", card.sm)
         assert cubin.shared_bytes <= card.shared_memory_per_block_optin, cubin.name
 

@@ -15,6 +15,5 @@ def test_the_kernels_equal_dense_attention_forward_backward_and_in_decoding(case
         check=True,
     )
     found = json.loads(result.stdout.splitlines()[-1])
-    print(found)
     assert {"attention forward", "attention backward", "attention decode"} <= set(found["launched"])
     assert found["errors"] == pytest.approx([0] * 5, abs=2e-5)

@@ -10,7 +10,7 @@ import pytest
 import torch
 from transformers import LlamaConfig
 
-from forge_rl.errors import SetupError
+from forge_rl.errors import RunError, SetupError
 from tests import tiny
 
 pytestmark = pytest.mark.vllm
@@ -49,6 +49,9 @@ def test_the_gpu_path_fits_the_official_wheel(folder_of):
             ["reset_prefix_cache", {}],
             ["generate", {"use_tqdm": False}],
             ["sleep", {"level": 2}],
+            # Shut down while asleep, it would free its memory twice.
+            ["wake_up", {"tags": ["weights"]}],
+            ["wake_up", {"tags": ["kv_cache"]}],
         ]
 
 
@@ -102,13 +105,11 @@ def test_updates_reach_vllms_transformers_back_end(compile, folder_of, aot_eager
     assert tiny.sampler_gap(tiny.plain_with_weights(folder, trainer), groups) < 1e-4
 
 
-def test_only_a_weight_that_vllm_did_not_load_is_reported(folder_of, caplog):
+def test_a_weight_that_vllm_did_not_load_is_an_error(folder_of):
     with ExitStack() as cleanup:
-        generator, trainer, _ = tiny.build(
-            folder_of(tie_word_embeddings=True), cleanup=cleanup, rollout={"engine": "vllm"}
-        )
-        assert "not loaded" not in caplog.text
-        generator._engine.load_weights(
-            {n: t for n, t in trainer.weights().items() if n != "model.norm.weight"}
-        )
-    assert "model.norm.weight" in caplog.text
+        folder = folder_of(tie_word_embeddings=True)
+        generator, trainer, _ = tiny.build(folder, cleanup=cleanup, rollout={"engine": "vllm"})
+        with pytest.raises(RunError, match=r"no weights for 1 of its tensors, such as model\.norm\.weight"):
+            generator._engine.load_weights(
+                {n: t for n, t in trainer.weights().items() if n != "model.norm.weight"}
+            )

@@ -66,7 +66,7 @@ def test_vllms_cache_is_what_is_left_after_adam():
 
 def test_checkpointing_is_on_only_where_it_is_needed():
     path = CONFIGS / "qwen3_8b.yaml"
-    assert [plan(path, gb).activation_checkpointing for gb in (72, 141)] == [True, False]
+    assert [plan(path, gb).activation_checkpointing for gb in (50, 72)] == [True, False]
     assert plan(path, 141, overrides=["trainer.activation_checkpointing=true"]).activation_checkpointing
 
 

@@ -33,7 +33,7 @@ class Ledger:
         return sum(getattr(launch, what) for launch in self.launches)
 
     def count(self, name):
-        return sum(name in launch.name for launch in self.launches)
+        return sum(launch.name == name for launch in self.launches)
 
     def wait(self, kind):
         """With the errors that CUDA raises."""

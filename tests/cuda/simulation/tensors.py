@@ -89,7 +89,7 @@ def install():
     with warnings.catch_warnings(action="ignore"):  # of the kernels that these replace
         _library.impl("empty.memory_format", lambda size, dtype=None, **_: empty(size, None, dtype), "CUDA")
         _library.impl("empty_strided", lambda size, step, dtype=None, **_: empty(size, step, dtype), "CUDA")
-    real_tolist, real_resize = FakeTensor.tolist, torch.UntypedStorage.resize_
+    real_tensor, real_tolist, real_resize = torch.tensor, FakeTensor.tolist, torch.UntypedStorage.resize_
 
     def tolist(tensor):
         return tensor.cpu().tolist() if tensor.fake_mode is MODE else real_tolist(tensor)
@@ -100,4 +100,11 @@ def install():
             ledger.resize(storage._cdata, size)
         return real_resize(storage, size)
 
+    def tensor(data, *, device=None, **options):
+        """torch makes this one's upload below the level at which it can be faked."""
+        if device is None or torch.device(device).type != "cuda":
+            return real_tensor(data, device=device, **options)
+        return real_tensor(data, **options).to(device)
+
+    torch.tensor = tensor
     FakeTensor.tolist, torch.UntypedStorage.resize_ = tolist, resize
