@@ -1,7 +1,7 @@
-"""Copies of the weights in the layout of a CPU's bf16 kernels.
+"""Copies of the weights in the layout of a CPU's matrix kernels.
 
 A matrix product would otherwise rearrange its weight at every call, which for one token a sequence takes
-over a third of its time.
+up to a third of its time.
 """
 
 from collections.abc import Callable
@@ -24,11 +24,7 @@ class PackedWeights:
 
     def __init__(self, model: PreTrainedModel, batch: int) -> None:
         self._model, self._batch, self._layers = model, batch, list[Any]()
-        helps = (
-            model.device.type == "cpu" and model.dtype == torch.bfloat16 and Hardware.of(model.device).bf16
-        )
-        able = helps and torch.ops.mkldnn._is_mkldnn_bf16_supported()  # ONEDNN_MAX_CPU_ISA can forbid it
-        if able and not adapted_layers(model):  # LoRA is for where a second copy would not fit
+        if _has_kernels(model) and not adapted_layers(model):  # LoRA is for where a second copy would not fit
             self._layers = [m for m in blocks_of(model).modules() if type(m) is nn.Linear]
             for layer in self._layers:
                 layer.forward = MethodType(_forward, layer)
@@ -47,6 +43,15 @@ class PackedWeights:
     def projection(self) -> Projection:
         projection = Projection.of(self._model)
         return projection._replace(weight=self._layers[-1].packed) if self._layers else projection
+
+
+def _has_kernels(model: PreTrainedModel) -> bool:
+    if model.device.type != "cpu" or not torch.backends.mkldnn.is_available():
+        return False
+    if model.dtype == torch.float32:
+        return True
+    # ONEDNN_MAX_CPU_ISA can forbid bf16 on a CPU that has it.
+    return Hardware.of(model.device).bf16 and torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
 def _forward(layer: Any, inputs: Tensor) -> Tensor:

@@ -30,7 +30,8 @@ def shortfall(
     if plan.sequences == 0:
         return (
             f"By estimate, rollout.vllm.{plan.vllm_setting} leaves vLLM's KV cache too small for one "
-            f"sequence of {plan.sequence_tokens:,} tokens. Raise it, or remove it to have the cache sized for you."
+            f"sequence of {plan.sequence_tokens:,} tokens. Raise it, or remove it to have the cache "
+            "sized for you."
         )
     found = remedies(config, size, longest_prompt, engine, hardware) if training else []
     lines = [_as_typed(overrides, _gpus(config, overrides)) for overrides in found]

@@ -270,6 +270,21 @@ def test_a_failed_trainer_worker_ends_the_run_with_its_own_error(fault, message,
     assert [step["step"] for step in lines(tmp_path / "metrics.jsonl")] == [1]
 
 
+def test_workers_that_cannot_connect_are_refused_before_any_weights_load(folder_of, tmp_path, use, monkeypatch):
+    class Unreachable(TrainerWorker):
+        def join(self, *args):
+            time.sleep(3600)
+
+        def build(self, *args):
+            (tmp_path / "built").touch()
+
+    use(Unreachable)
+    monkeypatch.setattr("forge_rl.cluster.trainer.CONNECT_PATIENCE", 1.0)
+    with pytest.raises(SetupError, match=r"(?s)cannot connect to each other.*after 1 s.*NCCL_SOCKET_IFNAME"):
+        train(folder_of(), tmp_path / "run")
+    assert not (tmp_path / "built").exists()
+
+
 def test_every_group_filtered_and_then_a_worker_that_hangs(folder_of, tmp_path, use, monkeypatch):
     class Hanging(TrainerWorker):
         def step(self, groups, step):

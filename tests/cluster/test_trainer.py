@@ -189,6 +189,14 @@ def test_blocks_that_stay_gathered_between_rows_take_each_update(build, folder_o
     assert_three_steps_agree(remote, alone)
 
 
+def test_each_bucket_of_a_checkpoint_is_fetched_once(build, folder_of):
+    remote, alone = build(folder_of(), "shards", compile=False)
+    with patch("ray.get", wraps=ray.get) as get:
+        assert dict(remote.master_weights()).keys() == dict(alone.master_weights()).keys()
+    fetched = [call.args[0] for call in get.call_args_list]
+    assert len(fetched) == len(set(fetched)) > 0
+
+
 def test_a_rank_with_no_rows(build, folder_of):
     remote, alone = build(folder_of(), "shards", compile=False)
     one_row = tiny.groups(count=1, size=2)
