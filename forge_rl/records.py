@@ -1,85 +1,15 @@
 """The plain records that flow between components."""
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
+
+from forge_rl.thinking import split_thinking
 
 Message = dict[str, Any]
 Metrics = dict[str, float]
 
 _UNSET = "<taken from the completion>"
-
-
-class ThoughtFormat(NamedTuple):
-    """The patterns with which a family of models opens a thought, and goes on from it to the response."""
-
-    opener: str
-    closer: str
-
-    @classmethod
-    def between(cls, opener: str, closer: str) -> "ThoughtFormat":
-        return cls(re.escape(opener), re.escape(closer))
-
-
-# Where a thought is a message of its own, it is the header of the response that closes it.
-THOUGHT_FORMATS = (
-    ThoughtFormat(r"(?i:<think>)", r"(?i:</think>)"),  # Qwen, DeepSeek, GLM, Nemotron, OLMo and others
-    ThoughtFormat(r"<\|channel>(?:thought\b)?", r"<channel\|>"),  # Gemma 4
-    ThoughtFormat(  # gpt-oss
-        r"<\|channel\|>(?:analysis|commentary)(?:<\|message\|>)?",
-        r"<\|channel\|>final ?(?:<\|constrain\|>\w+)?<\|message\|>",
-    ),
-    ThoughtFormat.between("to=self<|message|>", "to=user<|message|>"),  # Muse
-    ThoughtFormat.between("<|content_thinking|>", "<|content_text|>"),  # Inkling
-    ThoughtFormat.between("[THINK]", "[/THINK]"),  # Mistral
-    ThoughtFormat.between("<|START_THINKING|>", "<|END_THINKING|>"),  # Command
-    ThoughtFormat.between("<seed:think>", "</seed:think>"),  # Seed-OSS
-    ThoughtFormat.between("◁think▷", "◁/think▷"),  # Kimi-VL
-    ThoughtFormat.between("<thought>", "</thought>"),  # EXAONE Deep
-    ThoughtFormat.between("<|inner_prefix|>", "<|inner_suffix|>"),  # Apertus
-    ThoughtFormat.between("<|begin_of_thought|>", "<|end_of_thought|>"),  # OpenThinker
-)
-# What some of those formats put around a thought or a response. It belongs to neither.
-_FRAMING = re.compile(
-    r"<\|(?:end|eom|end_message|message_model|(?:START|END)_RESPONSE|(?:begin|end)_of_solution)\|>"
-    r"|<\|start\|>assistant"
-)
-
-
-class Parts(NamedTuple):
-    reasoning: str
-    response: str
-    unclosed: bool = False  # the text ends inside a thought
-
-
-def split_thinking(text: str, formats: Sequence[ThoughtFormat] = THOUGHT_FORMATS) -> Parts:
-    """A text's thoughts, and the rest. A text that ends inside a thought has no response.
-
-    The first marker decides the format, so another model's markers are ordinary text after it.
-    """
-    found = [
-        (match.start(), each) for each in formats for marker in each if (match := re.search(marker, text))
-    ]
-    thoughts: list[str] = []
-    said: list[str] = []
-    start, thinking = 0, False
-    if found:
-        opener, closer = min(found, key=lambda pair: pair[0])[1]
-        for marker in re.finditer(f"(?P<opener>{opener})|{closer}", text):
-            (thoughts if thinking else said).append(text[start : marker.start()])
-            if not thinking and not marker["opener"]:  # it closes a thought that the prompt opened
-                thoughts += said
-                said = []
-            start, thinking = marker.end(), bool(marker["opener"])
-    if thinking:
-        return Parts(_joined([*thoughts, text[start:]]), "", unclosed=True)
-    return Parts(_joined(thoughts), _joined([*said, text[start:]]))
-
-
-def _joined(pieces: Sequence[str]) -> str:
-    unframed = (_FRAMING.sub("\n", piece).strip() for piece in pieces)
-    return "\n".join(filter(None, unframed))
 
 
 @dataclass(frozen=True)

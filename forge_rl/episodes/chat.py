@@ -10,8 +10,9 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from forge_rl.errors import SetupError
-from forge_rl.records import Message, split_thinking
+from forge_rl.records import Message
 from forge_rl.rollout.replies import thought_formats
+from forge_rl.thinking import split_thinking
 
 _MARK, _NAME, _ID = "9f3aMARK", "stand_in_tool", "call00001"
 _QUESTION = {"role": "user", "content": "Hello."}
