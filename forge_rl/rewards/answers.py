@@ -7,7 +7,7 @@ takes linear time.
 import re
 import unicodedata
 
-from forge_rl.rewards.notation import LONGEST, MATH, NUMBER, OR, choice, plain_number, trimmed
+from forge_rl.rewards.notation import LONGEST, MATH, NUMBER, OR, TIME, choice, plain_number, trimmed
 from forge_rl.thinking import split_thinking
 
 # Not the minus of 10-3, nor the 2 of H2O or cm^2.
@@ -62,7 +62,8 @@ def gold_answer(answer: str) -> str:
     text = _normalised(answer)
     found = (_marked(text) or _labelled(text, numeric=True) or [text])[-1]
     if _is_prose(found) and not choice(found).letter:
-        found = (_last_value(found) or [found])[-1]
+        clock = [time for time in _last_time(found) if ":" in time]  # "at 4 pm" may well mean the number 4
+        found = (clock or _last_value(found) or [found])[-1]
     return trimmed(found)
 
 
@@ -199,6 +200,8 @@ def _in_mark(text: str, numeric: bool) -> list[str]:
         return [f"({letter}) {found}" for found in _last_value(value) or [value]]
     if not numeric and (math := list(MATH.finditer(text))):
         return [match[0] for match in _with_alternatives(text, math)]
+    if not numeric and (times := _last_time(text)):
+        return times
     return _last_value(text) or [text]
 
 
@@ -221,6 +224,14 @@ def _last_value(text: str) -> list[str]:
     # Plain arithmetic is not evaluated, or repeating "12 + 45" from the question would earn the reward.
     is_formula = re.search(r"\\(?:[dt]?frac|sqrt|pi|binom|pm|log|ln|sin|cos|tan)|[\d)}]\^[^\\]", formula)
     return [*(match[0] for match in alternatives), formula if is_formula else last[0]]
+
+
+def _last_time(text: str) -> list[str]:
+    """The time of day that the last number is part of, and any listed with it as alternatives."""
+    times = list(TIME.finditer(text))
+    if not times or _NUMBER_IN_TEXT.search(text, times[-1].end()):
+        return []
+    return [time[0] for time in _with_alternatives(text, times)]
 
 
 def _with_alternatives(text: str, matches: list[re.Match[str]]) -> list[re.Match[str]]:

@@ -14,7 +14,7 @@ from forge_rl.plugins.process import CallError, Worker, off_the_clock
 from forge_rl.plugins.worker import call
 from forge_rl.rewards.answers import final_answers, gold_answer
 from forge_rl.rewards.gold import alternatives
-from forge_rl.rewards.notation import LONGEST, choice, plain_number
+from forge_rl.rewards.notation import LONGEST, choice, plain_number, times_of_day
 
 log = logging.getLogger(__name__)
 
@@ -78,7 +78,8 @@ def _comparison(completion: str, gold: str) -> Comparison:
     target = gold_answer(gold_value) if gold_letter and gold_value else gold
     answers = final_answers(completion, numeric=False) if gold_letter else []
     if not any(choice(answer).letter for answer in answers):
-        answers = final_answers(completion, numeric=plain_number(target) is not None)
+        numeric = plain_number(target) is not None and not times_of_day(target)
+        answers = final_answers(completion, numeric)
     values = []
     for answer in answers:
         letter, value = choice(answer)
@@ -112,6 +113,8 @@ def _all_latex_equal(answers: list[str], gold: str) -> bool:
 def _plain_equal(answer: str, gold: str) -> bool | None:
     if answer == gold:
         return True
+    if (times := times_of_day(answer)) and (gold_times := times_of_day(gold)):
+        return bool(times & gold_times)  # math-verify would divide 4 by 30, and drop "p.m." as a unit
     value, target = plain_number(answer), plain_number(gold)
     if target is not None and value is None and _SECOND_VALUE.search(answer):
         return False  # math-verify would drop the end of "72 \text{ or 73}" as a unit

@@ -23,6 +23,12 @@ _UNITS = re.compile(rf"(?:{_STYLE}\{{[^{{}}]*\}}|\^\{{?(?:-?\d|\\circ)\}}?|\\cdo
 _POWER_OF_TEN = re.compile(
     r"(?<=\d) ?(?:\\times|\\cdot|[x*\xd7]) ?10\^(?:\{ ?([-+]?\d{1,3}) ?\}|(-?\d{1,3}))$"
 )
+# "4:30", "4:30 p.m." and "4 PM".
+TIME = re.compile(
+    r"(?<![\w:.])(?P<hour>[01]?\d|2[0-3])(?=:| ?[ap]\.? ?m\b)(?::(?P<minute>[0-5]\d))?"
+    r"(?: ?(?P<half>[ap])\.? ?m\b\.?)?(?![\w:]|\.\d)",
+    re.IGNORECASE,
+)
 LONGEST = 1000  # characters in one answer
 
 
@@ -42,6 +48,21 @@ def choice(answer: str) -> Choice:
     if not option or re.search(r"\([A-J]\)|\b[A-J]\)|^\W*(?:and )?[A-J]$|\bor\b", option["value"]):
         return Choice("", answer)  # with a second option it is a list of candidates
     return Choice(option["enclosed"] or option["bare"], trimmed(option["value"]))
+
+
+def times_of_day(answer: str) -> set[int]:
+    """The minutes after midnight that an answer such as `4:30 \\text{ p.m.}` can mean, if it is a time."""
+    if len(answer) > LONGEST:
+        return set()
+    text = re.sub(rf"(?:{_STYLE}|[{{}}$]|{_SPACE})+", " ", answer)
+    if not (time := TIME.fullmatch(re.sub(r" ?: ?", ":", text).strip())):
+        return set()
+    hour = int(time["hour"])
+    if time["half"]:
+        hours = {hour % 12 + (12 if time["half"] in "pP" else 0)}
+    else:
+        hours = {hour % 12, hour % 12 + 12} if 1 <= hour <= 12 else {hour}
+    return {60 * each + int(time["minute"] or 0) for each in hours}
 
 
 def plain_number(text: str) -> Fraction | None:
