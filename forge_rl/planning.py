@@ -14,6 +14,7 @@ from forge_rl.errors import SetupError
 from forge_rl.explaining import describe_training, explained
 from forge_rl.models import loading
 from forge_rl.models.hardware import Hardware, select_device
+from forge_rl.models.revision import pin_model
 from forge_rl.rollout.build import choose_engine
 from forge_rl.sizing.disk import disk_bytes
 from forge_rl.sizing.memory import GIB, USABLE
@@ -55,6 +56,7 @@ def blueprint_for(config: Config, gpu_memory: str | None = None) -> Blueprint:
     else:
         hardware, engine = Hardware.of(select_device(config.device)), config.rollout.engine
         engine = choose_engine(config.rollout, hardware.device) if engine == "auto" else engine
+    config = pin_model(config)
     # Shorter prompts may fit a context or a row that the limit on them would not.
     bounds = loading.context_of(loading.load_model_config(config.model)), config.trainer.row_tokens
     rooms = [bound - config.rollout.max_new_tokens for bound in bounds if isinstance(bound, int)]
@@ -99,6 +101,8 @@ def _facts(blueprint: Blueprint) -> dict[str, object]:
 def _disk(blueprint: Blueprint) -> Iterator[str]:
     needed = disk_bytes(blueprint.config, blueprint.size, blueprint.dtype.itemsize)
     yield f"Checkpoints, exports and the final model take up to {needed / GIB:,.1f} GiB in the run folder."
+    if blueprint.config.data.epochs and blueprint.config.checkpoint.export_every:
+        yield f"That counts the exports of {blueprint.config.steps:,} steps, and data.epochs may give more."
 
 
 def _model(blueprint: Blueprint) -> Iterator[str]:
@@ -132,7 +136,10 @@ def _step(blueprint: Blueprint) -> Iterator[str]:
     if lag := rollout.max_staleness:
         overlap = ", and overlaps it" * bool(config.cluster)
         yield f"Sampling lags training by {lag} step{'s' * (lag > 1)}{overlap}."
-    yield f"{config.steps:,} steps train on {config.steps * rollout.prompts_per_step:,} prompts in all."
+    if epochs := config.data.epochs:
+        yield f"With data.epochs={epochs:g}, the number of steps follows from the data's size."
+    else:
+        yield f"{config.steps:,} steps train on {config.steps * rollout.prompts_per_step:,} prompts in all."
 
 
 def _flag(blueprint: Blueprint) -> Iterator[str]:

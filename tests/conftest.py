@@ -3,6 +3,8 @@ import gc
 import logging
 import os
 import tempfile
+from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 
@@ -55,3 +57,29 @@ def folder_of(tmp_path_factory):
 def aot_eager(monkeypatch):
     """Real tracing, guards and autograd graphs, without Inductor's seconds of code generation."""
     monkeypatch.setattr("forge_rl.compilation.flag.BACKEND", "aot_eager")
+
+
+class Hub(NamedTuple):
+    old: str  # the commit of a Qwen3 model, whose chat template shows the year
+    new: str  # the commit of a GPT-2 model
+    branch: Path  # holds the commit of `main`, which is `new` to begin with
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """The model `org/tiny` in the hub's cache, with the hub itself out of use."""
+    import huggingface_hub.constants
+
+    from tests import tiny
+
+    repository = tmp_path / "hub/models--org--tiny"
+    hub = Hub("a" * 40, "b" * 40, repository / "refs/main")
+    tiny.save(
+        repository / "snapshots" / hub.old, template="{{ strftime_now('%Y') }} {{ messages[0].content }}"
+    )
+    tiny.save(repository / "snapshots" / hub.new, "gpt2")
+    hub.branch.parent.mkdir()
+    hub.branch.write_text(hub.new)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    return hub

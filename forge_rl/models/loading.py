@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from types import MethodType
-from typing import Any
+from typing import Any, Self
 
 import torch
 import transformers
@@ -19,7 +19,12 @@ from forge_rl.errors import SetupError
 class ModelName(str):
     """A model's name, which carries its commit to whatever loads it, in this process or in a worker."""
 
-    commit: str | None = None
+    commit: str | None
+
+    def __new__(cls, name: str, commit: str | None = None) -> Self:
+        model = super().__new__(cls, name)
+        model.commit = commit
+        return model
 
 
 def commit_of(name: str) -> str | None:

@@ -13,15 +13,13 @@ log = logging.getLogger(__name__)
 
 def pinned(name: str, revision: str | None = None, key: str = "model") -> ModelName:
     """`name` at the commit to which `revision` points now. A folder has no commit."""
-    result = ModelName(name)
     with reading(name, key, revision):
         if Path(name).is_dir():
-            return result
+            return ModelName(name)
         # The hub's cache keeps a file in `snapshots/<commit>/`. It also answers while the hub is down.
         if (file := cached_file(name, "config.json", revision=revision)) is None:
             raise OSError("it has no config.json.")
-    result.commit = Path(file).parent.name
-    return result
+    return ModelName(name, Path(file).parent.name)
 
 
 def pin_model(config: Config, commit: str | None = None) -> Config:

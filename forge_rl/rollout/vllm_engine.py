@@ -14,6 +14,7 @@ import torch
 
 from forge_rl.compilation import Role
 from forge_rl.errors import RunError, SetupError
+from forge_rl.models.loading import commit_of
 from forge_rl.models.transfer import Incoming
 from forge_rl.models.weights import Weights
 from forge_rl.rollout.engine import Output, Request, Sampling
@@ -162,7 +163,9 @@ def _arguments(
     from vllm import EngineArgs
 
     arguments: dict[str, Any] = {
-        "model": model,
+        "model": str(model),
+        "revision": commit_of(model),
+        "tokenizer_revision": commit_of(model),
         "dtype": str(dtype).removeprefix("torch."),
         "load_format": "dummy",
         "max_model_len": plan.sequence_tokens,

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from forge_rl.models.loading import load_model_config, skeleton
+from forge_rl.models.loading import ModelName, load_model_config, skeleton
 from forge_rl.models.transfer import Incoming
 from forge_rl.models.weights import Weights, as_on_disk
 
@@ -16,7 +16,8 @@ class WorkerExtension:
         from vllm.config import set_current_vllm_config
 
         if not hasattr(self, "policy_skeleton"):
-            self.policy_skeleton = skeleton(load_model_config(self.model_config.model))
+            name = ModelName(self.model_config.model, self.model_config.revision)
+            self.policy_skeleton = skeleton(load_model_config(name))
         with set_current_vllm_config(self.vllm_config), _unloaded_weights() as unloaded:
             self.reload_weights(weights_iterator=as_on_disk(self.policy_skeleton, weights.items()))
             if self.device.type == "cpu":

@@ -53,7 +53,7 @@ def stand_in(folder, compile, seen):
     )
     config = CompilationConfig(mode=modes[0], cudagraph_mode=modes[1], backend="inductor")
     worker.vllm_config, worker.device = mock.Mock(compilation_config=config), torch.device("cuda")
-    worker.model_config = SimpleNamespace(model=folder)
+    worker.model_config = SimpleNamespace(model=folder, revision=None)
     worker.reload_weights.side_effect = lambda weights_iterator: seen.update(
         loaded=len(list(weights_iterator))
     )

@@ -10,7 +10,11 @@ import pytest
 import torch
 from transformers import LlamaConfig
 
+from forge_rl.assembly import Blueprint, build_here
+from forge_rl.compilation import Compiler
 from forge_rl.errors import RunError, SetupError
+from forge_rl.models.hardware import Hardware
+from forge_rl.models.revision import pin_model
 from tests import tiny
 
 pytestmark = pytest.mark.vllm
@@ -66,6 +70,16 @@ def test_the_gpu_path_fits_the_official_wheel(folder_of):
 def test_bad_arguments_are_refused(arguments, message, folder_of):
     with pytest.raises(SetupError, match=message):
         tiny.build(folder_of(), rollout={"engine": "vllm", "vllm": arguments})
+
+
+def test_a_hub_model_is_built_at_its_commit(hub):
+    folder = hub.branch.parents[1] / "snapshots" / hub.old
+    config = pin_model(tiny.config("org/tiny", revision=hub.old, rollout={"engine": "vllm"}))
+    blueprint = Blueprint.of(config, 40, "vllm", Hardware.of(tiny.CPU))
+    with ExitStack() as cleanup:
+        generator, trainer, *_ = build_here(blueprint, Compiler(False), cleanup)
+        generator.load_weights(trainer.weights(), version=0)
+        assert tiny.sampler_gap(tiny.plain(folder), tiny.sample(generator, tiny.prompts())) < 1e-3
 
 
 def test_arguments_reach_the_engine_and_torch_is_left_as_it_was(folder_of):
