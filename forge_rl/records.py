@@ -27,6 +27,13 @@ class Prompt:
     spent: int = 0  # of `max_new_tokens`, by the earlier turns with which it ends
     tools: tuple[Mapping[str, Any], ...] = ()  # the JSON Schemas of the row's own tools
     prefill: str = ""  # the start of the assistant's reply, with which `token_ids` ends
+    chat_template: str | None = None  # the text of `data.chat_template`: empty for false, None if it is unset
+
+    def for_sampling(self) -> "Prompt":
+        """Only what a generator reads, without the row, which may be large."""
+        return Prompt(
+            self.token_ids, "", spent=self.spent, prefill=self.prefill, chat_template=self.chat_template
+        )
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ import torch
 
 from forge_rl.components import Models
 from forge_rl.config import Config
+from forge_rl.data.chat_templates import own_template
 from forge_rl.errors import DivergedError
 from forge_rl.models import loading, lora
 from forge_rl.models.piecewise import WeightFiles
@@ -16,7 +17,7 @@ from forge_rl.models.weights import Tensors
 class Snapshots:
     def __init__(self, config: Config, models: Models) -> None:
         self._config, self._trainer, self._dtype = config, models.trainer, models.dtype
-        self._writer = ModelWriter(config.model)
+        self._writer = ModelWriter(config.model, own_template(config.data, "data"))
         # A buffer may be infinite on purpose, as a bound that clips nothing is.
         self._buffers = set(dict(loading.skeleton(loading.load_model_config(config.model)).named_buffers()))
 

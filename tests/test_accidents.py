@@ -1,19 +1,22 @@
 """No accident loses training, a resume notices what has changed, and no secret is stored."""
 
 import json
+import pickle
 import random
 import shutil
 import signal
 from datetime import datetime
 from pathlib import Path
 
-import huggingface_hub.constants
 import pytest
 
 import forge_rl
+from forge_rl import planning
 from forge_rl.algorithms.estimator import Estimator
 from forge_rl.cli import main
 from forge_rl.errors import RunError, SetupError
+from forge_rl.models.hardware import Hardware
+from forge_rl.models.loading import load_model_config, load_tokenizer
 from forge_rl.rewards.scorer import Scorer
 from forge_rl.rollout.generator import Generator
 from forge_rl.runs import Run
@@ -137,22 +140,17 @@ def test_other_rows_or_another_model_are_refused(staleness, make, folder_of, tmp
         forge_rl.train(make(**sections))
 
 
-def test_a_run_keeps_its_commit_and_its_date(make, tmp_path, monkeypatch):
+def test_a_run_keeps_its_commit_and_its_date(make, hub, monkeypatch):
     class Later(datetime):
         @classmethod
         def now(cls, tz=None):
             return datetime(2099, 1, 1)
 
-    repository, first, second = tmp_path / "hub/models--org--tiny", "a" * 40, "b" * 40
-    tiny.save(repository / "snapshots" / first, template="{{ strftime_now('%Y') }} {{ messages[0].content }}")
-    tiny.save(repository / "snapshots" / second, "gpt2")
-    (repository / "refs").mkdir()
-    (repository / "refs/main").write_text(first)
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    first, second, branch = hub
+    branch.write_text(first)
     sections = {"model": "org/tiny", "staleness": 0, "trainer": {"schedule": "constant"}}
     forge_rl.train(make(steps=1, **sections))
-    (repository / "refs/main").write_text(second)
+    branch.write_text(second)
     with monkeypatch.context() as patch:
         for module in ("job", "task", "runs.run", "runs.identity", "data.prompts"):
             patch.setattr(f"forge_rl.{module}.datetime", Later)
@@ -162,6 +160,29 @@ def test_a_run_keeps_its_commit_and_its_date(make, tmp_path, monkeypatch):
         forge_rl.train(make(steps=3, revision=second, **sections))
     with pytest.raises(SetupError, match="must have the `revision` v9"):
         forge_rl.train(make("new", revision="v9", **sections))
+
+
+def test_a_plan_is_of_the_recipes_revision_and_counts_no_steps_for_epochs(hub):
+    config = tiny.config("org/tiny", revision=hub.old, data={"epochs": 2.0})
+    text, _ = planning.plan(config, None)
+    assert f"{tiny.model().num_parameters():,} parameters" in text
+    assert ("With data.epochs=2, the number of steps" in text, "steps train on" in text) == (True, False)
+
+
+def test_the_commit_travels_to_a_worker_and_remedies_need_no_other(hub, monkeypatch):
+    machine = Hardware(tiny.CPU, 2**20, False)
+    monkeypatch.setattr(Hardware, "of", lambda _: machine)
+    blueprint = planning.blueprint_for(tiny.config("org/tiny", revision=hub.old))
+    assert "org/tiny does not fit" in blueprint.shortfall
+    for copied in (pickle.loads(pickle.dumps(blueprint)).config, blueprint.config.model_copy(deep=True)):
+        assert load_model_config(copied.model).model_type == "qwen3"
+
+
+def test_the_saved_model_has_the_template_that_it_was_trained_with(make, tmp_path):
+    (path := tmp_path / "mine.jinja").write_text("{{ strftime_now('%Y') }} Q: {{ messages[0].content }} A:")
+    run = forge_rl.train(make(steps=1, data={"chat_template": str(path)})).folder
+    for folder in ("model", "checkpoints/step_1"):
+        assert load_tokenizer(str(run / folder)).chat_template == path.read_text()
 
 
 def test_epochs_decide_the_steps_and_may_be_raised(folder_of, tmp_path, capsys):

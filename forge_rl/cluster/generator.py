@@ -62,7 +62,7 @@ class RemoteGenerator:
         self._batches[batch] = prompts, {}
         for replica in self.replicas[: len(prompts)]:
             places = range(replica.index, len(prompts), len(self.replicas))
-            share = {i: Prompt(prompts[i].token_ids, "", spent=prompts[i].spent) for i in places}
+            share = {i: prompts[i].for_sampling() for i in places}
             _start(replica, (batch, share, samples, temperature))
 
     def collect(self, batch: str) -> list[Group]:

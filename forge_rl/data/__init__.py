@@ -1,6 +1,5 @@
 """Files and data sets in, tokenised prompts out, in an order that needs no cursor."""
 
-from forge_rl.data.chat_templates import with_chat_template
 from forge_rl.data.prompts import Prompts, load_prompts
 
-__all__ = ["Prompts", "load_prompts", "with_chat_template"]
+__all__ = ["Prompts", "load_prompts"]

@@ -24,18 +24,21 @@ _FIXED_CLOCK = """\
 {%- endmacro %}"""
 
 
-def with_chat_template(tokenizer: Any, data: DataConfig, key: str, now: datetime) -> Any:
-    """A copy of the tokenizer with the template that `data` asks for. `key` is where `data` sits."""
-    template = tokenizer.chat_template
-    if data.chat_template is False:
-        template = None
-    elif isinstance(data.chat_template, str):
-        template = _read(Path(data.chat_template), f"{key}.chat_template")
+def own_template(data: DataConfig, key: str) -> str | None:
+    """The text of `data.chat_template`: empty for false, and None if unset. `key` is where `data` sits."""
+    if isinstance(data.chat_template, str):
+        return _read(Path(data.chat_template), f"{key}.chat_template")
+    return "" if data.chat_template is False else None
+
+
+def with_chat_template(tokenizer: Any, own: str | None, now: datetime) -> Any:
+    """A copy of the tokenizer with the template `own`, or else the model's, in which the date is `now`."""
+    template = tokenizer.chat_template if own is None else own
     tokenizer = copy.copy(tokenizer)
     if isinstance(template, dict):
-        tokenizer.chat_template = {name: with_fixed_date(each, now) for name, each in template.items()}
+        tokenizer.chat_template = {name: _with_fixed_date(each, now) for name, each in template.items()}
     else:
-        tokenizer.chat_template = template and with_fixed_date(template, now)
+        tokenizer.chat_template = _with_fixed_date(template, now) if template else None
     return tokenizer
 
 
@@ -53,7 +56,7 @@ def _read(path: Path, key: str) -> str:
     return template
 
 
-def with_fixed_date(template: str, now: datetime) -> str:
+def _with_fixed_date(template: str, now: datetime) -> str:
     """The template, in which `strftime_now` formats `now` and not the time of the call."""
     if "strftime_now" not in template:
         return template

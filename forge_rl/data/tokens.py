@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
-from forge_rl.data.chat_templates import with_chat_template
+from forge_rl.data.chat_templates import own_template, with_chat_template
 from forge_rl.data.columns import Example
 from forge_rl.data.table import Table
 from forge_rl.errors import SetupError
@@ -38,7 +38,8 @@ class Encoder:
         self.table = table
         # A prompt with more tokens than this is too long in any case, so the rest of it is not tokenised.
         self.counted_tokens = max(2 * table.data.max_prompt_tokens, PIECE)
-        self._tokenizer = with_chat_template(tokenizer, table.data, table.key, now)
+        self._own_template = own_template(table.data, table.key)
+        self._tokenizer = with_chat_template(tokenizer, self._own_template, now)
         self._tools = list(tools)
         self._bos = self._tokenizer.bos_token_id
         # Many tokenizers name such a token although their models never start with it.
@@ -91,9 +92,10 @@ class Encoder:
                 example.row,
                 self.table.name,
                 example.conversational,
-                self.table.data.chat_template_kwargs,
+                self._variables(example),
                 tools=example.tools,
                 prefill=self._prefill(example),
+                chat_template=self._own_template,
             )
 
     def _encode(self, texts: list[str]) -> list[list[int]]:

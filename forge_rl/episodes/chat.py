@@ -69,9 +69,9 @@ class Chat:
             return self._encode("".join(f"\n\n{reply['content']}" for reply in replies) + "\n\n")
         to_tools = replies[0]["role"] == "tool"
         replies = [reply | {"tool_call_id": _ID} for reply in replies] if to_tools else replies
-        _, mark, text = self._render([_QUESTION, _CALL if to_tools else _ANSWER, *replies], True).partition(
-            _MARK
-        )
+        messages = [_QUESTION, _CALL if to_tools else _ANSWER, *replies]
+        listed = {"tools": self._tools} if self._tools else {}
+        _, mark, text = self._render(messages, True, **listed).partition(_MARK)
         end = self._end.search(text)
         if not mark or (to_tools and not end):
             raise ValueError("it does not show where a turn ends")

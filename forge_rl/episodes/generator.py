@@ -188,4 +188,5 @@ class _Episode:
         self.so_far = replace(self.so_far, **changes)
 
     def next_prompt(self) -> Prompt:
-        return Prompt(self.prompt.token_ids + self.so_far.token_ids, "", spent=len(self.so_far.token_ids))
+        played, template = self.so_far.token_ids, self.prompt.chat_template
+        return Prompt(self.prompt.token_ids + played, "", spent=len(played), chat_template=template)

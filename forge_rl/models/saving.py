@@ -19,10 +19,13 @@ FILE_BYTES = 4 * 10**9
 class ModelWriter:
     """Writes weights with the config and tokenizer of the model `name`, for `from_pretrained` and vLLM."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, chat_template: str | None = None) -> None:
+        """`chat_template` is the text of one that the model is trained with, in place of its own."""
         self._name, self._skeleton = name, loading.skeleton(loading.load_model_config(name))
         self._skeleton.config.architectures = [type(self._skeleton).__name__]
         self._tokenizer = loading.load_tokenizer(name)
+        if chat_template:
+            self._tokenizer.chat_template = chat_template
         self._generation = loading.load_generation_config(name, self._skeleton.config)
         try:
             self._generation.validate(strict=True)

@@ -1,5 +1,6 @@
 """From sampled tokens to the text of a reply, with its thinking split off."""
 
+import copy
 import re
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -33,7 +34,8 @@ class ReplyReader:
 
     def __init__(self, tokenizer: Any, ends: Collection[int], stops: Collection[int] = ()) -> None:
         """`ends` are the model's own end tokens, and `stops` those that the recipe adds."""
-        self._tokenizer = tokenizer
+        self._tokenizer, self._end_ids, self._stop_ids = tokenizer, ends, stops
+        self._by_template: dict[str | None, ReplyReader] = {None: self}
         self._formats = thought_formats(tokenizer)
         self._template_opening = self._open_thought(_after_question(tokenizer))
         special = {i: token.content for i, token in tokenizer.added_tokens_decoder.items() if token.special}
@@ -50,6 +52,14 @@ class ReplyReader:
         )
 
     def read(self, prompt: Prompt, token_ids: Sequence[int]) -> Reply:
+        """A recipe's own chat template may mark or open a thought otherwise than the model's."""
+        if (template := prompt.chat_template) not in self._by_template:
+            tokenizer = copy.copy(self._tokenizer)
+            tokenizer.chat_template = template or None
+            self._by_template[template] = ReplyReader(tokenizer, self._end_ids, self._stop_ids)
+        return self._by_template[template]._read(prompt, token_ids)
+
+    def _read(self, prompt: Prompt, token_ids: Sequence[int]) -> Reply:
         prefix, ids = self._prefix(prompt), list(token_ids)
         while ids and (ids[-1] in self._ends or ids[-1] in self._control):
             ids.pop()

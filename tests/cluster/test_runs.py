@@ -82,7 +82,7 @@ def test_a_cluster_run_with_a_lag_equals_the_run_in_one_process(folder_of, tmp_p
     folder = folder_of(tie_word_embeddings=True)
     rollout = {"prompts_per_step": 3, "max_staleness": 1, "max_logprob_gap": None}
     sections = {"steps": 4, "eval": EVAL, "rollout": rollout, "trainer": {"lr": 1e-3}}
-    sections |= {"algorithm": {"kl_coef": 0.1}}
+    sections |= {"algorithm": {"kl_coef": 0.1}, "data": {"prefill": "So"}}
     layout = {"trainer": {"shards": 2}, "generator": {"replicas": 2}}
     metrics, rollouts = train(folder, tmp_path / "cluster", True, cluster=layout, profile=True, **sections)
     for part, operation in ("trainer", b"AdamW.step"), ("generator", b"aten::searchsorted"):

@@ -1,5 +1,6 @@
 """A random model calls no tool, so where a test needs given turns, an engine reads them from a script."""
 
+import json
 from contextlib import ExitStack
 from dataclasses import replace
 from datetime import datetime
@@ -189,6 +190,26 @@ def test_a_call_of_a_rows_own_tool_goes_to_the_environment(play, code):
     assert episode.turns[0]["tool_calls"][0]["function"] == {"name": "look", "arguments": {"at": 1}}
     assert (episode.environment_reward, episode.errors) == (len(turn) + 1, 0)
     assert play.decode(episode.token_ids).endswith(f"<think></think>b{END}")
+
+
+def test_the_recipes_template_and_a_rows_settings_reach_every_turn(play, code, tmp_path):
+    (tmp_path / "mine.jinja").write_text(
+        "{% for m in messages %}{{ m.content }}<|endoftext|>{% endfor %}"
+        "[{{ mood }}, {{ tools[0].name if tools }}]<think>Well,"
+    )
+    row = {"prompt": "Q", "answer": 1, "tools": [{"name": "look"}], "chat_template_kwargs": {"mood": "calm"}}
+    (tmp_path / "rows.jsonl").write_text(json.dumps(row))
+    data = {"task": None, "path": f"{tmp_path}/rows.jsonl", "chat_template": f"{tmp_path}/mine.jinja"}
+    group = play([" a</think>b", " try 1"], environment=f"{code}:Counter", data=data)
+    (episode,), opening = group.completions, f"{END}[calm, look]<think>Well,"
+    assert play.decode(group.prompt.token_ids) == f"Q{opening}"
+    assert play.decode(episode.token_ids) == f" a</think>b{END}{replies(episode)[0]}{opening} try 1{END}"
+    assert (episode.reasoning, episode.response) == ("Well, try 1", "")
+
+
+def test_without_a_template_later_turns_are_plain_text_too(play, code):
+    (episode,) = play(["a", "b"], environment=f"{code}:Counter", data={"chat_template": False}).completions
+    assert play.decode(episode.token_ids) == f"a{END}\n\n{replies(episode)[0]}\n\nb{END}"
 
 
 def test_later_turns_have_the_runs_date(play, code):
