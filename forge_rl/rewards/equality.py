@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 _TIMEOUT = 5.0
 _SPARE_BYTES = 2**31
 _SECOND_VALUE = re.compile(r"\bor\b|\d.*\\(?:text|mbox|mathrm)\w* ?\{(?:[^}^]*\d|[^}]*\}[^=^_]*\d[^=]*$)")
+_DATE = re.compile(r"\d{4}-\d\d-\d\d")
 # By process id, because a forked child must share neither its parent's worker nor a held lock.
 _workers: dict[int, tuple[threading.Lock, Worker]] = {}
 
@@ -111,8 +112,10 @@ def _all_latex_equal(answers: list[str], gold: str) -> bool:
 
 
 def _plain_equal(answer: str, gold: str) -> bool | None:
-    if answer == gold:
+    if answer == gold or (len(gold) > 2 and gold.isalpha() and answer.casefold() == gold.casefold()):
         return True
+    if _DATE.fullmatch(answer) and _DATE.fullmatch(gold):
+        return False  # math-verify would subtract the month and the day from the year
     if (times := times_of_day(answer)) and (gold_times := times_of_day(gold)):
         return bool(times & gold_times)  # math-verify would divide 4 by 30, and drop "p.m." as a unit
     value, target = plain_number(answer), plain_number(gold)

@@ -42,6 +42,7 @@ def choice(answer: str) -> Choice:
     if len(answer) > LONGEST:
         return Choice("", answer)
     text = re.sub(rf"{_SPACE}+", " ", trimmed(answer).replace("**", ""))
+    text = re.sub(r"^(?i:option|choice) (?=\(?[A-J]\b)", "", text)
     text = re.sub(rf"\({_STYLE}\{{([A-J])\}}\)|(\{{)?{_STYLE}\{{ ?\(([A-J])\) ?\}}(?(2)\}})", r"(\1\3)", text)
     text = re.sub(rf"^{_STYLE}\{{([^{{}}]*)\}}", r"\1 ", text).strip()
     option = _CHOICE.fullmatch(re.sub(r"^(\d.*) (\([A-J]\))$", r"\2 \1", text))  # the letter may come last

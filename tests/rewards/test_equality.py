@@ -153,8 +153,13 @@ RIGHT = [
     ("It ends at 4 pm.", "4"),
     ("Answer: 04:30", "The train leaves at 4:30."),
     (r"\boxed{2:4}", "1:2"),
+    ("The answer is option C.", "C"),
+    ("Answer: Choice (C) 42", "42"),
+    ("Answer: True", "true"),
 ]
 WRONG = [
+    ("Answer: option A or C", "C"),
+    (r"\boxed{2024-01-02}", "2024-02-01"),
     (r"\boxed{4:30 \text{ a.m.}}", r"4:30 \text{ p.m.}"),
     (r"\boxed{4 \text{ a.m.}}", r"4 \text{ p.m.}"),
     ("It ends at 4 am.", r"4 \text{ p.m.}"),
