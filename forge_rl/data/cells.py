@@ -5,7 +5,7 @@ import json
 import re
 from typing import Any
 
-from forge_rl.data.rows import CHUNK, Row, check_depth, too_deep
+from forge_rl.data.rows import CHUNK, MAX_VALUES, Row, check_depth, has_more_values, too_deep, too_many_values
 
 ABSENT: Any = object()  # None is a value that a row can hold
 
@@ -26,6 +26,8 @@ def as_text(value: Any) -> str:
 
 def parse(place: str, text: str) -> Any:
     """A list or a mapping from JSON or, as pandas writes them, a Python literal. Raises `ValueError`."""
+    if has_more_values(text, MAX_VALUES):
+        raise too_many_values(place)
     try:
         try:
             value = json.loads(text)

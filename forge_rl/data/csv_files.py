@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
-from forge_rl.data.rows import CHUNK, MAX_ROW, Rows, fold, too_large
+from forge_rl.data.rows import CHUNK, MAX_ROW, MAX_VALUES, Rows, fold, too_large, too_many_values
 from forge_rl.errors import SetupError
 
 log = logging.getLogger(__name__)
@@ -118,6 +118,8 @@ def _records(
                     'Put quotes round the whole cell, and write a quote inside it as "".'
                 ) from error
             cells = written[0].rstrip("\n").split("\t")
+        if len(cells) > MAX_VALUES:
+            raise too_many_values(f"{path}:{number}")
         # Around several lines, white space may be a program's indentation.
         cells = [cell if "\n" in cell else cell.strip() for cell in cells]
         if '="' in "".join(written):

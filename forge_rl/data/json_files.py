@@ -8,14 +8,28 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import IO, Any, Self
 
-from forge_rl.data.rows import CHUNK, MAX_DEPTH, MAX_ROW, Row, Rows, check_depth, fold, too_deep, too_large
+from forge_rl.data.rows import (
+    CHUNK,
+    MAX_DEPTH,
+    MAX_ROW,
+    MAX_VALUES,
+    Row,
+    Rows,
+    check_depth,
+    fold,
+    has_more_values,
+    too_deep,
+    too_large,
+    too_many_values,
+)
 from forge_rl.errors import SetupError
 
-MAX_TABLE = 4 * MAX_ROW  # characters of a whole table that is saved as one object
-MAX_VALUES = 1 << 20  # in a row; a parsed value takes far more memory than its text
+# Of a whole table that is saved as one object:
+MAX_TABLE = 4 * MAX_ROW
+MAX_TABLE_VALUES = 8 * MAX_VALUES
 
 _BETWEEN_OBJECTS = re.compile(r"[\s,\[\]\ufeff\x1a]*")
-_STRING = re.compile(r'"[^"\\]*+(?:\\.[^"\\]*+)*+"?')
+_NEXT_OBJECT = re.compile(r"\}[ \t]*+\n\s*+\{")  # which cannot occur within one object
 _NESTED = frozenset((dict, list))
 
 
@@ -97,9 +111,8 @@ def _json_objects(path: Path, text: IO[str], wanted: set[str], may_be_table: boo
             raise too_deep(place) from None
         except json.JSONDecodeError as error:
             # No token spans lines, so only a fault on the buffer's last line can come from where it was cut.
-            if buffer.find("\n", error.pos) < 0 and (
-                more := _more(place, buffer[start:], text, may_be_table)
-            ):
+            read_on = _rest_of_table if may_be_table else _more
+            if buffer.find("\n", error.pos) < 0 and (more := read_on(place, buffer[start:], text)):
                 buffer, end, line = buffer[start:] + more, 0, first_line
                 continue
             if start < len(buffer):
@@ -124,24 +137,30 @@ def _json_objects(path: Path, text: IO[str], wanted: set[str], may_be_table: boo
         line, end, may_be_table = first_line + buffer.count("\n", start, stop), stop, False
 
 
-def _more(place: str, begun: str, text: IO[str], may_be_table: bool) -> str:
-    """Text that goes on from the unfinished object `begun`. It doubles, so parsing again stays linear."""
-    if not may_be_table:
-        _check_size(place, begun)
-    elif len(begun) > MAX_TABLE:
+def _more(place: str, begun: str, text: IO[str]) -> str:
+    """Text that goes on from the unfinished row `begun`. It doubles, so parsing again stays linear."""
+    _check_size(place, begun)
+    return text.read(min(max(CHUNK, len(begun)), MAX_ROW + 1 - len(begun)))
+
+
+def _rest_of_table(place: str, begun: str, text: IO[str]) -> str:
+    """All of an object that may be a table. It is measured before it is parsed, which is far slower."""
+    chunks, size = [], len(begun)
+    while size <= MAX_TABLE and (chunk := text.read(CHUNK)):
+        chunks.append(chunk)
+        size += len(chunk)
+        if _NEXT_OBJECT.search(chunk):
+            break
+    if size > MAX_TABLE or has_more_values(begun + (rest := "".join(chunks)), MAX_TABLE_VALUES):
         raise SetupError(
-            f"{place}: this object has over {MAX_TABLE:,} characters, the limit for a table that is saved "
-            "as one object. Save it as JSONL."
+            f"{place}: this object has over {MAX_TABLE:,} characters or {MAX_TABLE_VALUES:,} values, the "
+            "limit for a table that is saved as one object. Save it as JSONL."
         )
-    room = (MAX_TABLE if may_be_table else MAX_ROW) + 1 - len(begun)
-    return text.read(min(max(CHUNK, len(begun)), room))
+    return rest
 
 
 def _check_size(place: str, row: str) -> None:
     if len(row) > MAX_ROW:
         raise too_large(place)
-    if row.count(",") >= MAX_VALUES and _STRING.sub("", row).count(",") >= MAX_VALUES:
-        raise SetupError(
-            f"{place}: this row has over {MAX_VALUES:,} values, the limit for one row. Keep long lists in "
-            "files of their own, and put their paths in the row."
-        )
+    if has_more_values(row, MAX_VALUES):
+        raise too_many_values(place)

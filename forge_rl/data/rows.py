@@ -10,6 +10,7 @@ Rows = Iterator[tuple[str, Row]]  # each with its place, for messages
 
 CHUNK = 1 << 20  # bytes or characters that are read or written at once
 MAX_ROW = 1 << 26  # characters of a text file, or bytes of Arrow data
+MAX_VALUES = 1 << 20  # in a row; a parsed value takes far more memory than its text
 MAX_DEPTH = 100
 
 
@@ -23,6 +24,28 @@ def too_large(place: str, remedy: str = "") -> SetupError:
         f"{place}: this row has over {MAX_ROW:,} characters, the limit for one row. Keep large values in "
         f"files of their own, and put their paths in the row. {remedy}".strip()
     )
+
+
+def too_many_values(place: str) -> SetupError:
+    return SetupError(
+        f"{place}: this row has over {MAX_VALUES:,} values, the limit for one row. Keep long lists in "
+        "files of their own, and put their paths in the row."
+    )
+
+
+def has_more_values(json_text: str, limit: int) -> bool:
+    """Counts the commas outside strings, so that the text need not be parsed."""
+    if json_text.count(",") < limit:
+        return False
+    text = json_text.replace("\\\\", "").replace('\\"', "")
+    commas = quotes = 0
+    for start in range(0, len(text), CHUNK):
+        pieces = text[start : start + CHUNK].split('"')
+        commas += "".join(pieces[quotes % 2 :: 2]).count(",")
+        quotes += len(pieces) - 1
+        if commas >= limit:
+            return True
+    return False
 
 
 def too_deep(place: str) -> SetupError:

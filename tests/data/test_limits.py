@@ -8,7 +8,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from forge_rl.data import csv_files, files, json_files, rows, sources, tokens
+from forge_rl.data import cells, csv_files, files, json_files, rows, sources, tokens
 from forge_rl.errors import SetupError
 
 LIMIT = 5000
@@ -35,7 +35,10 @@ SAVERS = {
 def small_limits(monkeypatch):
     for module in (rows, files, json_files, csv_files, sources):
         monkeypatch.setattr(module, "MAX_ROW", LIMIT)
-    for name, value in {"CHUNK": 100, "MAX_VALUES": 1000, "MAX_TABLE": 4 * LIMIT}.items():
+    for module in (rows, cells, json_files, csv_files):
+        monkeypatch.setattr(module, "MAX_VALUES", 1000)
+    monkeypatch.setattr(rows, "CHUNK", 100)
+    for name, value in {"CHUNK": 100, "MAX_TABLE": 4 * LIMIT, "MAX_TABLE_VALUES": 2000}.items():
         monkeypatch.setattr(json_files, name, value)
 
 
@@ -67,8 +70,20 @@ def test_a_table_in_one_object_and_the_values_of_a_row_have_limits_of_their_own(
     assert len(load(write(json.dumps({"data": [SMALL] * 500}), "data.json"))) == 500
     with pytest.raises(SetupError, match=r"over 20,000 characters.*Save it as JSONL"):
         load(write(json.dumps({"data": [SMALL] * 1000}), "data.json"))
+    with pytest.raises(SetupError, match=r"2,000 values.*Save it as JSONL"):
+        load(write(json.dumps({"prompt": ["q"] * 1100, "answer": [1] * 1100}), "data.json"))
+    assert len(load(write([SMALL | {"notes": "x" * 300}] * 100, "lines.json"))) == 100
     with pytest.raises(SetupError, match=":1: this row has over 1,000 values"):
         load(write([SMALL | {"notes": [0] * 1200}]))
+
+
+@pytest.mark.usefixtures("small_limits")
+def test_values_are_counted_in_a_table_and_in_its_cells_but_not_in_text(load, write):
+    assert len(load(write([SMALL | {"notes": ["\\", '"' + "," * 1200]}]))) == 1
+    messages = json.dumps([{"role": "user", "content": "q", "notes": [0] * 1200}]).replace('"', '""')
+    for row in (f'"{messages}",1', "q,1" + "," * 1200):
+        with pytest.raises(SetupError, match=":2: this row has over 1,000 values"):
+            load(write(f"prompt,answer\n{row}\n", "data.csv"))
 
 
 def test_an_unclosed_quote_is_refused_before_the_files_end(load, write, monkeypatch):
