@@ -71,6 +71,7 @@ def _refuse_impostor(path: Path) -> None:
 
 
 def _encoding(path: Path) -> str:
+    """chardet takes bytes in memory, so it gets the first chunk beyond ASCII and not the whole file."""
     with _open(path) as file:
         first = file.read(CHUNK)
         chunks = itertools.chain(
@@ -80,9 +81,6 @@ def _encoding(path: Path) -> str:
         sample = next((chunk + file.read(8) for chunk in chunks if not chunk.isascii()), first)
     encoding = encoding_of(sample, CHUNK + 4)
     if not encoding.startswith("utf"):
-        # A code page reads any bytes, so one stray byte would garble all the UTF-8 around it.
-        if not sample.decode("utf-8", "ignore").isascii():
-            raise _undecodable(path, "utf-8")
         log.warning(
             "%s is not UTF-8, and is read as %s. If that is wrong, set `data.encoding`.", path, encoding
         )

@@ -52,9 +52,20 @@ def test_a_named_encoding_that_does_not_fit_is_refused(load, write, encoding, li
         load(write(table("é", 2).encode("cp1252"), "data.csv"), encoding=encoding)
 
 
-def test_one_stray_byte_does_not_garble_a_utf_8_file(load, write):
+def test_a_stray_byte_in_utf_8_is_warned_of_and_found_once_the_encoding_is_named(load, write, caplog):
+    path = write(table("Café").encode() + b"\xe9,1\n", "data.csv")
+    load(path)
+    assert "is not UTF-8, and is read as" in caplog.text
     with pytest.raises(SetupError, match=r"data\.csv:3: the encoding is mixed"):
-        load(write(table("Café").encode() + b"\xe9,1\n", "data.csv"))
+        load(path, encoding="utf-8")
+
+
+@pytest.mark.parametrize(
+    ("prompt", "encoding"),
+    [("二たす三はいくつですか。" * 3, "cp932"), ("一共有多少个苹果？请写出计算过程。" * 3, "gb18030")],
+)
+def test_a_code_page_may_hold_bytes_that_are_valid_utf_8_too(read, write, prompt, encoding):
+    assert read(write(table(prompt).encode(encoding), "data.csv"))[0].text == prompt
 
 
 def test_an_encoding_without_text_files_is_pointed_out(load, caplog):

@@ -176,7 +176,6 @@ BROKEN = {
     "quote.csv": ('prompt,answer\na,1\n"b,2\nc,3\n', ":3: broken quoting"),
     "twice.csv": ("prompt,answer,answer\na,1,2\n", ":1: two columns are named 'answer'"),
     "alike.csv": ("prompt,Answer,ANSWER\na,1,2\n", ":2: the columns .* could each be 'answer'"),
-    "mixed.csv": (table().encode() + "é,1\n".encode("cp1252"), ":7: the encoding is mixed or unknown"),
     "cut.jsonl.gz": (gzip.compress(JSONL.encode())[:-20], " cannot be read"),
     "cut.parquet": (parquet(ROWS)[:-20], " cannot be read"),
     "book.xlsx": (b"PK\x03\x04", ": unknown kind of file"),
