@@ -5,6 +5,7 @@ import pickle
 import random
 import shutil
 import signal
+import string
 from datetime import datetime
 from pathlib import Path
 
@@ -90,6 +91,20 @@ def test_a_reward_that_is_down_saves_and_resumes_mended(on_error, make, tmp_path
     assert forge_rl.train(make(steps=3, rewards=[reward])).metrics["step"] == 3
     assert f"{tmp_path}/helper.py has changed" in (shown := capsys.readouterr().err)
     assert "judge.py has changed" not in shown
+
+
+def test_an_environment_that_is_down_saves_and_resumes_with_a_longer_timeout(make, tmp_path):
+    game = "n = 0\nclass Game:\n    def reset(self, row, seed): pass\n    def step(self, message):\n"
+    game += "        global n\n        n += 1\n        return None, 1 / (n <= 16)"  # for two batches
+    (tmp_path / "game.py").write_text(game)
+    episodes = {"environment": f"{tmp_path}/game.py:Game", "concurrency": 1}
+    sections = {"steps": 3, "staleness": 0, "checkpoint": RARELY, "eval": {"holdout": None}}
+    # A turn that is cut off never reaches the environment.
+    sections["rollout"] = {"stop": list(string.ascii_letters), "max_new_tokens": 100}
+    with pytest.raises(RunError, match="failed in all 8 episodes"):
+        forge_rl.train(config := make(episodes=episodes, **sections))
+    assert saved(config) == ["step_2"]
+    assert forge_rl.train(make(episodes=episodes | {"timeout": 99.0}, **sections)).metrics["step"] == 3
 
 
 @pytest.mark.parametrize(("inherited", "status"), [(signal.SIG_DFL, 129), (signal.SIG_IGN, 0)])
