@@ -21,7 +21,9 @@ def test_forge_rl_trains_on_the_workloads_token_ids_in_order(tmp_path):
     workload, tokenizer, path = WORKLOADS["gsm8k"], byte_tokenizer(), tmp_path / "prompts.jsonl"
     write_lines(path, prompts := prompts_for(workload, PROBLEMS, 2, encoder(tokenizer)))
     task = {"compile": False, "model": "unused", "device": "cpu", "steps": 2, "engine": "torch"}
-    config = recipe(task | workload._asdict() | {"folder": str(tmp_path), "prompts": str(path), "precision": "auto"})
+    config = recipe(
+        task | workload._asdict() | {"folder": str(tmp_path), "prompts": str(path), "precision": "auto"}
+    )
     batch = load_prompts(config, tokenizer, False).batch(2)
     assert [list(prompt.token_ids) for prompt in batch] == [prompt["token_ids"] for prompt in prompts[4:8]]
 

@@ -270,7 +270,9 @@ def test_a_failed_trainer_worker_ends_the_run_with_its_own_error(fault, message,
     assert [step["step"] for step in lines(tmp_path / "metrics.jsonl")] == [1]
 
 
-def test_workers_that_cannot_connect_are_refused_before_any_weights_load(folder_of, tmp_path, use, monkeypatch):
+def test_workers_that_cannot_connect_are_refused_before_any_weights_load(
+    folder_of, tmp_path, use, monkeypatch
+):
     class Unreachable(TrainerWorker):
         def join(self, *args):
             time.sleep(3600)
