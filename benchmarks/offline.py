@@ -21,13 +21,14 @@ import transformers
 from benchmarks.markdown import table
 from benchmarks.records import Record
 from benchmarks.workloads import GROUP_SIZE, KL_COEF, LEARNING_RATE
-from forge_rl.assembly import Blueprint, build_here
+from forge_rl.commands.doctor.random_model import byte_tokenizer
 from forge_rl.compilation import Compiler
 from forge_rl.config import Config
-from forge_rl.doctor.random_model import byte_tokenizer
 from forge_rl.errors import RunError, SetupError
-from forge_rl.models.hardware import Hardware, explain_out_of_memory, select_device
+from forge_rl.launch.blueprint import Blueprint
+from forge_rl.launch.local import build_here
 from forge_rl.records import Prompt
+from forge_rl.system.hardware import Hardware, explain_out_of_memory, select_device
 
 QWEN3_0_6B = transformers.Qwen3Config(
     hidden_size=1024,
@@ -121,7 +122,7 @@ def measure(options: argparse.Namespace, folder: str, compile_: bool) -> Record:
         f"{len(prompts)} x {GROUP_SIZE} completions of {config.rollout.max_new_tokens} tokens"
     )
     medians = {name: median(step[name] for step in steps[1:]) for name in steps[-1]}
-    return medians | models.vitals() | {"start-up": start_up, "setting": setting}
+    return medians | models.worker_stats() | {"start-up": start_up, "setting": setting}
 
 
 def report(compiled: Record, eager: Record) -> str:

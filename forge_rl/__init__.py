@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING
 from forge_rl.records import Sample
 
 if TYPE_CHECKING:
+    from forge_rl.commands.train import train
     from forge_rl.config import load_config
-    from forge_rl.job import train
 
 __all__ = ["Sample", "load_config", "train"]
 
 # Every reward worker imports this package for `Sample`, and must not wait for torch.
-_LAZY = {"load_config": "forge_rl.config", "train": "forge_rl.job"}
+_LAZY = {"load_config": "forge_rl.config", "train": "forge_rl.commands.train"}
 
 # OpenMP's idle threads spin by default, and on a busy machine take the core from the one they wait for.
 # It reads this once, when torch is imported.

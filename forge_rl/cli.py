@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from forge_rl.errors import RunError, SetupError
-from forge_rl.signals import Interruption, handling
-from forge_rl.text import literal
+from forge_rl.system.signals import Interruption, handling
+from forge_rl.system.text import literal
 from forge_rl.version import VERSION
 
 if TYPE_CHECKING:
@@ -96,14 +96,14 @@ def _config(arguments: Namespace) -> "Config":
 
 
 def _init(arguments: Namespace) -> int:
-    from forge_rl.config.copying import copy_recipe
+    from forge_rl.commands.init import copy_recipe
 
     print(literal(copy_recipe(arguments.name, Path())))
     return 0
 
 
 def _lint(arguments: Namespace) -> int:
-    from forge_rl.config.lint import lint
+    from forge_rl.commands.lint import lint
 
     report = lint(arguments.items)
     print(literal(report.render(arguments.format)))
@@ -113,7 +113,7 @@ def _lint(arguments: Namespace) -> int:
 def _plan(arguments: Namespace) -> int:
     config = _config(arguments)
 
-    from forge_rl.planning import plan
+    from forge_rl.commands.plan import plan
 
     text, fits = plan(config, arguments.gpu_memory, as_json=arguments.format == "json")
     print(literal(text))
@@ -125,7 +125,7 @@ def _doctor(arguments: Namespace) -> int:
         raise SetupError(f"{arguments.items[0]} would override a recipe. Name one with --config.")
     config = _config(arguments) if arguments.config else None
 
-    from forge_rl.doctor.command import examine
+    from forge_rl.commands.doctor.command import examine
 
     return 0 if examine(config) else 2
 
@@ -133,7 +133,7 @@ def _doctor(arguments: Namespace) -> int:
 def _train(arguments: Namespace) -> int:
     config = _config(arguments)
 
-    from forge_rl.job import train
+    from forge_rl.commands.train import train
 
     train(config)
     return 0
@@ -142,14 +142,14 @@ def _train(arguments: Namespace) -> int:
 def _eval(arguments: Namespace) -> int:
     config = _config(arguments)
 
-    from forge_rl.evaluation.command import evaluate_model
+    from forge_rl.commands.evaluate.command import evaluate_model
 
     print(literal(evaluate_model(config, arguments.output, arguments.pass_threshold)))
     return 0
 
 
 def _report(arguments: Namespace) -> int:
-    from forge_rl.runs.report import write_report
+    from forge_rl.commands.report import write_report
 
     print(literal(str(write_report(arguments.items, arguments.output))))
     return 0

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from forge_rl.models.weights import Tensors
-from forge_rl.records import Group, Metrics, Prompt
-from forge_rl.rewards.scorer import ScoringModel
+from forge_rl.records import Group, Metrics, Prompt, Sample
+
+ScoringModel = Callable[[Sequence[Sample]], list[float]]
 
 
 class Generator(Protocol):
@@ -45,6 +46,6 @@ class Models(NamedTuple):
     trainer: Trainer
     dtype: torch.dtype  # that the policy computes in
     compile_report: dict[str, dict[str, Any]]
-    vitals: Callable[[], Metrics]  # the graphs compiled since the last call, and peak memory
+    worker_stats: Callable[[], Metrics]  # the graphs compiled since the last call, and peak memory
     start_tracing: Callable[[], Callable[[], dict[str, bytes]]]  # its result stops it, and gives named traces
     reward_models: dict[str, ScoringModel]  # by label

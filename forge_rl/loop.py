@@ -1,12 +1,12 @@
 """GRPO: sample a group of completions for each prompt, and move the policy towards the better ones."""
 
 from forge_rl.algorithms.estimator import Estimator
-from forge_rl.batches import Batches
 from forge_rl.components import Generator, Trainer
-from forge_rl.monitor import Monitor
 from forge_rl.records import Group
 from forge_rl.rewards.scorer import Scorer
-from forge_rl.signals import uninterrupted
+from forge_rl.rollout.schedule import Batches
+from forge_rl.runs.monitor import Monitor
+from forge_rl.system.signals import uninterrupted
 
 
 def run_loop(

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from forge_rl.thinking import split_thinking
+from forge_rl.models.thinking import split_thinking
 
 Message = dict[str, Any]
 Metrics = dict[str, float]

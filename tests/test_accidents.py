@@ -12,15 +12,15 @@ from pathlib import Path
 import pytest
 
 import forge_rl
-from forge_rl import planning
 from forge_rl.algorithms.estimator import Estimator
 from forge_rl.cli import main
+from forge_rl.commands import plan
 from forge_rl.errors import RunError, SetupError
-from forge_rl.models.hardware import Hardware
 from forge_rl.models.loading import load_model_config, load_tokenizer
 from forge_rl.rewards.scorer import Scorer
 from forge_rl.rollout.generator import Generator
 from forge_rl.runs import Run
+from forge_rl.system.hardware import Hardware
 from forge_rl.training.optimizer import Optimizer
 from forge_rl.training.trainer import Trainer
 from tests import tiny
@@ -167,7 +167,7 @@ def test_a_run_keeps_its_commit_and_its_date(make, hub, monkeypatch):
     forge_rl.train(make(steps=1, **sections))
     branch.write_text(second)
     with monkeypatch.context() as patch:
-        for module in ("job", "task", "runs.run", "runs.identity", "data.prompts"):
+        for module in ("commands.train", "launch.task", "runs.run", "runs.identity", "data.prompts"):
             patch.setattr(f"forge_rl.{module}.datetime", Later)
         forge_rl.train(config := make(steps=2, **sections))
     assert outcome(config)[1] == uninterrupted(make, steps=2, revision=first, **sections)[1]
@@ -179,7 +179,7 @@ def test_a_run_keeps_its_commit_and_its_date(make, hub, monkeypatch):
 
 def test_a_plan_is_of_the_recipes_revision_and_counts_no_steps_for_epochs(hub):
     config = tiny.config("org/tiny", revision=hub.old, data={"epochs": 2.0})
-    text, _ = planning.plan(config, None)
+    text, _ = plan.plan(config, None)
     assert f"{tiny.model().num_parameters():,} parameters" in text
     assert ("With data.epochs=2, the number of steps" in text, "steps train on" in text) == (True, False)
 
@@ -187,7 +187,7 @@ def test_a_plan_is_of_the_recipes_revision_and_counts_no_steps_for_epochs(hub):
 def test_the_commit_travels_to_a_worker_and_remedies_need_no_other(hub, monkeypatch):
     machine = Hardware(tiny.CPU, 2**20, False)
     monkeypatch.setattr(Hardware, "of", lambda _: machine)
-    blueprint = planning.blueprint_for(tiny.config("org/tiny", revision=hub.old))
+    blueprint = plan.blueprint_for(tiny.config("org/tiny", revision=hub.old))
     assert "org/tiny does not fit" in blueprint.shortfall
     for copied in (pickle.loads(pickle.dumps(blueprint)).config, blueprint.config.model_copy(deep=True)):
         assert load_model_config(copied.model).model_type == "qwen3"

@@ -21,7 +21,7 @@ def python(*arguments):
 def job(monkeypatch):
     """Stands in for the training job, whose own tests run the real one."""
     job = SimpleNamespace()
-    monkeypatch.setitem(sys.modules, "forge_rl.job", job)
+    monkeypatch.setitem(sys.modules, "forge_rl.commands.train", job)
     return job
 
 
@@ -95,6 +95,6 @@ def test_the_public_surface(job):
     ("override", "need"), [("trainer.lora.rank=4", "peft>="), ("cluster.timeout=9", "ray>=")]
 )
 def test_a_missing_extra_gives_the_command_that_installs_it(override, need, monkeypatch, capsys):
-    monkeypatch.setattr("forge_rl.extras.is_installed", lambda module: False)
+    monkeypatch.setattr("forge_rl.system.extras.is_installed", lambda module: False)
     assert main(["train", "--config", "smollm2_135m", override]) == 2
     assert f"{sys.executable} -m pip install '{need}" in capsys.readouterr().err

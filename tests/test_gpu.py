@@ -7,13 +7,13 @@ import torch
 import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from forge_rl.assembly import Blueprint
 from forge_rl.compilation import Compiler
-from forge_rl.env_vars import env_vars
-from forge_rl.models.hardware import Hardware
-from forge_rl.models.piecewise import empty_model
-from forge_rl.rollout import torch_engine
+from forge_rl.launch.blueprint import Blueprint
+from forge_rl.rollout.embedded import torch_engine
+from forge_rl.system.env_vars import env_vars
+from forge_rl.system.hardware import Hardware
 from forge_rl.training.mesh import MeshLayout
+from forge_rl.weights.sharded_loading import empty_model
 from tests import tiny
 
 NEEDS_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA GPU")]

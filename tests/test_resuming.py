@@ -19,8 +19,8 @@ import forge_rl
 from forge_rl.cli import main
 from forge_rl.config import dump_config
 from forge_rl.errors import RunError, SetupError
-from forge_rl.models.hardware import Hardware
 from forge_rl.rollout.generator import Generator
+from forge_rl.system.hardware import Hardware
 from forge_rl.training.optimizer import Optimizer
 from forge_rl.training.trainer import Trainer
 from tests import tiny
@@ -245,7 +245,7 @@ def test_a_resumed_run_keeps_its_precision_and_clears_a_cut_off_save(recipe, tmp
 def test_a_second_signal_ends_the_process_at_once():
     script = """if True:
         import signal, time
-        from forge_rl.signals import Interruption, handling, uninterrupted
+        from forge_rl.system.signals import Interruption, handling, uninterrupted
         with handling(Interruption()), uninterrupted():
             for word in "first", "its echo", "second":
                 time.sleep(1.1 * (word == "second"))

@@ -7,13 +7,14 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from forge_rl.assembly import Blueprint, build_here
 from forge_rl.compilation import Compiler
 from forge_rl.config import Config
-from forge_rl.models.hardware import Hardware
-from forge_rl.models.saving import ModelWriter
-from forge_rl.models.weights import whole
+from forge_rl.launch.blueprint import Blueprint
+from forge_rl.launch.local import build_here
+from forge_rl.models.weights import full_tensor
 from forge_rl.records import Completion, Group, Prompt
+from forge_rl.system.hardware import Hardware
+from forge_rl.weights.saving import ModelWriter
 
 CPU = torch.device("cpu")
 EOS, VOCABULARY = 256, 320
@@ -200,7 +201,7 @@ def packed_logprobs(trainer, groups, model=None):
 def gradients(trainer, groups):
     trainer.optimizer.zero_grad()
     trainer.backward(trainer.prepare(groups))
-    return {name: whole(p.grad).cpu().clone() for name, p in trainer.optimizer.master.items()}
+    return {name: full_tensor(p.grad).cpu().clone() for name, p in trainer.optimizer.master.items()}
 
 
 def worst_relative_error(found, expected):

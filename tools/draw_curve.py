@@ -3,7 +3,7 @@
 import sys
 from pathlib import Path
 
-from forge_rl.runs.report import Chart, read_run
+from forge_rl.commands.report import Chart, read_run
 
 if __name__ == "__main__":
     curves = read_run(sys.argv[1]).curves

@@ -10,12 +10,12 @@ from benchmarks.records import Record
 from benchmarks.workers import serve
 from benchmarks.workers.recipe import recipe
 from forge_rl.algorithms.estimator import Estimator
-from forge_rl.batches import Batches
 from forge_rl.compilation import Compiler
 from forge_rl.data import load_prompts
-from forge_rl.job import claim_devices
+from forge_rl.launch.devices import claim_devices
 from forge_rl.models.loading import load_tokenizer
 from forge_rl.rewards.scorer import Scorer
+from forge_rl.rollout.schedule import Batches
 
 
 def _stepper(task: Record, cleanup: ExitStack) -> Callable[[int], float]:

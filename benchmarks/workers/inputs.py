@@ -12,8 +12,8 @@ import transformers
 from benchmarks.records import Record, read_lines, write_lines
 from benchmarks.workers import serve
 from benchmarks.workloads import GROWTH, LEAST_PROMPTS, WORKLOADS, Encode, prompts_for
-from forge_rl.doctor.random_model import byte_tokenizer, save_random_model
-from forge_rl.models.hardware import Hardware
+from forge_rl.commands.doctor.random_model import byte_tokenizer, save_random_model
+from forge_rl.system.hardware import Hardware
 
 
 def encoder(tokenizer: Any) -> Encode:

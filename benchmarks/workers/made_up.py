@@ -9,11 +9,12 @@ import torch
 from benchmarks.records import Record, read_lines
 from benchmarks.workers.recipe import recipe
 from benchmarks.workloads import GROUP_SIZE
-from forge_rl.assembly import Blueprint, build_here
 from forge_rl.compilation import Compiler
 from forge_rl.components import Trainer
-from forge_rl.models.hardware import Hardware
+from forge_rl.launch.blueprint import Blueprint
+from forge_rl.launch.local import build_here
 from forge_rl.records import Completion, Group, Prompt
+from forge_rl.system.hardware import Hardware
 
 
 def groups_and_trainer(task: Record, cleanup: ExitStack) -> tuple[list[Group], Trainer]:

@@ -25,13 +25,13 @@ class Estimator:
     def wants_more(self, groups: Sequence[Group]) -> bool:
         """One batch is enough, unless dynamic sampling (DAPO) has to fill it with groups that teach."""
         rounds = len(groups) // self._wanted
-        short = rounds < self._config.dynamic_rounds and sum(map(_teaches, groups)) < self._wanted
+        short = rounds < self._config.dynamic_rounds and sum(map(has_reward_variance, groups)) < self._wanted
         return not rounds or short
 
     def select(self, groups: Sequence[Group]) -> list[Group]:
         if not self._config.dynamic_rounds:
             return list(groups)
-        kept = [i for i, group in enumerate(groups) if _teaches(group)][: self._wanted]
+        kept = [i for i, group in enumerate(groups) if has_reward_variance(group)][: self._wanted]
         return [replace(group, kept=i in kept) for i, group in enumerate(groups)]
 
     def with_advantages(self, groups: Sequence[Group]) -> list[Group]:
@@ -86,7 +86,7 @@ class Estimator:
         )
 
 
-def _teaches(group: Group) -> bool:
+def has_reward_variance(group: Group) -> bool:
     """By the rewards as scored. A length penalty would make almost any two differ."""
     return len({score.total for score in group.scores} - {None}) > 1
 

@@ -74,7 +74,7 @@ def kl_estimate(log_ratio: Tensor, estimator: str = "k3") -> Tensor:
     return (-log_ratio).expm1() + log_ratio
 
 
-def token_shares(config: AlgorithmConfig, lengths: Tensor, max_new_tokens: int) -> Tensor:
+def loss_weights(config: AlgorithmConfig, lengths: Tensor, max_new_tokens: int) -> Tensor:
     """The weight of one token of each completion of an update, from their lengths."""
     divisors: dict[str, Tensor | int] = {
         "sequence": lengths,  # GRPO: the mean of each completion's mean

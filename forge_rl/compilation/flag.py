@@ -1,4 +1,4 @@
-"""The one reader of `compile`. Consumers get a `Role` from it and never see the value."""
+"""The one reader of `compile`. Consumers get a `CompileScope` from it and never see the value."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from forge_rl.compilation.role import COMPILE_ERRORS, Role, cause_of
+from forge_rl.compilation.scope import COMPILE_ERRORS, CompileScope, cause_of
 from forge_rl.errors import RunError
 
 BACKEND = "inductor"
@@ -16,12 +16,12 @@ T = TypeVar("T")
 class Compiler:
     def __init__(self, enabled: bool) -> None:
         self._enabled, self._backend = enabled, BACKEND
-        self._roles: dict[str, Role] = {}
+        self._scopes: dict[str, CompileScope] = {}
         self._graphs_seen = 0
 
-    def role(self, name: str) -> Role:
-        self._roles[name] = Role(name, self._enabled, self._backend)
-        return self._roles[name]
+    def scope(self, name: str) -> CompileScope:
+        self._scopes[name] = CompileScope(name, self._enabled, self._backend)
+        return self._scopes[name]
 
     def choose(self, compiled: T, eager: T) -> T:
         """For an estimate that depends on the flag."""
@@ -36,26 +36,26 @@ class Compiler:
         return {
             "trainer": "each block is compiled, and the log-prob head with its gradient",
             "reference": "each block is compiled, and the log-prob head",
-            "vllm engine": "vLLM compiles its kernels" + ", and captures CUDA graphs" * gpu,
+            "vllm engine": "vLLM compiles its kernels" + (", and captures CUDA graphs" if gpu else ""),
             "torch engine": "the decode step is compiled"
-            + ", and captured as a CUDA graph if the model allows it" * gpu,
+            + (", and captured as a CUDA graph if the model allows it" if gpu else ""),
             "reward model": "each block is compiled, for up to three shapes",
         }[consumer]
 
     def preflight(self, device: torch.device) -> None:
         """Compile one small kernel, so that a missing compiler fails before any model loads."""
-        role = Role("preflight", self._enabled, self._backend)
+        scope = CompileScope("preflight", self._enabled, self._backend)
         # On a GPU the attention kernel is compiled under either value of the flag.
-        compile_ = role.kernel if device.type == "cuda" else role.function
-        with role.warm_up():
+        compile_ = scope.kernel if device.type == "cuda" else scope.function
+        with scope.warm_up():
             compile_(_small_kernel, "a test kernel")(torch.ones(64, device=device))
 
     def report(self) -> dict[str, dict[str, Any]]:
-        return {name: role.report() for name, role in self._roles.items()}
+        return {name: scope.report() for name, scope in self._scopes.items()}
 
     def new_graphs(self) -> int:
         """The graphs compiled outside warm-up since the last call."""
-        before, self._graphs_seen = self._graphs_seen, sum(r.late_graphs for r in self._roles.values())
+        before, self._graphs_seen = self._graphs_seen, sum(r.late_graphs for r in self._scopes.values())
         return self._graphs_seen - before
 
     @contextmanager

@@ -9,7 +9,7 @@ import yaml
 
 from forge_rl.config.origin import Key, Place, Problem, RecipeError
 from forge_rl.config.tree import Node
-from forge_rl.text import encoding_of
+from forge_rl.system.text import encoding_of
 
 MAX_BYTES = 256 * 1024
 MAX_VALUES = 5000

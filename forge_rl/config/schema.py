@@ -37,7 +37,7 @@ class DataConfig(Section):
     subset: Text | None = None
     """A hub data set's configuration, or a subfolder."""
     split: Text = "train"
-    """Of a hub data set, a folder or the task."""
+    """The split of a hub data set, a folder or the task."""
     encoding: Text | None = None
     """The encoding of text files, such as `cp1250`. Null detects it."""
     decimal_mark: Literal[".", ","] | None = None
@@ -115,7 +115,7 @@ class RewardConfig(Section):
     args: dict[str, Any] = Field(default_factory=dict)
     """Keyword arguments for each call: for `regex`, `pattern`; for a model, `label`, `text`, `max_tokens`."""
     weight: float = 1.0
-    """In the sum of the rewards."""
+    """The reward's weight in the sum of the rewards."""
     timeout: float = Field(default=10.0, gt=0)
     """Seconds for one call."""
     concurrency: int = Field(default=1, ge=1)
@@ -144,9 +144,9 @@ class RolloutConfig(Section):
     group_size: int = Field(default=8, ge=2)
     """Completions per prompt."""
     max_new_tokens: int = Field(default=512, ge=1)
-    """Of a completion. In an episode, of all that follows the prompt."""
+    """The most tokens in a completion. In an episode, all that follows the prompt counts."""
     temperature: float = Field(default=1.0, ge=0.01, le=2)
-    """For sampling, and for the trainer's probabilities."""
+    """The temperature for sampling, and for the trainer's probabilities."""
     top_p: float = Field(default=1.0, gt=0, le=1)
     """There is no `top_k` and no penalty, as the loss could not correct for them."""
     stop: list[Text] = Field(default_factory=list)
@@ -172,7 +172,7 @@ class EpisodesConfig(Section):
     args: dict[str, Any] = Field(default_factory=dict)
     """Keyword arguments for the environment's constructor."""
     max_turns: int = Field(default=4, ge=1)
-    """Of the model."""
+    """The most turns that the model takes in an episode."""
     max_reply_tokens: int = Field(default=256, ge=1)
     """A longer reply of a tool or the environment is cut short."""
     timeout: float = Field(default=10.0, gt=0)
@@ -208,7 +208,7 @@ class AlgorithmConfig(Section):
     kl_coef: float = Field(default=0.0, ge=0)
     """The weight of the KL term. 0 loads no reference model."""
     kl_estimator: Literal["k1", "k2", "k3"] = "k3"
-    """Of each token's KL divergence from the reference."""
+    """The estimator of each token's KL divergence from the reference."""
     kl_in: Literal["loss", "reward", "returns"] = "loss"
     """Where the KL term goes: the loss, the completion's reward, or each token's reward to go."""
     entropy_coef: float = Field(default=0.0, ge=0)
@@ -220,7 +220,7 @@ class AlgorithmConfig(Section):
     overlong_fraction: float = Field(default=0.0, ge=0, le=1)
     """The last part of `rollout.max_new_tokens`, over which a penalty rises."""
     overlong_penalty: float = Field(default=1.0, gt=0)
-    """What it reaches at the limit."""
+    """The length penalty of a completion that reaches the token limit."""
     advantage_function: Text | None = None
     """Your own, in place of `baseline` and `scale`: `file.py:name` or `package.module:name`."""
     loss_function: Text | None = None
@@ -248,7 +248,7 @@ class AlgorithmConfig(Section):
 
 class LoraConfig(Section):
     rank: int = Field(default=16, ge=1)
-    """Of each adapter. Without a `lora` block, every weight is trained."""
+    """The rank of each adapter. Without a `lora` block, every weight is trained."""
     alpha: float = Field(default=32.0, gt=0)
     """An adapter's output is multiplied by `alpha` / `rank`."""
     targets: list[Text] = Field(default_factory=list)
@@ -263,7 +263,7 @@ class TrainerConfig(Section):
     schedule: Literal["constant", "linear", "cosine"] = "constant"
     """How the learning rate decays after warm-up."""
     weight_decay: float = Field(default=0.0, ge=0)
-    """On every trained parameter."""
+    """AdamW's weight decay, on every trained parameter."""
     max_grad_norm: float | None = Field(default=1.0, gt=0)
     """Null turns clipping off."""
     minibatches: int = Field(default=1, ge=1)
@@ -271,7 +271,7 @@ class TrainerConfig(Section):
     epochs: int = Field(default=1, ge=1)
     """Passes over a step's groups."""
     precision: Literal["auto", "fp32", "bf16", "fp8"] = "auto"
-    """Of the computation. Master weights and optimiser state are always fp32."""
+    """The precision of the computation. Master weights and optimiser state are always fp32."""
     row_tokens: int | Literal["auto"] = "auto"
     """The length of a packed row: a multiple of 128, at least the longest sequence."""
     activation_checkpointing: bool | Literal["auto"] = "auto"
@@ -323,11 +323,11 @@ class WandbConfig(Section):
     entity: str | None = None
     """The team or user."""
     name: str | None = None
-    """Of the run."""
+    """The run's name in wandb."""
     group: str | None = None
-    """Of runs."""
+    """The wandb group that the run belongs to."""
     tags: list[Text] = Field(default_factory=list)
-    """For the run."""
+    """The run's tags in wandb."""
     mode: Literal["online", "offline"] | None = None
     """Null leaves it to wandb's own settings."""
 
@@ -382,7 +382,7 @@ class Config(Section):
     steps: int = Field(default=100, ge=1)
     """Each samples a batch and trains on it."""
     seed: int = Field(default=0, ge=0, lt=2**63)
-    """Of the data's order, of sampling and of LoRA's adapters."""
+    """The seed of the data's order, of sampling and of LoRA's adapters."""
     device: Literal["auto", "cuda", "cpu"] = "auto"
     """`auto` is CUDA where there is one, and otherwise the CPU."""
     output_dir: Text | None = None

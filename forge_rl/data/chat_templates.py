@@ -9,7 +9,7 @@ from typing import Any
 
 from forge_rl.config.schema import DataConfig
 from forge_rl.errors import SetupError
-from forge_rl.text import encoding_of
+from forge_rl.system.text import encoding_of
 
 # transformers passes only plain data to a template, so the clock is replaced by a macro.
 _FIXED_CLOCK = """\

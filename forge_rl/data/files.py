@@ -15,7 +15,7 @@ from forge_rl.data.csv_files import Sheet
 from forge_rl.data.json_files import read_json
 from forge_rl.data.rows import CHUNK, MAX_ROW, Rows, check_arrow_rows, too_large
 from forge_rl.errors import SetupError
-from forge_rl.text import encoding_of
+from forge_rl.system.text import encoding_of
 
 log = logging.getLogger(__name__)
 

@@ -16,8 +16,8 @@ from transformers.pytorch_utils import Conv1D
 from forge_rl.config import LoraConfig
 from forge_rl.errors import SetupError
 from forge_rl.models.architecture import blocks_of
-from forge_rl.models.weights import Tensors, export_weights, is_adapter, placed_like, whole
-from forge_rl.seeds import seed_of
+from forge_rl.models.weights import Tensors, export_weights, full_tensor, is_adapter, shard_like
+from forge_rl.system.seeds import seed_of
 
 _FILE, _PREFIX = "adapter_model.safetensors", "base_model.model."  # of peft's file, and of the names in it
 
@@ -58,7 +58,7 @@ def add_adapters(model: PreTrainedModel, config: LoraConfig, dtype: torch.dtype)
     for parameter in model.parameters():
         if not parameter.requires_grad:
             parameter.data = parameter.data.to(dtype)
-    # Or the first block, whose input needs no gradient, would have a graph of its own.
+    # A first block whose input needs no gradient would be compiled apart from the other blocks.
     model.get_input_embeddings().register_forward_hook(_needing_gradient)
 
 
@@ -72,7 +72,7 @@ def initialise(model: PreTrainedModel, seed: int) -> None:
     for name, own in export_weights(model).items():
         if ".lora_A." in name:
             values = torch.rand(own.shape, generator=torch.Generator().manual_seed(seed_of(seed, name)))
-            own.copy_(placed_like(own, (2 * values - 1) / math.sqrt(own.shape[1])))
+            own.copy_(shard_like(own, (2 * values - 1) / math.sqrt(own.shape[1])))
 
 
 def adapted_layers(model: nn.Module) -> dict[str, Any]:
@@ -112,9 +112,9 @@ class Merged:
 
     def items(self) -> Iterator[tuple[str, Tensor]]:
         for name in self.keys():
-            tensor, prefix = whole(self.tensors[name].detach()), name.removesuffix(".weight")
+            tensor, prefix = full_tensor(self.tensors[name].detach()), name.removesuffix(".weight")
             if layer := self.layers.get(prefix):
-                a, b = (whole(self.tensors[f"{prefix}.lora_{x}.weight"].detach()).float() for x in "AB")
+                a, b = (full_tensor(self.tensors[f"{prefix}.lora_{x}.weight"].detach()).float() for x in "AB")
                 # In one call: a freed temporary between each two results would double a CPU's heap.
                 factors = (a.T, b.T) if layer.transposed else (b, a)
                 tensor = _rounded(torch.addmm(tensor.float(), *factors, alpha=layer.scaling), tensor, name)

@@ -40,7 +40,7 @@ def export_weights(model: nn.Module) -> dict[str, Tensor]:
     return dict(first_names.values())
 
 
-def whole(tensor: Tensor) -> Tensor:
+def full_tensor(tensor: Tensor) -> Tensor:
     """Gathers a sharded tensor, for which every worker must call it."""
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
@@ -55,7 +55,7 @@ def as_on_disk(skeleton: PreTrainedModel, tensors: Tensors) -> Iterator[tuple[st
         yield from revert_weight_conversion(skeleton, {name: tensor}).items()
 
 
-def placed_like(own: Tensor, tensor: Tensor) -> Tensor:
+def shard_like(own: Tensor, tensor: Tensor) -> Tensor:
     """On the device of `own`. If that is sharded, this worker's part alone."""
     tensor = tensor.to(own.device)
     if isinstance(own, DTensor):

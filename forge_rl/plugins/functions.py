@@ -109,5 +109,5 @@ def _import(source: str) -> ModuleType:
     return module
 
 
-# So that two functions of one file share its globals, until it is edited.
+# A file is imported once until it is edited, so two of its functions share their globals.
 _files: dict[sources.Source, ModuleType] = {}

@@ -7,8 +7,8 @@ takes linear time.
 import re
 import unicodedata
 
+from forge_rl.models.thinking import split_thinking
 from forge_rl.rewards.notation import LONGEST, MATH, NUMBER, OR, TIME, choice, plain_number, trimmed
-from forge_rl.thinking import split_thinking
 
 # Not the minus of 10-3, nor the 2 of H2O or cm^2.
 _NUMBER_IN_TEXT = re.compile(

@@ -8,13 +8,13 @@ from typing import Any, Self
 import torch
 import transformers
 
-from forge_rl.compilation import Role
+from forge_rl.compilation import CompileScope
 from forge_rl.config import RewardConfig
 from forge_rl.errors import SetupError
 from forge_rl.models import loading
 from forge_rl.models.architecture import block_kinds, blocks_of
-from forge_rl.models.hardware import upload
 from forge_rl.records import Message, Sample
+from forge_rl.system.hardware import upload
 
 log = logging.getLogger(__name__)
 
@@ -68,7 +68,9 @@ class RewardModelSpec:
 class RewardModel:
     """Texts go in batches of a few fixed shapes, each of which is compiled at start-up."""
 
-    def __init__(self, spec: RewardModelSpec, device: torch.device, dtype: torch.dtype, role: Role) -> None:
+    def __init__(
+        self, spec: RewardModelSpec, device: torch.device, dtype: torch.dtype, scope: CompileScope
+    ) -> None:
         self._spec, self._device, self._warned = spec, device, False
         name, key = str(spec.config.model), f"{spec.key}.model"
         self._tokenizer: Any = loading.load_tokenizer(name, key)
@@ -82,8 +84,8 @@ class RewardModel:
         shapes = max(1, min(SHAPES, MAX_GRAPHS // len(set(block_kinds(self._model)))))
         shorter = (longest // 4**n for n in range(1, shapes))
         self._lengths = sorted([longest, *(length for length in shorter if length >= SHORTEST)])
-        role.modules(list(blocks_of(self._model)), "blocks")
-        with role.warm_up():
+        scope.modules(list(blocks_of(self._model)), "blocks")
+        with scope.warm_up():
             for length in self._lengths:
                 self._run([[0]], length)
 

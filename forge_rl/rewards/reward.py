@@ -8,17 +8,16 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from forge_rl.components import ScoringModel
 from forge_rl.config.schema import RewardConfig
 from forge_rl.errors import RunError
 from forge_rl.plugins.pool import Pool
 from forge_rl.plugins.process import CallError, LoadError, Worker
-from forge_rl.records import Sample
 from forge_rl.rewards import calling, peers
 from forge_rl.rewards.calling import Item, Outcome, Term
 
 log = logging.getLogger(__name__)
 
-ScoringModel = Callable[[Sequence[Sample]], list[float]]
 Pending = Callable[[], list[Outcome]]  # waits for calls that have been started
 
 FIRST_WAIT, LONGEST_WAIT = 1.0, 60.0  # seconds before a retry; each wait is twice the one before

@@ -8,6 +8,7 @@ from itertools import islice
 from statistics import fmean
 from typing import Self
 
+from forge_rl.components import ScoringModel
 from forge_rl.config.schema import RewardConfig
 from forge_rl.plugins.process import CallError
 from forge_rl.records import Group, Metrics, Score
@@ -15,9 +16,7 @@ from forge_rl.rewards.answers import looks_like_proof
 from forge_rl.rewards.builtin import NEED_ANSWER
 from forge_rl.rewards.calling import Item, Outcome, Term
 from forge_rl.rewards.gold import alternatives
-from forge_rl.rewards.reward import Reward, ScoringModel
-
-__all__ = ["Scorer", "ScoringModel", "reward_metrics"]
+from forge_rl.rewards.reward import Reward
 
 log = logging.getLogger(__name__)
 

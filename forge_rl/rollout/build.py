@@ -6,16 +6,16 @@ from collections.abc import Sequence
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from forge_rl.compilation import Role
+from forge_rl.compilation import CompileScope
 from forge_rl.config import RolloutConfig
 from forge_rl.errors import SetupError
-from forge_rl.extras import install_command, is_installed, require_extra
 from forge_rl.models.architecture import Architecture
+from forge_rl.rollout.embedded.generate_engine import GenerateEngine
+from forge_rl.rollout.embedded.torch_engine import TorchEngine
 from forge_rl.rollout.engine import Engine, Sampling
-from forge_rl.rollout.generate_engine import GenerateEngine
 from forge_rl.rollout.replies import ReplyReader
-from forge_rl.rollout.torch_engine import TorchEngine
 from forge_rl.sizing.memory import MemoryPlan
+from forge_rl.system.extras import install_command, is_installed, require_extra
 
 log = logging.getLogger(__name__)
 
@@ -60,8 +60,12 @@ def sampling_for(config: RolloutConfig, tokenizer: PreTrainedTokenizerBase, ends
 
 
 def embedded_engine(
-    model: PreTrainedModel, architecture: Architecture, sampling: Sampling, plan: MemoryPlan, role: Role
+    model: PreTrainedModel,
+    architecture: Architecture,
+    sampling: Sampling,
+    plan: MemoryPlan,
+    scope: CompileScope,
 ) -> Engine:
     if architecture.shares_rows:
-        return TorchEngine(model, sampling, plan, role)
-    return GenerateEngine(model, sampling, plan, role)
+        return TorchEngine(model, sampling, plan, scope)
+    return GenerateEngine(model, sampling, plan, scope)

@@ -8,7 +8,7 @@ from forge_rl.models.weights import Weights
 from forge_rl.records import Completion, Group, Prompt
 from forge_rl.rollout.engine import Engine, Output, Request, Sampling
 from forge_rl.rollout.replies import Reply
-from forge_rl.seeds import seed_of
+from forge_rl.system.seeds import seed_of
 
 
 class Generator:

@@ -5,8 +5,8 @@ import re
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
+from forge_rl.models.thinking import THOUGHT_FORMATS, ThoughtFormat, split_thinking
 from forge_rl.records import Message, Prompt
-from forge_rl.thinking import THOUGHT_FORMATS, ThoughtFormat, split_thinking
 
 # Put inside ordinary text that spells a special token, so that no pattern takes it for the token.
 # It is a lone surrogate, which no tokenizer decodes to.

@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 
 from forge_rl.records import Metrics
-from forge_rl.text import literal
+from forge_rl.system.text import literal
 
 log = logging.getLogger(__name__)
 

@@ -149,12 +149,6 @@ class Run:
         self._identity.finished = self._config.steps
         with self._writing():
             self._identity.write(self.folder)
-        try:
-            from forge_rl.runs.report import write_report
-
-            log.info("report: %s", write_report([self.folder]))
-        except Exception as error:  # the training is done and saved, whatever went wrong here
-            log.warning("The run has finished, but `forge-rl report` failed on it: %s", error)
 
     def _warn_of_rewind(self) -> None:
         reached, step = int(journal.last_metrics(self.folder).get("step", 0)), self.progress.step
@@ -202,7 +196,7 @@ def _describe(consumer: str, report: dict[str, Any]) -> str:
         facts = [f"eager, except for {parts}" if parts else "eager"]
     for key, noun in (("graphs", "graph"), ("cuda_graphs", "CUDA graph")):
         if count := report.get(key):
-            facts.append(f"{count} {noun}{'s' * (count > 1)}")
+            facts.append(f"{count} {noun}{'s' if count > 1 else ''}")
     return f"{name}: {'; '.join(facts)}; warm-up {report['warmup_seconds']:.1f} s"
 
 

@@ -12,10 +12,10 @@ import wandb
 from wandb.errors import UsageError
 
 from forge_rl.config.schema import WandbConfig
-from forge_rl.env_vars import env_vars
 from forge_rl.errors import SetupError
 from forge_rl.records import Group, Metrics
 from forge_rl.runs.journal import Redact, rollout_rows
+from forge_rl.system.env_vars import env_vars
 
 log = logging.getLogger(__name__)
 

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from forge_rl.compilation import Compiler
 from forge_rl.config import ClusterConfig, Config
-from forge_rl.models.hardware import Hardware
-from forge_rl.models.transfer import BUCKET_BYTES
 from forge_rl.sizing.size import ModelSize
+from forge_rl.system.hardware import Hardware
+from forge_rl.weights.transfer import BUCKET_BYTES
 
 GIB = 2**30
 Parts = Counter[str]  # bytes
@@ -117,9 +117,9 @@ class Footprints:
 
     def _row_on_gpu(self, rows: Rows) -> Parts:
         """The fullest of three moments in a row's backward."""
-        size, width, ways = self._size, self._width, self._layout.tensor_parallel
+        size, width, tp_size = self._size, self._width, self._layout.tensor_parallel
         sharded, trained = self._config.cluster is not None, self._config.trainer.lora is None
-        per_block = self._compiler.choose(size.kept_compiled, size.kept_eager).per_device(ways)
+        per_block = self._compiler.choose(size.kept_compiled, size.kept_eager).per_device(tp_size)
         kept = size.layers * (size.hidden if rows.checkpointing else per_block) + 6 * size.hidden
         activations, one_block = rows.tokens * width * kept, rows.tokens * width * per_block
         logits = rows.head_chunk * size.vocabulary * self._compiler.choose(2 * width, 24)

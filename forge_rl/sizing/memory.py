@@ -8,10 +8,10 @@ from typing import NamedTuple
 from forge_rl.config import ClusterConfig, Config
 from forge_rl.config.rules import ROW_MULTIPLE
 from forge_rl.errors import SetupError
-from forge_rl.models.hardware import Hardware
 from forge_rl.sizing.footprints import GIB, Footprints, Parts, Rows
 from forge_rl.sizing.rows import row_lengths, whole_blocks
 from forge_rl.sizing.size import ModelSize
+from forge_rl.system.hardware import Hardware
 
 __all__ = ["GIB", "USABLE", "MemoryPlan", "plan_memory"]
 
@@ -182,12 +182,12 @@ def _neighbours(config: Config, hardware: Hardware) -> dict[str, int]:
     return {kind: count for kind, count in workers.items() if count}
 
 
-def _kv_per_device(size: ModelSize, ways: int) -> int:
+def _kv_per_device(size: ModelSize, tp_size: int) -> int:
     """vLLM deals out whole heads. Where there are more devices than KV heads, it copies those."""
-    if size.heads % ways or (size.kv_heads % ways and ways % size.kv_heads):
+    if size.heads % tp_size or (size.kv_heads % tp_size and tp_size % size.kv_heads):
         raise SetupError(
-            f"The model's {size.heads} attention heads and {size.kv_heads} KV heads cannot be split {ways} "
-            "ways. Use a number that divides both.",
+            f"The model's {size.heads} attention heads and {size.kv_heads} KV heads cannot be split "
+            f"{tp_size} ways. Use a number that divides both.",
             key="cluster.generator.tensor_parallel",
         )
-    return size.kv_per_token // min(ways, size.kv_heads)
+    return size.kv_per_token // min(tp_size, size.kv_heads)

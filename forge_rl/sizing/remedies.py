@@ -8,10 +8,10 @@ from pydantic import ValidationError
 
 from forge_rl.config import ClusterConfig, Config
 from forge_rl.errors import SetupError
-from forge_rl.models.hardware import Hardware
 from forge_rl.sizing.memory import GIB, USABLE, MemoryPlan, plan_memory
 from forge_rl.sizing.rows import whole_blocks
 from forge_rl.sizing.size import ModelSize
+from forge_rl.system.hardware import Hardware
 
 MOST_KEYS, MOST_REMEDIES = 3, 4
 _CHANGE_LEARNING = {"trainer.lora.rank", "algorithm.kl_coef", "rollout.max_new_tokens"}
@@ -80,7 +80,9 @@ def _gpus(config: Config, overrides: dict[str, Any]) -> int:
 
 def _as_typed(overrides: dict[str, Any], gpus: int) -> str:
     words = shlex.join(f"{key}={str(value).lower()}" for key, value in overrides.items())
-    notes = [f"{gpus} GPUs"] * (gpus > 1) + ["changes the learning"] * bool(_CHANGE_LEARNING & set(overrides))
+    notes = [f"{gpus} GPUs"] if gpus > 1 else []
+    if _CHANGE_LEARNING & set(overrides):
+        notes.append("changes the learning")
     return f"{words}  # {', '.join(notes)}" if notes else words
 
 
@@ -91,13 +93,13 @@ def _options(config: Config, longest_prompt: int, engine: str, hardware: Hardwar
     options: dict[str, list[Any]] = {
         "trainer.activation_checkpointing": [True],
         "trainer.row_tokens": [whole_blocks(longest_prompt + limit)],
-        "rollout.engine": ["torch"] * (config.cluster is None and engine == "vllm"),
+        "rollout.engine": ["torch"] if config.cluster is None and engine == "vllm" else [],
         "cluster.trainer.shards": [n for n in (2, 4, 8, 16, 32, 64) if n > cluster.trainer.shards and gpus],
         "cluster.generator.tensor_parallel": [
             n for n in (2, 4, 8) if n > cluster.generator.tensor_parallel and engine == "vllm" and gpus
         ],
-        "trainer.lora.rank": [16] * (config.trainer.lora is None),
-        "algorithm.kl_coef": [0] * bool(config.algorithm.kl_coef),
+        "trainer.lora.rank": [16] if config.trainer.lora is None else [],
+        "algorithm.kl_coef": [0] if config.algorithm.kl_coef else [],
         "rollout.max_new_tokens": [limit // n for n in (2, 4) if limit // n >= 64],
     }
     return {key: values for key, values in options.items() if values}

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask
 
-from forge_rl.compilation import Role
+from forge_rl.compilation import CompileScope
 from forge_rl.models.attention import Attend, Scoring, masked_attention
 from forge_rl.models.flex import flex, has_roomy_shared_memory
-from forge_rl.training.packing import Row, visibility
+from forge_rl.training.packing import PackedRow, visibility
 from forge_rl.training.sparse_attention import sparse_attention
 
 
@@ -30,17 +30,17 @@ class _Masked:
 class RowAttention:
     """FlexAttention on a GPU. On a CPU it has no backward, so there it is `sparse_attention`."""
 
-    def __init__(self, windows: Collection[int | None], role: Role, device: torch.device) -> None:
+    def __init__(self, windows: Collection[int | None], scope: CompileScope, device: torch.device) -> None:
         self._windows = windows
         self._mask: Callable[[Tensor, Tensor, Tensor, int | None], Any] = _places
         self._kernel: Callable[[Tensor, Tensor, Tensor, Any, Scoring], Tensor] = _sparse
         if device.type == "cuda":
             # Uncompiled, both of these build a tokens x tokens tensor.
-            self._mask = role.kernel(_block_mask, "attention mask")
-            kernel = role.inner_kernel(flex, "FlexAttention kernel")
+            self._mask = scope.kernel(_block_mask, "attention mask")
+            kernel = scope.inner_kernel(flex, "FlexAttention kernel")
             self._kernel = partial(kernel, roomy=has_roomy_shared_memory(device))
 
-    def for_row(self, row: Row) -> Attend:
+    def for_row(self, row: PackedRow) -> Attend:
         masks = {w: self._mask(row.positions, row.tree, row.branch, w) for w in self._windows}
         return _Masked(self._kernel, masks)
 

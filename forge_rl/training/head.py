@@ -7,20 +7,25 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from forge_rl.compilation import Role
+from forge_rl.compilation import CompileScope
 from forge_rl.models.logits import Projection
 from forge_rl.training.optimizer import gradient_sum
 
 
 class LogprobHead:
     def __init__(
-        self, chunk: int, temperature: float, role: Role, trainable: bool, entropy_gradient: bool = False
+        self,
+        chunk: int,
+        temperature: float,
+        scope: CompileScope,
+        trainable: bool,
+        entropy_gradient: bool = False,
     ) -> None:
         self.entropy_gradient = entropy_gradient
         self.chunk = chunk
         self.temperature = temperature
-        self.forward = role.function(_chunk_forward, "log-prob head")
-        self.backward = role.function(_chunk_backward, "its gradient") if trainable else _chunk_backward
+        self.forward = scope.function(_chunk_forward, "log-prob head")
+        self.backward = scope.function(_chunk_backward, "its gradient") if trainable else _chunk_backward
 
     def __call__(self, hidden: Tensor, targets: Tensor, projection: Projection) -> tuple[Tensor, Tensor]:
         """[N, E], [N] -> log-probs [N] at the sampling temperature, and entropies [N]."""

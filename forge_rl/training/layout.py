@@ -16,7 +16,7 @@ class Layout:
         self.dtype = dtype  # of the computation
         self.parameter_dtype = dtype  # of the policy's own parameters
         self.rank, self.ranks = 0, 1  # among those that train on different rows
-        self.ways = 1  # of tensor parallelism
+        self.tp_size = 1  # the ranks that tensor parallelism splits each layer over
 
     def split(self, model: PreTrainedModel) -> None:
         """Apply tensor parallelism."""

@@ -18,8 +18,8 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from forge_rl.config import ClusterConfig
 from forge_rl.errors import SetupError
-from forge_rl.models.piecewise import WeightFiles
 from forge_rl.training.layout import Layout
+from forge_rl.weights.sharded_loading import WeightFiles
 
 _STYLES = {"colwise": ColwiseParallel, "rowwise": RowwiseParallel}
 # Whole on every worker, but applied to that worker's heads alone, such as Qwen3's q_norm and k_norm.
@@ -28,9 +28,9 @@ _PER_HEAD = "replicated_with_grad_allreduce"
 set_timeout = getattr(dist.distributed_c10d, "set_timeout", dist.distributed_c10d._set_pg_timeout)
 
 
-def tensor_parallel_plan(model_config: PreTrainedConfig, ways: int) -> dict[str, str]:
+def tensor_parallel_plan(model_config: PreTrainedConfig, tp_size: int) -> dict[str, str]:
     """Patterns of module names, with their styles. Only the names come from transformers' plan."""
-    if ways == 1:
+    if tp_size == 1:
         return {}
     config, key = model_config.get_text_config(), "cluster.trainer.tensor_parallel"
     plan = {name: style for name, style in (config.base_model_tp_plan or {}).items() if "*" in name}
@@ -39,7 +39,7 @@ def tensor_parallel_plan(model_config: PreTrainedConfig, ways: int) -> dict[str,
             f"A {config.model_type} model cannot be split this way. Set it to 1, and use shards.", key
         )
     for name in ("num_attention_heads", "num_key_value_heads", "intermediate_size"):
-        if (size := getattr(config, name, None) or ways) % ways:
+        if (size := getattr(config, name, None) or tp_size) % tp_size:
             raise SetupError(f"The model's {name} is {size}. Use a number that divides it.", key)
     return plan
 
@@ -51,7 +51,7 @@ class MeshLayout(Layout):
         super().__init__(device, dtype)
         self.parameter_dtype = torch.float32  # FSDP casts each block as it gathers it
         sizes = config.trainer
-        self.ways, self._files = sizes.tensor_parallel, files
+        self.tp_size, self._files = sizes.tensor_parallel, files
         shape = (sizes.replicas, sizes.shards, sizes.tensor_parallel)
         mesh = init_device_mesh(device.type, shape, mesh_dim_names=("replica", "shard", "tensor"))
         for group in mesh.get_all_groups():  # they do not inherit the default group's
@@ -100,7 +100,7 @@ class MeshLayout(Layout):
 
     def after_rows(self, model: PreTrainedModel) -> None:
         """Of the unsplit parameters, add up the per-head ones. Average the rest, lest they drift apart."""
-        if self.ways == 1:
+        if self.tp_size == 1:
             return
         styles = self._styles(model)
         style_of = {parameter: styles[module] for module in styles for parameter in module.parameters()}
@@ -109,7 +109,7 @@ class MeshLayout(Layout):
                 gradient = parameter.grad.to_local()
                 dist.all_reduce(gradient, group=self._tensor.get_group())
                 if style_of.get(parameter) != _PER_HEAD:
-                    gradient /= self.ways
+                    gradient /= self.tp_size
 
     def sum(self, tensor: Tensor) -> Tensor:
         for group in self._data.get_all_groups():
@@ -117,7 +117,7 @@ class MeshLayout(Layout):
         return tensor
 
     def _styles(self, model: PreTrainedModel) -> dict[nn.Module, str]:
-        plan = tensor_parallel_plan(model.config, self.ways)
+        plan = tensor_parallel_plan(model.config, self.tp_size)
         modules = model.get_decoder().named_modules()
         return {
             part: style

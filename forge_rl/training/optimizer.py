@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from forge_rl.config import TrainerConfig
 from forge_rl.errors import RunError
-from forge_rl.models.weights import placed_like, plain_name, whole
+from forge_rl.models.weights import full_tensor, plain_name, shard_like
 
 
 def learning_rate(config: TrainerConfig, step: int, steps: int) -> float:
@@ -52,7 +52,7 @@ class Optimizer:
         """Clip, update and drop the gradients. Returns their norm before clipping."""
         groups = self._adamw.param_groups
         gradients = [[p.grad for p in group["params"] if p.grad is not None] for group in groups]
-        total = torch.stack([whole(nn.utils.get_total_norm(each)) for each in gradients]).norm()
+        total = torch.stack([full_tensor(nn.utils.get_total_norm(each)) for each in gradients]).norm()
         norm: float = total.item()
         if not math.isfinite(norm):
             raise RunError(
@@ -87,7 +87,7 @@ class Optimizer:
         """One entry of `state`."""
         name, _, kind = key.rpartition(".")
         parameter = self.master[name]
-        own = tensor.to(parameter.device) if kind == "step" else placed_like(parameter, tensor)
+        own = tensor.to(parameter.device) if kind == "step" else shard_like(parameter, tensor)
         self._adamw.state[parameter][kind] = own.clone()
 
 

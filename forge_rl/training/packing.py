@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from forge_rl.models.hardware import upload
 from forge_rl.records import Completion
+from forge_rl.system.hardware import upload
 
 PROMPT = -1  # the branch of a prompt's tokens and of padding
 
@@ -27,7 +27,7 @@ class Tree(NamedTuple):
     branches: dict[int, Completion]
 
 
-class Row(NamedTuple):
+class PackedRow(NamedTuple):
     tokens: Tensor  # [T]
     positions: Tensor  # [T]
     tree: Tensor  # [T] the offset at which the token's prompt starts; padding has its own offset
@@ -37,8 +37,8 @@ class Row(NamedTuple):
     samples: Tensor  # [N] the index of each one's completion
     sampler_logprobs: Tensor  # [N]
 
-    def to(self, device: torch.device) -> "Row":
-        return Row(*(upload(tensor, device) for tensor in self))
+    def to(self, device: torch.device) -> "PackedRow":
+        return PackedRow(*(upload(tensor, device) for tensor in self))
 
 
 def visibility(
@@ -62,7 +62,7 @@ class _Bin:
 
 def pack(
     trees: Sequence[Tree], row_tokens: int, share_rows: bool = True, rank: int = 0, ranks: int = 1
-) -> list[Row | None]:
+) -> list[PackedRow | None]:
     """One rank's rows. Every rank gets equally many, as they run in lock-step; None makes up the number."""
     if share_rows:
         rows = _first_fit(trees, row_tokens)
@@ -111,7 +111,7 @@ def _fill(bin_: _Bin, prompt: tuple[int, ...], left: dict[int, Completion]) -> N
             del left[index]
 
 
-def _lay_out(trees: Sequence[Tree], row_tokens: int) -> Row:
+def _lay_out(trees: Sequence[Tree], row_tokens: int) -> PackedRow:
     inputs: list[tuple[int, int, int, int]] = []
     outputs: list[tuple[int, int, int]] = []
     logprobs: list[float] = []
@@ -130,4 +130,4 @@ def _lay_out(trees: Sequence[Tree], row_tokens: int) -> Row:
     inputs += [(0, 0, offset, PROMPT) for offset in range(len(inputs), row_tokens)]
     tokens, positions, tree, branch = (torch.tensor(column) for column in zip(*inputs, strict=True))
     sources_, targets, samples = torch.tensor(outputs, dtype=torch.long).view(-1, 3).T.contiguous()
-    return Row(tokens, positions, tree, branch, sources_, targets, samples, torch.tensor(logprobs))
+    return PackedRow(tokens, positions, tree, branch, sources_, targets, samples, torch.tensor(logprobs))

@@ -7,9 +7,9 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from forge_rl.models.hardware import upload
 from forge_rl.records import Group
-from forge_rl.training.packing import Row, Tree
+from forge_rl.system.hardware import upload
+from forge_rl.training.packing import PackedRow, Tree
 
 
 class Targets:
@@ -33,7 +33,7 @@ class Targets:
             for (group, i), length in zip(self._members, self.lengths, strict=True)
         ]
 
-    def places(self, row: Row) -> Tensor:
+    def places(self, row: PackedRow) -> Tensor:
         """Where a row's targets lie among the sampled tokens of all the completions, laid end to end."""
         counts = row.samples.unique_consecutive(return_counts=True)[1]
         firsts = (counts.cumsum(0) - counts).repeat_interleave(counts)
@@ -44,17 +44,20 @@ class Targets:
 class RowBatch:
     """A row, with what stays fixed about its N targets during a step."""
 
-    row: Row
+    row: PackedRow
     advantages: Tensor
-    shares: Tensor  # of the update's loss
+    loss_weights: Tensor  # of each token in the update's loss
     completions: Tensor  # counted from 0 within the row
     reference_logprobs: Tensor | None = None
     old_logprobs: Tensor | None = None
     flops: float = 0.0  # that the step needs for it, padding apart
 
     @classmethod
-    def of(cls, row: Row, advantages: Tensor, shares: Tensor, device: torch.device) -> Self:
+    def of(cls, row: PackedRow, advantages: Tensor, loss_weights: Tensor, device: torch.device) -> Self:
         completions = row.samples.unique_consecutive(return_inverse=True)[1]
         return cls(
-            row.to(device), upload(advantages, device), upload(shares, device), upload(completions, device)
+            row.to(device),
+            upload(advantages, device),
+            upload(loss_weights, device),
+            upload(completions, device),
         )

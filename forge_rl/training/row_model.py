@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
-from forge_rl.compilation import Role
+from forge_rl.compilation import CompileScope
 from forge_rl.models.architecture import Architecture, blocks_of
 from forge_rl.models.logits import Projection
 from forge_rl.sizing.memory import MemoryPlan
@@ -15,7 +15,7 @@ from forge_rl.training.attention import RowAttention
 from forge_rl.training.fp8 import convert_to_fp8
 from forge_rl.training.head import LogprobHead
 from forge_rl.training.layout import Layout
-from forge_rl.training.packing import Row
+from forge_rl.training.packing import PackedRow
 
 
 class RowModel(nn.Module):
@@ -25,7 +25,7 @@ class RowModel(nn.Module):
         self.attention = attention
         self.head = head
 
-    def forward(self, row: Row) -> tuple[Tensor, Tensor]:
+    def forward(self, row: PackedRow) -> tuple[Tensor, Tensor]:
         """The log-prob of each of the row's targets [N], and the entropy there [N]."""
         # A row with one sequence needs nothing more: causal layers never look at the padding after it.
         packing: dict[str, Any] = {}
@@ -40,7 +40,7 @@ def wrap(
     architecture: Architecture,
     plan: MemoryPlan,
     temperature: float,
-    role: Role,
+    scope: CompileScope,
     layout: Layout,
     fp8: bool = False,
     entropy_gradient: bool = False,
@@ -53,9 +53,9 @@ def wrap(
     trainable = any(parameter.requires_grad for parameter in model.parameters())
     blocks, attention = list(blocks_of(model)), None
     if architecture.shares_rows:
-        attention = RowAttention(architecture.windows, role, layout.device)
+        attention = RowAttention(architecture.windows, scope, layout.device)
     root = RowModel(
-        model, attention, LogprobHead(plan.head_chunk, temperature, role, trainable, entropy_gradient)
+        model, attention, LogprobHead(plan.head_chunk, temperature, scope, trainable, entropy_gradient)
     )
     if fp8:
         convert_to_fp8(blocks, layout)
@@ -64,7 +64,7 @@ def wrap(
         for block in blocks:
             block.forward = MethodType(_checkpointed_forward, block)
     layout.shard(root, blocks)
-    role.modules(blocks, "FP8 blocks" if fp8 else "blocks")
+    scope.modules(blocks, "FP8 blocks" if fp8 else "blocks")
     return root
 
 

@@ -10,24 +10,24 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from forge_rl.algorithms.loss import Tokens, kl_estimate, own_policy_loss, ratios, token_losses, token_shares
+from forge_rl.algorithms.loss import Tokens, kl_estimate, loss_weights, own_policy_loss, ratios, token_losses
 from forge_rl.compilation import Compiler
 from forge_rl.config import AlgorithmConfig, RolloutConfig, TrainerConfig
 from forge_rl.models import lora
 from forge_rl.models.architecture import Architecture
-from forge_rl.models.hardware import upload
-from forge_rl.models.weights import Tensors, Weights, export_weights, frozen_copy, placed_like, whole
+from forge_rl.models.weights import Tensors, Weights, export_weights, frozen_copy, full_tensor, shard_like
 from forge_rl.records import Completion, Group, Metrics
 from forge_rl.sizing.memory import MemoryPlan
+from forge_rl.system.hardware import upload
 from forge_rl.training.fp8 import FP8_MULTIPLE
 from forge_rl.training.layout import Layout
 from forge_rl.training.optimizer import Optimizer, learning_rate
-from forge_rl.training.packing import Row, Tree, pack
+from forge_rl.training.packing import PackedRow, Tree, pack
 from forge_rl.training.row_batch import RowBatch, Targets
 from forge_rl.training.row_model import wrap
 from forge_rl.training.utilisation import Flops, peak_flops
 
-Model = Callable[[Row], tuple[Tensor, Tensor]]
+Model = Callable[[PackedRow], tuple[Tensor, Tensor]]
 
 
 class Trainer:
@@ -53,7 +53,7 @@ class Trainer:
         self._flops = Flops.of(model)
         # The reference is in FP8 too, or the KL term would measure the rounding.
         fp8 = config.precision == "fp8"
-        one_sequence = plan.sequence_tokens + fp8 * (-plan.sequence_tokens % FP8_MULTIPLE)
+        one_sequence = plan.sequence_tokens + (-plan.sequence_tokens % FP8_MULTIPLE if fp8 else 0)
         self._row_tokens = plan.row_tokens if self._share_rows else one_sequence
         self._kl_in_loss = algorithm.kl_coef > 0 and not algorithm.kl_in_reward
         frozen = frozen_copy(model, layout.dtype) if algorithm.kl_coef > 0 and not self._adapted else None
@@ -61,12 +61,12 @@ class Trainer:
         assert row is not None
         self._blank, row = row, row.to(layout.device)
 
-        role, entropy = compiler.role("trainer"), bool(algorithm.entropy_coef or self._own_loss)
-        self.policy = wrap(model, architecture, plan, rollout.temperature, role, layout, fp8, entropy)
+        scope, entropy = compiler.scope("trainer"), bool(algorithm.entropy_coef or self._own_loss)
+        self.policy = wrap(model, architecture, plan, rollout.temperature, scope, layout, fp8, entropy)
         layout.load(model)
         lora.initialise(model, seed)
         self.optimizer = Optimizer(model, config, layout.parameter_dtype)
-        with role.warm_up(), layout.keeping_gathered(self.policy, self._gathered_blocks):
+        with scope.warm_up(), layout.keeping_gathered(self.policy, self._gathered_blocks):
             self.policy(row)[0].sum().backward()
             self.optimizer.zero_grad()
             if config.minibatches > 1 or algorithm.kl_in_reward:
@@ -74,14 +74,14 @@ class Trainer:
 
         self.reference: Model | None = None
         if frozen is not None:
-            role = compiler.role("reference")
-            self.reference = wrap(frozen, architecture, plan, rollout.temperature, role, layout, fp8)
+            scope = compiler.scope("reference")
+            self.reference = wrap(frozen, architecture, plan, rollout.temperature, scope, layout, fp8)
             layout.load(frozen)
-            with role.warm_up():
+            with scope.warm_up():
                 _logprobs(self.reference, row)
         elif algorithm.kl_coef > 0:
             self.reference = self._without_adapters
-            with compiler.role("reference").warm_up_on(role):
+            with compiler.scope("reference").warm_up_on(scope):
                 _logprobs(self.reference, row)
 
     def step(self, groups: Sequence[Group], step: int) -> Metrics:
@@ -132,14 +132,14 @@ class Trainer:
         if not trees:
             return []
         if not (self._kl_in_loss or self.policy.head.entropy_gradient):
-            # Then these have no gradient. They stay in the divisor, and if all are alike one is still
-            # computed, so that the sampler is checked on every step.
+            # A group whose advantages are all 0 has no gradient, so it is skipped, but stays in the divisor.
+            # One group is always computed, so that the sampler is checked on every step.
             trees = [tree for tree in trees if any(advantages[i].any() for i in tree.branches)] or trees[:1]
-        shares = token_shares(self._algorithm, torch.tensor(targets.lengths), self._max_new_tokens)
+        by_completion = loss_weights(self._algorithm, torch.tensor(targets.lengths), self._max_new_tokens)
         flat, batches = torch.cat(advantages), []
         for packed in self._pack(trees):
             row = packed or self._blank
-            weights = shares[row.samples] * (packed is not None)
+            weights = torch.zeros(len(row.samples)) if packed is None else by_completion[row.samples]
             batches.append(RowBatch.of(row, flat[targets.places(row)], weights, self._layout.device))
             if packed is not None:
                 batches[-1].flops = self._flops.of_row(row, self._config.epochs, self._kl_in_loss)
@@ -169,14 +169,14 @@ class Trainer:
             batch.old_logprobs = now  # until the first update, the policy is the old policy
         old, sampler = batch.old_logprobs, batch.row.sampler_logprobs
         tokens = Tokens(logprobs, old, sampler, reference, batch.advantages, entropy, batch.completions)
-        losses = token_losses(self._algorithm, tokens, self._own_loss) * batch.shares
+        losses = token_losses(self._algorithm, tokens, self._own_loss) * batch.loss_weights
         losses.sum().backward()
         kl = kl_estimate(now - (now if reference is None else reference))
         gap, clipped = (old - sampler).abs(), torch.ne(*ratios(self._algorithm, tokens))
         by_token = torch.stack([losses, torch.ones_like(now), entropy, gap, kl, clipped]).detach()
-        return (by_token * (batch.shares > 0)).sum(1)
+        return (by_token * (batch.loss_weights > 0)).sum(1)
 
-    def _logprobs_of(self, model: Model, rows: Sequence[Row]) -> list[Tensor]:
+    def _logprobs_of(self, model: Model, rows: Sequence[PackedRow]) -> list[Tensor]:
         # With LoRA, the reference is a method that runs the policy's modules.
         root = model if isinstance(model, nn.Module) else self.policy
         with self._layout.keeping_gathered(root, self._gathered_blocks):
@@ -192,17 +192,17 @@ class Trainer:
         flops, peaks = layout.sum(upload(own, layout.device)).tolist()
         if math.isnan(peaks):
             return {}
-        return {"perf/mfu": flops / (peaks * layout.ways * (time.perf_counter() - start))}
+        return {"perf/mfu": flops / (peaks * layout.tp_size * (time.perf_counter() - start))}
 
-    def _pack(self, trees: Sequence[Tree]) -> list[Row | None]:
+    def _pack(self, trees: Sequence[Tree]) -> list[PackedRow | None]:
         return pack(trees, self._row_tokens, self._share_rows, self._layout.rank, self._layout.ranks)
 
-    def _without_adapters(self, row: Row) -> tuple[Tensor, Tensor]:
+    def _without_adapters(self, row: PackedRow) -> tuple[Tensor, Tensor]:
         with lora.adapters_off(self._adapted):
             result: tuple[Tensor, Tensor] = self.policy(row)
         return result
 
-    def _padding(self, rows: Sequence[Row]) -> Metrics:
+    def _padding(self, rows: Sequence[PackedRow]) -> Metrics:
         if not rows:
             return {}
         used = self._layout.sum(torch.stack([row.sources.max() + 1 for row in rows]).sum()).item()
@@ -233,15 +233,15 @@ class Trainer:
             if name not in weights:
                 self.optimizer.restore(name, tensor)
                 continue
-            part = placed_like(weights[name], tensor)
+            part = shard_like(weights[name], tensor)
             weights[name].copy_(part)
             master.get(name, weights[name]).copy_(part)
 
 
 def _one_by_one(tensors: Mapping[str, Tensor]) -> Tensors:
-    return ((name, whole(tensor.detach())) for name, tensor in tensors.items())
+    return ((name, full_tensor(tensor.detach())) for name, tensor in tensors.items())
 
 
 @torch.no_grad()
-def _logprobs(model: Model, row: Row) -> Tensor:
+def _logprobs(model: Model, row: PackedRow) -> Tensor:
     return model(row)[0]

@@ -11,7 +11,7 @@ import torch
 from transformers import PreTrainedModel
 
 from forge_rl.models.architecture import blocks_of
-from forge_rl.training.packing import Row
+from forge_rl.training.packing import PackedRow
 
 # NVIDIA's stated peaks for dense bf16 products that add up in fp32. The first name that matches counts.
 _PEAK_TERAFLOPS = {
@@ -64,7 +64,7 @@ class Flops:
         windows = tuple(by_kind[kind] for kind in kinds if heads and kind in by_kind)
         return cls(2 * active, 2 * head.weight.numel(), 4 * width, windows, not head.weight.requires_grad)
 
-    def of_row(self, row: Row, epochs: int, with_reference: bool) -> float:
+    def of_row(self, row: PackedRow, epochs: int, with_reference: bool) -> float:
         """Forward and backward in each epoch, and the reference model's forward. `row` is on the host."""
         seen = row.positions.numpy()[: row.sources.numpy().max() + 1] + 1
         products = self.per_token * len(seen) + self.per_target * len(row.targets)

@@ -3,7 +3,7 @@ from math import log
 import pytest
 import torch
 
-from forge_rl.algorithms.loss import Tokens, token_losses, token_shares
+from forge_rl.algorithms.loss import Tokens, loss_weights, token_losses
 from forge_rl.config import AlgorithmConfig
 
 
@@ -102,6 +102,6 @@ def update(name, probabilities, advantages):
     config, completions = AlgorithmConfig(name=name), torch.tensor([0, 0, 1])
     logprobs, old = torch.tensor(probabilities).log().requires_grad_(), torch.full((3,), 0.1).log()
     tokens = Tokens(logprobs, old, old, None, torch.tensor(advantages).float(), torch.zeros(3), completions)
-    loss = (token_losses(config, tokens) * token_shares(config, torch.tensor([2, 1]), 4)[completions]).sum()
+    loss = (token_losses(config, tokens) * loss_weights(config, torch.tensor([2, 1]), 4)[completions]).sum()
     loss.backward()
     return loss.item(), logprobs.grad.tolist()

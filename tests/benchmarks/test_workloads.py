@@ -4,8 +4,8 @@ from benchmarks.records import write_lines
 from benchmarks.workers.inputs import encoder
 from benchmarks.workers.recipe import recipe
 from benchmarks.workloads import WORKLOADS, prompts_for
+from forge_rl.commands.doctor.random_model import byte_tokenizer
 from forge_rl.data import load_prompts
-from forge_rl.doctor.random_model import byte_tokenizer
 
 PROBLEMS = [{"question": f"What is twice {n}?", "answer": f"{n} + {n} = {2 * n}"} for n in range(100)]
 

@@ -64,9 +64,9 @@ def test_graphs_grow_neither_with_depth_nor_with_steps(folder_of, tmp_path, aot_
 
 def test_a_late_graph_is_counted_once(aot_eager):
     compiler = Compiler(True)
-    role = compiler.role("trainer")
-    double = role.function(lambda x: 2 * x, "doubling")
-    with role.warm_up():
+    scope = compiler.scope("trainer")
+    double = scope.function(lambda x: 2 * x, "doubling")
+    with scope.warm_up():
         double(torch.ones(2))
     double(torch.ones(2))
     assert compiler.new_graphs() == 0
@@ -79,16 +79,16 @@ def test_the_recompile_limit_is_an_error(folder_of, aot_eager):
         with pytest.raises(SetupError, match=r"(?s)trainer.*limit.*compile=false"):
             tiny.build(folder_of("gemma2"), True)
         compiler = Compiler(True)
-        double = compiler.role("trainer").function(lambda x: 2 * x, "doubling")
+        double = compiler.scope("trainer").function(lambda x: 2 * x, "doubling")
         double(torch.ones(2))
         with pytest.raises(RunError, match=r"(?s)limit.*compile=false"), compiler.explain_failures():
             double(torch.ones(3))
 
 
 def test_a_graph_break_is_an_error(aot_eager):
-    role = Compiler(True).role("trainer")
-    with pytest.raises(SetupError, match="compile=false"), role.warm_up():
-        role.function(lambda x: x + 1 if x.sum() > 0 else x, "a branch")(torch.ones(2))
+    scope = Compiler(True).scope("trainer")
+    with pytest.raises(SetupError, match="compile=false"), scope.warm_up():
+        scope.function(lambda x: x + 1 if x.sum() > 0 else x, "a branch")(torch.ones(2))
 
 
 def test_a_stance_that_turns_the_compiler_off_is_an_error():
@@ -133,7 +133,7 @@ def test_eager_needs_no_compiler(recipe, tmp_path):
 def test_two_cold_workers_share_a_cache(tmp_path):
     code = (
         "import torch; from forge_rl.compilation import Compiler\n"
-        "f = Compiler(True).role('trainer').function(lambda x: (x * x).sum(), 'f')\n"
+        "f = Compiler(True).scope('trainer').function(lambda x: (x * x).sum(), 'f')\n"
         "print(f(torch.arange(4.0)).item())"
     )
     environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
@@ -159,11 +159,11 @@ def test_two_cold_workers_share_a_cache(tmp_path):
     ],
 )
 def test_what_vllm_reads_back_decides(compile, device, kernels, graphs, compiled):
-    role = Compiler(compile).role("generator")
-    assert role.vllm_arguments() == {"enforce_eager": not compile}
+    scope = Compiler(compile).scope("generator")
+    assert scope.vllm_arguments() == {"enforce_eager": not compile}
     with pytest.raises(SetupError, match="compile=false") if compiled is None else nullcontext():
-        role.observe_vllm(kernels, graphs, device)
-        assert (role.report()["compiled"], role.report()["cuda_graphs"]) == (compiled, graphs)
+        scope.observe_vllm(kernels, graphs, device)
+        assert (scope.report()["compiled"], scope.report()["cuda_graphs"]) == (compiled, graphs)
 
 
 @pytest.mark.parametrize("compile", [False, True])
@@ -172,9 +172,9 @@ def test_a_captured_step_is_replayed_not_run(compile, monkeypatch):
     modes = "get_sync_debug_mode", "set_sync_debug_mode"
     for name in ("Stream", "CUDAGraph", "current_stream", "stream", "graph", *modes):
         monkeypatch.setattr(torch.cuda, name, mock.create_autospec(getattr(torch.cuda, name)))
-    role, step = Compiler(compile).role("generator"), mock.Mock(side_effect=range(10))
-    role.name_engine("torch")
-    replay = role.capture(step, CUDA)
+    scope, step = Compiler(compile).scope("generator"), mock.Mock(side_effect=range(10))
+    scope.name_engine("torch")
+    replay = scope.capture(step, CUDA)
     assert [replay(), replay(), replay()] == ([2, 2, 2] if compile else [0, 1, 2])
     assert torch.cuda.CUDAGraph.return_value.replay.call_count == 3 * compile
-    assert role.report()["cuda_graphs"] == compile
+    assert scope.report()["cuda_graphs"] == compile

@@ -1,7 +1,7 @@
 import json
 
 from forge_rl.cli import main
-from forge_rl.config.lint import lint
+from forge_rl.commands.lint import lint
 
 
 def test_lint_needs_no_data_environment_or_reward_code(write, recipe, capsys):

@@ -10,19 +10,19 @@ import torch.distributed._tools.fake_collectives
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from forge_rl import load_config
-from forge_rl.assembly import Blueprint
 from forge_rl.compilation import Compiler
+from forge_rl.launch.blueprint import Blueprint
 from forge_rl.models import loading, lora
 from forge_rl.models.architecture import Architecture
 from forge_rl.models.attention import IMPLEMENTATION
-from forge_rl.models.hardware import Hardware
-from forge_rl.models.piecewise import allocate
 from forge_rl.models.weights import frozen_copy, sharing_weights
 from forge_rl.records import Group, Prompt
 from forge_rl.rollout.build import embedded_engine
 from forge_rl.rollout.engine import Sampling
+from forge_rl.system.hardware import Hardware
 from forge_rl.training.layout import Layout
 from forge_rl.training.mesh import MeshLayout
+from forge_rl.weights.sharded_loading import allocate
 from tests import tiny
 from tests.published import MODELS
 
@@ -50,7 +50,7 @@ def skeleton(blueprint):
 
 def engine_on(model, blueprint, compiler):
     sampling = Sampling(32, blueprint.config.rollout.top_p, frozenset(), (), str, 8)
-    return embedded_engine(model, FULL_ATTENTION, sampling, blueprint.plan, compiler.role("generator"))
+    return embedded_engine(model, FULL_ATTENTION, sampling, blueprint.plan, compiler.scope("generator"))
 
 
 def engine_alone(blueprint):

@@ -9,7 +9,7 @@ from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from forge_rl.compilation import Compiler
 from forge_rl.models.attention import Scoring
 from forge_rl.models.flex import has_roomy_shared_memory
-from forge_rl.rollout.flex_decoding import flex_decode, seen_blocks
+from forge_rl.rollout.embedded.flex_decoding import flex_decode, seen_blocks
 from forge_rl.training.attention import RowAttention
 from tests.cuda.jobs import CUDA
 from tests.cuda.simulation import insert, kernels, ledger
@@ -18,13 +18,13 @@ TOKENS = 4096
 
 
 def check_cubins(name, head, window, dtype, monkeypatch):
-    card, role = insert(name), Compiler(False).role("test")
+    card, scope = insert(name), Compiler(False).scope("test")
     monkeypatch.setattr(CachingAutotuner, "precompile", kernels.compile_attention)
     # As in Gemma 2, whose heads are this wide.
     scoring = Scoring(head**-0.5, 50.0 if head == 256 and window else None, window)
 
     offsets = {k: torch.zeros(TOKENS, dtype=torch.long, device=CUDA) for k in ("positions", "tree", "branch")}
-    attend = RowAttention([window], role, CUDA).for_row(SimpleNamespace(**offsets))
+    attend = RowAttention([window], scope, CUDA).for_row(SimpleNamespace(**offsets))
     inputs = [
         torch.empty(1, TOKENS, n, head, dtype=dtype, device=CUDA, requires_grad=True) for n in (8, 2, 2)
     ]
@@ -32,7 +32,7 @@ def check_cubins(name, head, window, dtype, monkeypatch):
 
     inputs = [torch.empty(64, 2, n, head, dtype=dtype, device=CUDA) for n in (4, TOKENS, TOKENS)]
     seen = seen_blocks(torch.zeros(64, dtype=torch.long, device=CUDA), TOKENS, window)
-    role.kernel(flex_decode, "decode")(*inputs, seen, scoring, has_roomy_shared_memory(CUDA))
+    scope.kernel(flex_decode, "decode")(*inputs, seen, scoring, has_roomy_shared_memory(CUDA))
 
     assert {cubin.name for cubin in ledger.cubins} == {
         f"attention {k}" for k in ("forward", "backward", "decode")

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from forge_rl.errors import SetupError
 from forge_rl.models.architecture import choose_attention
 from forge_rl.models.loading import end_token_ids, load_model, load_model_config, load_tokenizer, skeleton
-from forge_rl.models.piecewise import WeightFiles, probe_first_blocks
+from forge_rl.weights.sharded_loading import WeightFiles, probe_first_blocks
 from tests import tiny
 
 
@@ -86,7 +86,7 @@ def test_end_tokens_come_from_every_source_and_survive_a_contradictory_generatio
 
 
 def test_a_large_model_is_saved_in_several_files(folder, tmp_path, monkeypatch):
-    monkeypatch.setattr("forge_rl.models.saving.FILE_BYTES", 100_000)
+    monkeypatch.setattr("forge_rl.weights.saving.FILE_BYTES", 100_000)
     tiny.save_trained(tiny.build(folder)[1], folder, tmp_path / "saved")
     assert len(list((tmp_path / "saved").glob("model-*.safetensors"))) > 3
     torch.testing.assert_close(tiny.plain(tmp_path / "saved").state_dict(), tiny.plain(folder).state_dict())

@@ -17,7 +17,7 @@ def build(folder, compile=False, **args):
         Compiler(compile),
         RewardModelSpec.of(RewardConfig(model=folder, args=args), "rewards.0", 100),
     )
-    return RewardModel(spec, tiny.CPU, torch.float32, compiler.role("reward/it")), compiler
+    return RewardModel(spec, tiny.CPU, torch.float32, compiler.scope("reward/it")), compiler
 
 
 def sample(prompt, completion):

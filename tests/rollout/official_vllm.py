@@ -29,13 +29,13 @@ from vllm.v1.worker.gpu_worker import Worker
 
 from forge_rl.compilation import Compiler
 from forge_rl.models import loading
-from forge_rl.models.hardware import Hardware
 from forge_rl.rollout.build import sampling_for
 from forge_rl.rollout.engine import Request
-from forge_rl.rollout.vllm_engine import VllmEngine
-from forge_rl.rollout.vllm_worker import WorkerExtension
+from forge_rl.rollout.vllm.engine import VllmEngine
+from forge_rl.rollout.vllm.worker import WorkerExtension
 from forge_rl.sizing.memory import GIB, plan_memory
 from forge_rl.sizing.size import ModelSize
+from forge_rl.system.hardware import Hardware
 from tests import tiny
 
 
@@ -106,18 +106,18 @@ def drive(folder, compile):
     plan = plan_memory(
         config, ModelSize.of(model_config), 40, "vllm", Hardware(where["device"], 24 * GIB, True)
     )
-    sampling, role = (
+    sampling, scope = (
         sampling_for(config.rollout, tiny.tokenizer(), frozenset([1])),
-        Compiler(compile).role("generator"),
+        Compiler(compile).scope("generator"),
     )
     with mock.patch("vllm.LLM", construct):
-        engine = VllmEngine(folder, sampling, {}, plan=plan, role=role, **where)
+        engine = VllmEngine(folder, sampling, {}, plan=plan, scope=scope, **where)
     engine.load_weights(dict(tiny.plain(folder).named_parameters()))
     outputs = engine.generate([Request((1, 2), (7, 2**63 - 1), 8)], 1.0)
     engine.sleep()
     engine.close()
     return seen | {
-        "report": role.report(),
+        "report": scope.report(),
         "outputs": [dataclasses.astuple(output) for output in outputs],
         "calls": [
             [name, args[0] if name == "collective_rpc" else kwargs] for name, args, kwargs in llm.method_calls

@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from forge_rl.records import Prompt
-from forge_rl.rollout import torch_engine
-from forge_rl.rollout.sampler import sample
+from forge_rl.rollout.embedded import torch_engine
+from forge_rl.rollout.embedded.sampler import sample
 from tests import tiny
 
 

@@ -10,11 +10,12 @@ import pytest
 import torch
 from transformers import LlamaConfig
 
-from forge_rl.assembly import Blueprint, build_here
 from forge_rl.compilation import Compiler
 from forge_rl.errors import RunError, SetupError
-from forge_rl.models.hardware import Hardware
+from forge_rl.launch.blueprint import Blueprint
+from forge_rl.launch.local import build_here
 from forge_rl.models.revision import pin_model
+from forge_rl.system.hardware import Hardware
 from tests import tiny
 
 pytestmark = pytest.mark.vllm

@@ -78,22 +78,22 @@ def test_flex_forward_equals_the_cpu_path(kind, compile, folder_of, gpu):
     model = load_model(folder_of(kind), tiny.CPU)
     architecture = choose_attention(model)
     plan = MemoryPlan(64, 256, 128, False, 1, 0, 0, 0, {}, 0)
-    role = Compiler(compile).role("reference")
+    scope = Compiler(compile).scope("reference")
     dense = wrap(
-        frozen_copy(model, torch.float32), architecture, plan, 1.0, Compiler(False).role("dense"), LAYOUT
+        frozen_copy(model, torch.float32), architecture, plan, 1.0, Compiler(False).scope("dense"), LAYOUT
     )
-    flex = wrap(frozen_copy(model, torch.float32), architecture, plan, 1.0, role, LAYOUT)
-    flex.attention = RowAttention(architecture.windows, role, gpu)
+    flex = wrap(frozen_copy(model, torch.float32), architecture, plan, 1.0, scope, LAYOUT)
+    flex.attention = RowAttention(architecture.windows, scope, gpu)
     first, *others = rows_of(tiny.groups(count=8), 256)
     with torch.no_grad():
-        with role.warm_up():
+        with scope.warm_up():
             flex(first)
         for row in others:
             torch.testing.assert_close(flex(row), dense(row), atol=1e-4, rtol=0)
     assert others
-    assert role.late_graphs == 0
-    assert role.report()["compiled"] is compile
-    assert ("FlexAttention kernel" in role.report()["parts"]) is not compile
+    assert scope.late_graphs == 0
+    assert scope.report()["compiled"] is compile
+    assert ("FlexAttention kernel" in scope.report()["parts"]) is not compile
 
 
 @pytest.mark.parametrize("compile", [False, True])
@@ -103,7 +103,7 @@ def test_flex_gradients_equal_the_cpu_path(compile, folder_of, aot_eager, monkey
     expected = tiny.gradients(tiny.build(folder)[1], groups)
     monkeypatch.setattr("torch.nn.attention.flex_attention._validate_device", lambda *tensors: None)
     monkeypatch.setattr(
-        "forge_rl.training.row_model.RowAttention", lambda w, role, device: RowAttention(w, role, gpu)
+        "forge_rl.training.row_model.RowAttention", lambda w, scope, device: RowAttention(w, scope, gpu)
     )
     _, trainer, compiler = tiny.build(folder, compile, trainer={"activation_checkpointing": True})
     assert tiny.worst_relative_error(tiny.gradients(trainer, groups), expected) < 1e-4

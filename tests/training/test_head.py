@@ -13,8 +13,8 @@ from tests import tiny
 @pytest.mark.parametrize(("scale", "softcap"), [(1.0, None), (0.5, 3.0)])
 def test_chunked_equals_dense_with_one_graph_for_every_length(scale, softcap, compile, aot_eager):
     torch.manual_seed(0)
-    role = Compiler(compile).role("trainer")
-    head = LogprobHead(8, 0.7, role, trainable=True)
+    scope = Compiler(compile).scope("trainer")
+    head = LogprobHead(8, 0.7, scope, trainable=True)
     weight, bias = torch.randn(50, 16, requires_grad=True), torch.randn(50, requires_grad=True)
     for count in (1, 8, 21):
         hidden = torch.randn(count, 16, requires_grad=True)
@@ -29,7 +29,7 @@ def test_chunked_equals_dense_with_one_graph_for_every_length(scale, softcap, co
             torch.autograd.grad(logprobs, (hidden, weight, bias), upstream),
             torch.autograd.grad(dense.log_prob(targets), (hidden, weight, bias), upstream),
         )
-    assert role.report()["graphs"] == 2 * compile
+    assert scope.report()["graphs"] == 2 * compile
 
 
 class LargestVocabularyTensor(TorchDispatchMode):

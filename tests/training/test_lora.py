@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 
 import forge_rl
 from forge_rl.errors import SetupError
-from forge_rl.models.saving import ModelWriter
+from forge_rl.weights.saving import ModelWriter
 from tests import tiny
 
 LORA = {"rank": 4, "alpha": 8.0}

@@ -1,0 +1,64 @@
+"""A policy on disk: a whole model, or LoRA adapters that name their base."""
+
+import json
+from datetime import datetime
+from pathlib import Path
+
+import torch
+
+from forge_rl.errors import SetupError
+from forge_rl.models import loading, lora
+from forge_rl.models.revision import pinned
+from forge_rl.models.weights import Weights
+from forge_rl.runs import identity
+from forge_rl.weights.sharded_loading import WeightFiles
+
+_OTHER_KINDS = ("use_dora", "use_rslora", "rank_pattern", "alpha_pattern", "modules_to_save")
+
+
+class StoredPolicy:
+    def __init__(self, name: str, revision: str | None = None) -> None:
+        """`revision` is of a hub model, or of the base of adapters that do not name one."""
+        self.base, self._folder, self._adapter = name, Path(name), None
+        # In another precision than its run's, a checkpoint would be another policy.
+        parents = self._folder.absolute().parents[:2] if self._folder.is_dir() else ()
+        self.run = next((parent for parent in parents if (parent / identity.FILE).is_file()), None)
+        stored = identity.read(self.run, "model") if self.run else None
+        self.precision = stored.precision if stored else "auto"
+        self.recipe = stored.recipe if stored else None
+        # With its run's date and rules, a recipe gives the prompts and the holdout that the run had.
+        self.began = datetime.fromisoformat(stored.began) if stored else None
+        self.format_1 = stored is not None and stored.first_format == 1
+        if (path := self._folder / "adapter_config.json").is_file():
+            with loading.reading(name):
+                settings = json.loads(path.read_text())
+            if settings.get("peft_type") != "LORA" or any(map(settings.get, _OTHER_KINDS)):
+                raise SetupError(
+                    f"{name} is not plain LoRA. Merge it with peft, and name the result.", "model"
+                )
+            self.base = settings["base_model_name_or_path"]
+            self._adapter = lora.Adapter(settings["lora_alpha"] / settings["r"], settings["fan_in_fan_out"])
+            revision = settings.get("revision") or revision
+        self._revision = revision
+
+    def pin(self) -> None:
+        """Holds the base at one commit, for which the hub may be asked."""
+        self.base = pinned(self.base, self._revision)
+
+    def weights(self, dtype: torch.dtype) -> Weights:
+        """As a run in `dtype` would give them to its generator."""
+        config = loading.load_model_config(self.base)
+        parameters = dict(loading.skeleton(config).named_parameters())
+        tensors = {
+            n: t.to(dtype) if n in parameters else t for n, t in WeightFiles(self.base, config).tensors()
+        }
+        if self._adapter is None:
+            return tensors
+        with loading.reading(str(self._folder)):
+            adapters = dict(lora.load_adapter(self._folder))
+        layers = {name.rpartition(".lora_")[0]: self._adapter for name in adapters}
+        if not layers or any(f"{layer}.weight" not in tensors for layer in layers):
+            raise SetupError(
+                f"{self._folder} holds no adapters for {self.base}. Name a whole model.", "model"
+            )
+        return lora.Merged(tensors | adapters, layers)

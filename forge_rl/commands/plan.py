@@ -1,0 +1,201 @@
+"""`forge-rl plan`: what a recipe would do, and the memory that it needs. It reads no data and no weights."""
+
+import json
+import re
+from collections.abc import Iterator
+from itertools import groupby
+
+import torch
+
+from forge_rl.commands.explaining import describe_training, explained
+from forge_rl.compilation import Compiler
+from forge_rl.config import Config
+from forge_rl.errors import SetupError
+from forge_rl.launch.blueprint import Blueprint
+from forge_rl.models import loading
+from forge_rl.models.revision import pin_model
+from forge_rl.rollout.build import choose_engine
+from forge_rl.sizing.disk import disk_bytes
+from forge_rl.sizing.memory import GIB, USABLE
+from forge_rl.system.hardware import Hardware, select_device
+
+ASSUMED_GPU = 80 * GIB
+_ORDER = (
+    *("weights", "master weights", "optimiser", "gradients"),
+    *("gathered layers", "transfer buffers", "activations", "reference"),
+    *("generator's weights", "KV cache", "reward models", "runtime"),
+)
+
+
+def plan(config: Config, gpu_memory: str | None, as_json: bool = False) -> tuple[str, bool]:
+    """The plan, in words or as JSON, and whether the recipe fits."""
+    with explained(config):
+        describe_training(config)
+        blueprint = blueprint_for(config, gpu_memory)
+    if as_json:
+        return json.dumps(_facts(blueprint), indent=2), blueprint.plan.fits
+    sections = {
+        "Model": _model(blueprint),
+        "Each step": _step(blueprint),
+        f"compile: {str(config.compile).lower()}": _flag(blueprint),
+        "Processes": _processes(blueprint),
+        "Disk": _disk(blueprint),
+        "Memory in GiB, for each device": _memory(blueprint, gpu_memory),
+    }
+    return "\n\n".join("\n  ".join([title, *lines]) for title, lines in sections.items()), blueprint.plan.fits
+
+
+def blueprint_for(config: Config, gpu_memory: str | None = None) -> Blueprint:
+    """What a run would decide, if its longest prompt were as long as the recipe allows."""
+    if gpu_memory is not None and config.device == "cpu":
+        raise SetupError("--gpu-memory is for a GPU, and this is cpu. Add device=cuda.", "device")
+    engine: str
+    if gpu_memory is not None or (config.device == "cuda" and not torch.cuda.is_available()):
+        hardware = Hardware(torch.device("cuda"), _bytes(gpu_memory) if gpu_memory else ASSUMED_GPU, True)
+        engine = "vllm" if config.rollout.engine == "auto" else config.rollout.engine
+    else:
+        hardware, engine = Hardware.of(select_device(config.device)), config.rollout.engine
+        engine = choose_engine(config.rollout, hardware.device) if engine == "auto" else engine
+    config = pin_model(config)
+    # Shorter prompts may fit a context or a row that the limit on them would not.
+    bounds = loading.context_of(loading.load_model_config(config.model)), config.trainer.row_tokens
+    rooms = [bound - config.rollout.max_new_tokens for bound in bounds if isinstance(bound, int)]
+    longest = min([_prompt_limit(config), *(room for room in rooms if room > 0)])
+    return Blueprint.draft(config, longest, engine, hardware)
+
+
+def _prompt_limit(config: Config) -> int:
+    sets = [*config.data.training_sets().values(), *config.eval_sets().values()]
+    return max(data.max_prompt_tokens for data in sets)
+
+
+def _bytes(text: str) -> int:
+    """Makers of GPUs count in powers of two, whichever unit they print."""
+    match = re.fullmatch(r"(\d+\.?\d*) *([GM])I?B?", text.strip().upper())
+    if not (match and float(match[1])):
+        raise SetupError(f"--gpu-memory {text} is not a size with a unit. Write it as 80GB or 81559MiB.")
+    return int(float(match[1]) * {"M": 2**20, "G": GIB}[match[2]])
+
+
+def _facts(blueprint: Blueprint) -> dict[str, object]:
+    plan = blueprint.plan
+    return {
+        "fits": plan.fits,
+        "shortfall": blueprint.shortfall,
+        "device": blueprint.device.type,
+        "dtype": str(blueprint.dtype).removeprefix("torch."),
+        "engine": blueprint.engine,
+        "parameters": blueprint.size.parameters,
+        "row_tokens": plan.row_tokens,
+        "activation_checkpointing": plan.activation_checkpointing,
+        "gathered_blocks": plan.gathered_blocks,
+        "kv_cache_sequences": plan.sequences,
+        "kv_cache_bytes": plan.kv_cache_bytes,
+        "capacity_bytes": plan.capacity_bytes,
+        "peak_bytes": plan.peak_bytes,
+        "memory_bytes": {name: dict(parts) for name, parts in plan.footprints.items()},
+        "disk_bytes": disk_bytes(blueprint.config, blueprint.size, blueprint.dtype.itemsize),
+    }
+
+
+def _disk(blueprint: Blueprint) -> Iterator[str]:
+    needed = disk_bytes(blueprint.config, blueprint.size, blueprint.dtype.itemsize)
+    yield f"Checkpoints, exports and the final model take up to {needed / GIB:,.1f} GiB in the run folder."
+    if blueprint.config.data.epochs and blueprint.config.checkpoint.export_every:
+        yield f"That counts the exports of {blueprint.config.steps:,} steps, and data.epochs may give more."
+
+
+def _model(blueprint: Blueprint) -> Iterator[str]:
+    config, size, dtype = blueprint.config, blueprint.size, str(blueprint.dtype).removeprefix("torch.")
+    if config.trainer.precision == "fp8":
+        dtype += ", with FP8 matrix products"
+    yield f"{config.model}: {size.parameters:,} parameters in {size.layers} blocks, computed in {dtype}."
+    if lora := config.trainer.lora:
+        yield f"Those are frozen. LoRA of rank {lora.rank} trains {lora.rank * size.adapter_width:,} more."
+
+
+def _step(blueprint: Blueprint) -> Iterator[str]:
+    config, plan = blueprint.config, blueprint.plan
+    rollout, trainer, limit = config.rollout, config.trainer, config.rollout.max_new_tokens
+    completions, updates = rollout.prompts_per_step * rollout.group_size, trainer.minibatches * trainer.epochs
+    yield f"{rollout.prompts_per_step:,} prompts x {rollout.group_size} = {completions:,} completions."
+    yield f"Each has up to {limit:,} tokens, after a prompt of up to {plan.sequence_tokens - limit:,}."
+    if plan.sequence_tokens - limit < _prompt_limit(config):
+        yield "A longer prompt would be refused: the context or the row has no room for it."
+    if (rounds := config.algorithm.dynamic_rounds) > 1:
+        yield f"Dynamic sampling may take up to {rounds} such batches to fill the step."
+    yield f"The {blueprint.engine} engine's KV cache holds {plan.sequences:,} sequences of that full length."
+    if plan.sequences < plan.sequences_wanted:
+        yield f"More memory would let it hold {plan.sequences_wanted:,}, and generate faster."
+    each = "about " if rollout.prompts_per_step % trainer.minibatches else ""
+    each += f"{completions // trainer.minibatches:,} completions"
+    yield f"{config.algorithm.name} makes {updates} update{'s' if updates > 1 else ''} of {each}."
+    checkpointing = "with" if plan.activation_checkpointing else "without"
+    yield f"It trains on rows of {plan.row_tokens:,} tokens, {checkpointing} activation checkpointing."
+    if plan.gathered_blocks:
+        yield f"{plan.gathered_blocks} of the {blueprint.size.layers} blocks stay gathered from row to row."
+    if lag := rollout.max_staleness:
+        overlap = ", and overlaps it" if config.cluster else ""
+        yield f"Sampling lags training by {lag} step{'s' if lag > 1 else ''}{overlap}."
+    if epochs := config.data.epochs:
+        yield f"With data.epochs={epochs:g}, the number of steps follows from the data's size."
+    else:
+        yield f"{config.steps:,} steps train on {config.steps * rollout.prompts_per_step:,} prompts in all."
+
+
+def _flag(blueprint: Blueprint) -> Iterator[str]:
+    config = blueprint.config
+    consumers = ["trainer", "reference"] if config.algorithm.kl_coef > 0 else ["trainer"]
+    consumers.append(f"{blueprint.engine} engine")
+    if blueprint.reward_models:
+        consumers.append("reward model")
+    for consumer in consumers:
+        yield f"{consumer}: {Compiler(config.compile).intent(consumer, blueprint.device)}"
+
+
+def _processes(blueprint: Blueprint) -> Iterator[str]:
+    cluster, unit = blueprint.config.cluster, "GPU" if blueprint.device.type == "cuda" else "CPU worker"
+    if cluster is None:
+        yield f"One process does everything, on {'GPU 0' if unit == 'GPU' else 'the CPU'}."
+        return
+    first = 0
+    for name, bundles in groupby(blueprint.config.bundles(), key=lambda bundle: bundle[0]):
+        count = sum(size for _, size in bundles)
+        if name == "trainer":
+            name += f", a process each: {cluster.trainer}"
+        numbers = f"{first}-{first + count - 1}" if count > 1 else first
+        yield f"{unit} {numbers}: {name}"
+        first += count
+    yield f"That is {first} {unit}s, and Ray chooses which is which."
+    yield "Data and reward functions stay in the driver."
+
+
+def _memory(blueprint: Blueprint, gpu_memory: str | None) -> Iterator[str]:
+    plan, columns = blueprint.plan, blueprint.plan.footprints
+    names = dict.fromkeys([*_ORDER, *(name for parts in columns.values() for name in parts)])
+    rows = {name: [parts[name] for parts in columns.values()] for name in names}
+    rows["total"] = [parts.total() for parts in columns.values()]
+    yield f"{'':20}" + "".join(f"{name:>14}" for name in columns)
+    for part, values in rows.items():
+        if any(values):
+            yield f"{part:20}" + "".join(f"{f'{value / GIB:.2f}' if value else '-':>14}" for value in values)
+    if blueprint.device.type == "cuda":
+        yield "These are estimates: none has been measured on a GPU."
+        assumed = gpu_memory is not None or not torch.cuda.is_available()
+        if assumed and gpu_memory is None:
+            yield f"They assume a GPU of {ASSUMED_GPU // GIB} GB. Give yours with --gpu-memory."
+        if assumed:
+            yield "The GPU must be of compute capability 8.0 or later: an A100, an RTX 30 or a newer card."
+    elif plan.neighbours:
+        yield f"The {sum(plan.neighbours.values())} workers share this machine's memory, so theirs adds up."
+    elif blueprint.config.cluster is not None:
+        yield "Workers on one machine share its memory, so add theirs up."
+    needed, capacity = plan.needed_bytes / USABLE / GIB, plan.capacity_bytes / GIB
+    if blueprint.shortfall:
+        yield from blueprint.shortfall.splitlines()
+    elif 0 < plan.gathered_blocks < blueprint.size.layers:
+        yield f"It fits in {capacity:.1f} GiB, and gathered blocks take all that is to spare."
+    elif 1 < plan.sequences < plan.sequences_wanted and not plan.vllm_setting:
+        yield f"It fits in {capacity:.1f} GiB, and the KV cache takes all that is to spare."
+    else:
+        yield f"It fits: with a margin, it needs a device of {needed:.1f} GiB, and has {capacity:.1f}."

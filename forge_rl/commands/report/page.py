@@ -1,0 +1,42 @@
+"""What the page shows, and in which order."""
+
+import time
+from collections.abc import Mapping, Sequence
+
+from forge_rl.commands.report.chart import Chart
+from forge_rl.commands.report.comparing import differences, names, places
+from forge_rl.commands.report.curve import Curve
+from forge_rl.commands.report.markup import render
+from forge_rl.commands.report.reading import RunLog
+from forge_rl.commands.report.summary import PHASES, Summary
+
+# By metric, a title and what is measured.
+_MAIN = {
+    "reward/mean": ("Reward", "mean of a step's completions"),
+    "eval/reward": ("Evaluation", "mean reward over the evaluation sets"),
+    "kl": ("KL", "from the reference model, nats a token"),
+    "entropy": ("Entropy", "nats a token"),
+    "rollout/length": ("Length", "sampled tokens a completion"),
+    "rollout/logprob_gap": ("Sampler gap", "log-prob against the trainer's, nats a token"),
+}
+
+
+def render_page(runs: Sequence[RunLog]) -> str:
+    named = dict(zip(names(runs), runs, strict=True))
+    logged = {metric for run in runs for metric in run.curves}
+    return render(
+        "page.html",
+        runs=named,
+        places=dict(zip(named, places(runs), strict=True)),
+        summaries={name: Summary.of(run) for name, run in named.items()},
+        differences=differences(runs),
+        charts=[_chart(named, metric, *words) for metric, words in _MAIN.items() if metric in logged],
+        absent=[metric for metric in _MAIN if metric not in logged],
+        further=[_chart(named, metric, metric) for metric in sorted(logged - _MAIN.keys())],
+        phases=PHASES,
+        written=time.strftime("%Y-%m-%d %H:%M %Z"),
+    )
+
+
+def _chart(runs: Mapping[str, RunLog], metric: str, title: str, subtitle: str = "") -> Chart:
+    return Chart(title, {name: run.curves.get(metric, Curve()) for name, run in runs.items()}, subtitle)

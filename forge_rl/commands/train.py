@@ -1,0 +1,127 @@
+"""Building a recipe's components, cheapest checks first, and running the loop on them."""
+
+import logging
+import os
+from contextlib import ExitStack
+from datetime import datetime
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from forge_rl.algorithms.estimator import Estimator
+from forge_rl.algorithms.loss import own_policy_loss
+from forge_rl.commands.explaining import describe_training, explained
+from forge_rl.commands.report import write_report
+from forge_rl.compilation import Compiler
+from forge_rl.config import Config
+from forge_rl.data.chat_templates import own_template
+from forge_rl.launch.devices import check_machine, claim_devices
+from forge_rl.launch.task import Task
+from forge_rl.loop import run_loop
+from forge_rl.models.loading import commit_of, load_model_config
+from forge_rl.models.revision import pin_model
+from forge_rl.records import Metrics
+from forge_rl.rollout.evaluation import evaluate
+from forge_rl.rollout.schedule import Batches
+from forge_rl.runs import Run, fingerprints
+from forge_rl.runs.checkpoints import Checkpoints
+from forge_rl.runs.identity import Identity, earlier_run
+from forge_rl.runs.journal import last_metrics
+from forge_rl.runs.monitor import Monitor
+from forge_rl.runs.space import check_disk
+from forge_rl.sizing.size import ModelSize
+from forge_rl.system.hardware import Hardware, select_device
+from forge_rl.weights.trainer_files import TrainerFiles
+
+log = logging.getLogger(__name__)
+
+
+class RunResult(NamedTuple):
+    folder: Path
+    metrics: Metrics  # of the last step
+
+
+def train(config: Config) -> RunResult:
+    with explained(config), ExitStack() as cleanup:
+        return _train(config, cleanup)
+
+
+def _train(config: Config, cleanup: ExitStack) -> RunResult:
+    describe_training(config)
+    earlier = earlier_run(config)
+    identity = earlier or Identity({})
+    began, format_1 = datetime.fromisoformat(identity.began), identity.first_format == 1
+    task = None
+    if config.data.epochs is not None:  # all else needs the number of steps, so the data comes first
+        task = Task(_as_begun(config, identity), cleanup, began, format_1)
+        config = config.model_copy(update={"steps": task.steps})
+    if earlier and (earlier.finished or 0) >= config.steps:
+        folder = Path(str(config.output_dir)).absolute()
+        log.info(f"The run in {folder} has finished, at step {earlier.finished}.")
+        return RunResult(folder, last_metrics(folder))
+    if config.output_dir is None and "SLURM_JOB_ID" in os.environ:
+        log.warning("A requeue of this Slurm job would start again from step 1. Set output_dir to resume.")
+    compiler = Compiler(config.compile)
+    as_written, config = config, _as_begun(config, identity)
+    build = claim_devices(config, compiler, cleanup)
+    run = cleanup.enter_context(Run(as_written, began))
+    estimator = Estimator(config.algorithm, config.rollout)
+    own_policy_loss(config.algorithm)  # so that a mistake in it shows before any model loads
+    task = task or Task(config, cleanup, began, format_1)
+    prompts, scorer = task.prompts, task.scorer
+    _claim_inputs(config, run, task)
+    models = build(prompts.longest)
+    generator, trainer = task.attach(models.generator, models.reward_models), models.trainer
+    saves = TrainerFiles(config, models, own_template(config.data, "data"))
+    if run.checkpoint is not None:
+        trainer.restore(run.progress.step, saves.load_state(run.checkpoint))
+    adapter = saves.save_trained if config.trainer.lora else None
+    checkpoints = Checkpoints(
+        config.checkpoint, run.folder, run.wandb_id, saves.save_policy, saves.save_state, adapter
+    )
+    evaluation = partial(evaluate, config.eval, prompts.eval_sets, generator, scorer)
+    batches = Batches(config, prompts, generator, run.progress.sampled)
+    run.start(models.compile_report, "bf16" if models.dtype == torch.bfloat16 else "fp32")
+    with (
+        compiler.explain_failures(),
+        Monitor(config, run, checkpoints, batches, evaluation, models) as monitor,
+    ):
+        steps = range(run.progress.step + 1, config.steps + 1)
+        run_loop(steps, batches, generator, scorer, estimator, trainer, monitor)
+    _write_report(run.folder)
+    return RunResult(run.folder, run.last_metrics)
+
+
+def _write_report(folder: Path) -> None:
+    try:
+        log.info("report: %s", write_report([folder]))
+    except Exception as error:  # the training is done and saved, whatever went wrong here
+        log.warning("The run has finished, but `forge-rl report` failed on it: %s", error)
+
+
+def _as_begun(config: Config, identity: Identity) -> Config:
+    """With the run's commit and precision. Chosen afresh, either could give another policy."""
+    check_machine(config)  # before the hub is asked for anything
+    config = pin_model(config, identity.commit)
+    if config.trainer.precision != "auto":
+        return config
+    trainer = config.trainer.model_copy(update={"precision": identity.precision})
+    return config.model_copy(update={"trainer": trainer})
+
+
+def _claim_inputs(config: Config, run: Run, task: Task) -> None:
+    """Refuse a disk that is too small, and data or a model that the run did not begin with."""
+    run.claim_data(task.prompts.digest(), task.prompts.rows_digest())
+    size = ModelSize.of(load_model_config(config.model), config.trainer.lora)
+    check_disk(config, size, _width(config), run.folder)
+    run.claim_model(commit_of(config.model), fingerprints.model_files(config.model))
+    run.note_code(fingerprints.code(config))
+
+
+def _width(config: Config) -> int:
+    """The bytes of a number in the policy. A cluster's devices are not known yet, so `auto` is bf16 there."""
+    if config.cluster is not None:
+        return 4 if config.trainer.precision == "fp32" else 2
+    return Hardware.of(select_device(config.device)).compute_dtype(config.trainer.precision).itemsize

@@ -1,0 +1,217 @@
+"""Compiling the parts of one consumer of the flag, and counting what really ran compiled."""
+
+import logging
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from types import FunctionType, MethodType
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import nn
+from torch._dynamo.exc import FailOnRecompileLimitHit, TorchDynamoException
+
+from forge_rl.compilation import cuda_graph
+from forge_rl.errors import SetupError
+
+log = logging.getLogger(__name__)
+
+F = TypeVar("F", bound=Callable[..., Any])
+T = TypeVar("T")
+
+COMPILE_ERRORS = (TorchDynamoException, FailOnRecompileLimitHit)
+NO_CUDA_GRAPH = (
+    "The torch engine is compiled, but has no CUDA graph for this model, so it is slower: {}. "
+    "rollout.engine=vllm may have one."
+)
+# By default the compiler keeps some results that are cheap to compute again, such as a norm's output. Without
+# these three rules of thumb it keeps the results of matrix products and attention, and little else.
+_RECOMPUTE_CHEAP_OPERATIONS = {
+    "ban_recompute_used_far_apart": False,
+    "ban_recompute_long_fusible_chains": False,
+    "ban_recompute_materialized_backward": False,
+}
+
+
+@dataclass(eq=False)
+class _Part:
+    """A torch.compile back end that counts the graphs it builds and the times they run."""
+
+    name: str
+    backend: str
+    pieces: int = 1
+    follows_flag: bool = True
+    graphs: int = 0
+    runs: int = 0
+
+    def __call__(self, graph: torch.fx.GraphModule, inputs: list[torch.Tensor]) -> Callable[..., Any]:
+        on_gpu = any(isinstance(each, torch.Tensor) and each.is_cuda for each in inputs)
+        with torch._functorch.config.patch(_RECOMPUTE_CHEAP_OPERATIONS if on_gpu else {}):
+            compiled: Callable[..., Any] = torch._dynamo.lookup_backend(self.backend)(graph, inputs)
+        self.graphs += 1
+
+        def run(*args: Any) -> Any:
+            self.runs += 1
+            return compiled(*args)
+
+        return run
+
+    def options(self) -> dict[str, Any]:
+        # With fullgraph, a graph break and the recompile limit raise; without it they fall back to eager.
+        return {"backend": self, "fullgraph": True, "dynamic": False}
+
+
+class CompileScope:
+    """One consumer of the flag, such as the trainer. With the flag off, most methods do nothing."""
+
+    def __init__(self, name: str, enabled: bool, backend: str) -> None:
+        self._name = name
+        self._enabled = enabled
+        self._backend = backend
+        self._parts: list[_Part] = []
+        self._warm_graphs = 0
+        self._warmup_seconds = 0.0
+        self._engine: dict[str, Any] = {}
+
+    def modules(self, modules: list[nn.Module], name: str) -> None:
+        """Compile in place, so that no parameter is renamed. Modules that are alike share a graph."""
+        if not (self._enabled and modules):
+            return
+        part = self._add_part(f"{len(modules)} {name}", pieces=len(modules))
+        forward = self._own_copy(_forward)
+        for module in modules:
+            module.__dict__["eager_forward"] = module.forward
+            module.forward = MethodType(forward, module)
+            module.compile(**part.options())
+
+    def function(self, function: F, name: str) -> F:
+        if not self._enabled:
+            return function
+        return cast(F, torch.compile(self._own_copy(function), **self._add_part(name).options()))
+
+    def kernel(self, function: F, name: str) -> F:
+        """Compile a function that is of no use eager, under either value of the flag."""
+        part = self._add_part(name, follows_flag=False)
+        return cast(F, torch.compile(self._own_copy(function), **part.options()))
+
+    def inner_kernel(self, function: F, name: str) -> F:
+        """The same for a function called inside `modules`, whose graphs take it in when the flag is on."""
+        return function if self._enabled else self.kernel(function, name)
+
+    def capture(self, step: Callable[[], T], device: torch.device) -> Callable[[], T]:
+        """On a GPU, record `step` as a CUDA graph. If the model does not allow that, it stays as it is."""
+        if not (self._enabled and device.type == "cuda"):
+            return step
+        try:
+            replay = cuda_graph.capture(step)
+        except cuda_graph.CannotCapture as reason:
+            self.without_cuda_graph(str(reason), device)
+            return step
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            raise self._refusal(f"its decode step cannot be a CUDA graph: {cause_of(error)}") from error
+        self._engine["cuda_graphs"] += 1
+        return replay
+
+    def without_cuda_graph(self, reason: str, device: torch.device) -> None:
+        if self._enabled and device.type == "cuda":
+            self._engine["no_cuda_graph"] = reason
+            log.warning(NO_CUDA_GRAPH.format(reason))
+
+    def name_engine(self, engine: str) -> None:
+        self._engine = {"engine": engine, "cuda_graphs": 0}
+
+    def vllm_arguments(self) -> dict[str, Any]:
+        return {"enforce_eager": not self._enabled}
+
+    def observe_vllm(self, kernels: bool, cuda_graphs: int, device: torch.device) -> None:
+        """Record what vLLM's worker read back about itself. vLLM only logs its downgrades."""
+        parts = ["model"] if kernels else []
+        if cuda_graphs:
+            parts.append("CUDA graphs")
+        self._engine |= {"compiled": bool(parts), "cuda_graphs": cuda_graphs, "parts": parts}
+        if self._enabled and device.type == "cuda" and not cuda_graphs:
+            raise self._refusal("vLLM captured no CUDA graph (VLLM_LOGGING_LEVEL=INFO shows why)")
+        if self._enabled and not parts:
+            raise self._refusal("vLLM did not compile the model (VLLM_LOGGING_LEVEL=INFO shows why)")
+
+    @contextmanager
+    def warm_up(self) -> Iterator[None]:
+        """The body runs every part in every mode that the run will use. No graph is expected later."""
+        start = time.perf_counter()
+        try:
+            yield
+        except COMPILE_ERRORS as error:
+            raise self._refusal(cause_of(error)) from error
+        except RuntimeError as error:
+            if "found no compiled frames" not in str(error):
+                raise
+        self._warmup_seconds += time.perf_counter() - start
+        self._warm_graphs = self._graphs
+        for part in self._parts:
+            if part.runs < part.pieces:
+                raise self._refusal(
+                    f"{part.name} ran eager. Is TORCHDYNAMO_DISABLE or TORCH_COMPILE_DISABLE set?"
+                )
+
+    @contextmanager
+    def warm_up_on(self, owner: "CompileScope") -> Iterator[None]:
+        """For a consumer that runs the owner's own modules in another mode. It reports what it ran."""
+        before = [replace(part) for part in owner._parts]
+        with self.warm_up():
+            yield
+            self._parts = [
+                replace(now, graphs=now.graphs - then.graphs, runs=now.runs - then.runs)
+                for now, then in zip(owner._parts, before, strict=True)
+                if now.runs > then.runs
+            ]
+        for now, then in zip(owner._parts, before, strict=True):
+            now.graphs = then.graphs
+
+    @property
+    def late_graphs(self) -> int:
+        return self._graphs - self._warm_graphs
+
+    def report(self) -> dict[str, Any]:
+        ran = sorted((part for part in self._parts if part.runs), key=lambda part: -part.pieces)
+        return {
+            "compiled": any(part.follows_flag for part in ran),
+            "warmup_seconds": round(self._warmup_seconds, 2),
+            "graphs": self._graphs,
+            "parts": [part.name for part in ran],
+        } | self._engine
+
+    @property
+    def _graphs(self) -> int:
+        return sum(part.graphs for part in self._parts)
+
+    def _add_part(self, name: str, pieces: int = 1, follows_flag: bool = True) -> _Part:
+        self._parts.append(_Part(name, self._backend, pieces, follows_flag))
+        return self._parts[-1]
+
+    def _own_copy(self, function: Callable[..., Any]) -> FunctionType:
+        """Dynamo limits graphs per code object, so a copy gives this scope a budget of its own."""
+        code = function.__code__.replace(co_name=f"{self._name}_{function.__name__}")
+        return FunctionType(code, function.__globals__, None, function.__defaults__, function.__closure__)
+
+    def _refusal(self, cause: str) -> SetupError:
+        if self._enabled:
+            remedy = "Mend that, or run with compile=false."
+        else:
+            remedy = "A GPU needs its attention kernel compiled even with compile=false: mend that first."
+        return SetupError(f"Compilation failed ({self._name}): {cause}\n{remedy}", key="compile")
+
+
+def _forward(module: Any, *args: Any, **kwargs: Any) -> Any:
+    return module.eager_forward(*args, **kwargs)
+
+
+def cause_of(error: Exception) -> str:
+    """The first lines of a compiler's message; the rest is advice for torch's developers."""
+    if isinstance(error, FailOnRecompileLimitHit):
+        return "one function reached the limit on graphs (TORCH_LOGS=recompiles shows why)."
+    if "in _grouped_mm_fallback_backward" in str(error):
+        return "a mixture of experts needs transformers 5.23 or later to compile in fp32."
+    return " ".join(line.strip() for line in str(error).strip().split("\n\n")[0].splitlines()[:3])

@@ -1,0 +1,1 @@
+"""A recipe becomes components: in this process, or on a cluster."""

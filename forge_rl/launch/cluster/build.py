@@ -1,0 +1,106 @@
+"""From a recipe's `cluster` block to a trainer and a generator made of actors."""
+
+import logging
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import ray
+import torch
+
+from forge_rl.compilation import Compiler
+from forge_rl.components import Models, ScoringModel
+from forge_rl.config import Config
+from forge_rl.launch.blueprint import Blueprint
+from forge_rl.launch.cluster.generator import RemoteGenerator
+from forge_rl.launch.cluster.placement import bundle_sizes, by_node, check_size, reserve
+from forge_rl.launch.cluster.session import ray_session
+from forge_rl.launch.cluster.trainer import RemoteTrainer
+from forge_rl.launch.cluster.waiting import Call, error_of, explanation, first_finished
+from forge_rl.launch.cluster.workers import GeneratorWorker, RewardWorker, TrainerWorker
+from forge_rl.records import Metrics, Sample
+from forge_rl.rollout.build import choose_engine
+from forge_rl.system.hardware import Hardware
+
+log = logging.getLogger(__name__)
+
+
+class Cluster:
+    """Construction reserves the devices and starts the actors, which import torch while the data loads."""
+
+    def __init__(self, config: Config, cleanup: ExitStack) -> None:
+        assert config.cluster is not None
+        self._config, self._sizes = config, config.cluster
+        if config.device == "cuda" and self._sizes.address is None:
+            check_size(config, "GPU", [torch.cuda.device_count()])
+        cleanup.enter_context(ray_session(self._sizes.address, sum(bundle_sizes(config))))
+        gpus = config.device == "cuda" or (config.device == "auto" and any(by_node("GPU")))
+        if self._sizes.address is None:  # Ray also counts cards that PyTorch cannot use
+            gpus = gpus and torch.cuda.is_available()
+        self._device = torch.device("cuda" if gpus else "cpu")
+        self._placement = cleanup.enter_context(reserve(config, gpus))
+        self._engine = choose_engine(config.rollout, self._device)
+        trainers = [self._spawn(TrainerWorker, options) for options in self._placement.trainers]
+        self.trainer = RemoteTrainer(trainers, self._sizes.timeout, config.algorithm.kl_in_reward)
+        self._generators = [self._spawn_generator(index) for index in range(self._sizes.generator.replicas)]
+        self._scorers = [self._spawn(RewardWorker, options) for options in self._placement.reward_models]
+
+    def build(self, compiler: Compiler, longest_prompt: int) -> Models:
+        trainer, sizes = self.trainer, self._sizes
+        devices = trainer.results(trainer.start("hardware"))
+        weakest = Hardware(self._device, min(d.capacity_bytes for d in devices), all(d.bf16 for d in devices))
+        blueprint = Blueprint.of(self._config, longest_prompt, self._engine, weakest)
+        log.info(
+            f"loading and warming up: trainer {sizes.trainer}, generator "
+            f"{sizes.generator.replicas} x {sizes.generator.tensor_parallel}"
+        )
+        trainer.connect()
+        building = trainer.start("build", blueprint, compiler)
+        scorers = list(zip(blueprint.reward_models, self._scorers, strict=True))
+        scorers_building = [actor.build.remote(blueprint, spec, compiler) for spec, actor in scorers]
+        generator = RemoteGenerator(self._generators, self._spawn_generator, trainer, blueprint, compiler)
+        report = generator.build()
+        trainer_report, generator.manifest = trainer.results(building)[0]
+        for each in (trainer_report, *map(self._from_scorer, scorers_building)):
+            report |= each
+
+        def worker_stats() -> Metrics:
+            workers = trainer.results(trainer.start("worker_stats")) + generator.worker_stats()
+            workers += [self._from_scorer(actor.worker_stats.remote()) for actor in self._scorers]
+            return {
+                "compile/new_graphs": sum(worker["compile/new_graphs"] for worker in workers),
+                "memory/peak_gb": max(worker["memory/peak_gb"] for worker in workers),
+            }
+
+        def start_tracing() -> Callable[[], dict[str, bytes]]:
+            trainer.ask_first("start_tracing")
+            generator.ask_first("start_tracing")
+            return stop_tracing
+
+        def stop_tracing() -> dict[str, bytes]:
+            parts: dict[str, Any] = {"trainer": trainer, "generator": generator}
+            return {name: trace for name, part in parts.items() if (trace := part.ask_first("stop_tracing"))}
+
+        rewards: dict[str, ScoringModel] = {
+            s.config.label: partial(self._score, actor) for s, actor in scorers
+        }
+        return Models(generator, trainer, blueprint.dtype, report, worker_stats, start_tracing, rewards)
+
+    def _score(self, actor: Any, samples: Sequence[Sample]) -> list[float]:
+        return list(self._from_scorer(actor.score.remote([replace(sample, row={}) for sample in samples])))
+
+    def _from_scorer(self, call: Call) -> Any:
+        """If a reward model fails, the run ends."""
+        if error := error_of(
+            first_finished([call], "a reward model", self._sizes.timeout, self.trainer.watch)
+        ):
+            raise explanation(error, "a reward model")
+        return ray.get(call)
+
+    def _spawn_generator(self, index: int) -> Any:
+        return self._spawn(GeneratorWorker, self._placement.generators[index])
+
+    def _spawn(self, worker: type, options: dict[str, Any]) -> Any:
+        return ray.remote(worker).options(**options).remote(self._device)

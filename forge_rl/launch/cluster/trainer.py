@@ -1,0 +1,119 @@
+"""The trainer as a group of actors. If one fails, the run ends."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any, Self
+
+import ray
+import safetensors.torch
+from ray.exceptions import RayError, RayTaskError
+from torch import Tensor
+
+from forge_rl.errors import RunError, SetupError
+from forge_rl.launch.cluster.waiting import Call, NoAnswer, error_of, explanation, first_finished
+from forge_rl.models.weights import Tensors, in_buckets
+from forge_rl.records import Group, Metrics, Prompt
+from forge_rl.weights.transfer import BUCKET_BYTES
+
+_GRACE = 2.0  # seconds for Ray to notice a death that the other ranks felt first
+CONNECT_PATIENCE = 180.0  # seconds. NCCL takes a few, or waits for ever
+
+
+class RemoteTrainer:
+    def __init__(self, actors: Sequence[Any], timeout: float, kl_in_reward: bool = False) -> None:
+        self.actors, self._timeout, self.kl_in_reward = actors, timeout, kl_in_reward
+        self.version = 0  # of its weights
+        self._running: list[Call] = []
+
+    def connect(self) -> None:
+        """Before any weights are downloaded, so that a fault of the network shows at once."""
+        self.results(self.start("__ray_ready__"))
+        address, size = self.ask_first("serve_rendezvous", self._timeout), len(self.actors)
+        calls = [a.join.remote(address, rank, size, self._timeout) for rank, a in enumerate(self.actors)]
+        patience = min(self._timeout, CONNECT_PATIENCE)
+        try:
+            self.results(calls, patience)
+        except RunError as error:
+            cause = f"they had not after {patience:g} s." if isinstance(error, NoAnswer) else error
+            raise SetupError(
+                f"The trainer's workers cannot connect to each other: {cause}\nNCCL_DEBUG=INFO shows why. "
+                "NCCL_SOCKET_IFNAME and GLOO_SOCKET_IFNAME name the network interface to use, and "
+                "`forge-rl doctor` tries the cards of one node.",
+                key="cluster",
+            ) from error
+
+    def with_log_ratios(self, groups: Sequence[Group]) -> list[Group]:
+        if not self.kl_in_reward:
+            return list(groups)
+        found = self.results(self.start("log_ratios", _bare(groups)))[0]
+        return [replace(group, log_ratios=each) for group, each in zip(groups, found, strict=True)]
+
+    def step(self, groups: Sequence[Group], step: int) -> Metrics:
+        metrics: Metrics = self.results(self.start("step", _bare(groups), step))[0]
+        self.version = step
+        return metrics
+
+    def weights(self) -> Self:
+        """The weights never pass through the driver. A `RemoteGenerator` asks the workers to send them."""
+        return self
+
+    def policy_weights(self) -> Iterator[tuple[str, Tensor]]:
+        return self._export("policy_weights")
+
+    def master_weights(self) -> Iterator[tuple[str, Tensor]]:
+        return self._export("master_weights")
+
+    def optimizer_state(self) -> Iterator[tuple[str, Tensor]]:
+        return self._export("optimizer_state")
+
+    def restore(self, step: int, tensors: Tensors) -> None:
+        for bucket in in_buckets(tensors, BUCKET_BYTES):
+            packed = safetensors.torch.save({name: tensor.contiguous() for name, tensor in bucket.items()})
+            self.results(self.start("restore", step, ray.put(packed)))
+        self.version = step
+
+    def start(self, method: str, *args: Any) -> list[Call]:
+        """Call every rank."""
+        self._running = [getattr(actor, method).remote(*args) for actor in self.actors]
+        return self._running
+
+    def ask_first(self, method: str, *args: Any) -> Any:
+        return self.results([getattr(self.actors[0], method).remote(*args)])[0]
+
+    def results(self, calls: Sequence[Call], timeout: float | None = None) -> list[Any]:
+        """Raises at the first failure, as the other ranks would wait for that one for ever."""
+        values: dict[Call, Any] = {}
+        while pending := [call for call in calls if call not in values]:
+            call = first_finished(pending, "the trainer", timeout or self._timeout, lambda: None)
+            try:
+                values[call] = ray.get(call)
+            except RayError:
+                raise self._root_cause(calls, call) from None
+        return [values[call] for call in calls]
+
+    def watch(self) -> None:
+        """Raise if a worker has failed. It does not block, so it can run during a wait on something else."""
+        finished, unfinished = ray.wait(self._running, num_returns=len(self._running), timeout=0)
+        for call in finished:
+            if error_of(call):
+                raise self._root_cause(self._running, call)
+        if not unfinished:
+            self.start("__ray_ready__")
+
+    def _root_cause(self, calls: Sequence[Call], first: Call) -> Exception:
+        """When a rank dies, the others fail on a closed connection, often sooner. The death is the cause."""
+        finished, _ = ray.wait(list(calls), num_returns=len(calls), timeout=_GRACE)
+        failures = [(call, error) for call in [first, *finished] if (error := error_of(call))]
+        call, error = min(failures, key=lambda failure: isinstance(failure[1], RayTaskError))
+        return explanation(error, f"trainer worker {calls.index(call)}")
+
+    def _export(self, what: str) -> Iterator[tuple[str, Tensor]]:
+        """A bucket at a time through Ray, so that only the driver needs the run folder."""
+        self.results(self.start("start_export", what))
+        while (bucket := self.results(self.start("next_export"))[0]) is not None:
+            yield from safetensors.torch.load(bucket).items()
+
+
+def _bare(groups: Sequence[Group]) -> Any:
+    """The data rows stay here: they may be large, and only rewards read them."""
+    return ray.put([replace(group, prompt=Prompt(group.prompt.token_ids, "")) for group in groups])

@@ -1,0 +1,163 @@
+"""What runs inside the Ray actors."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import ray
+import safetensors.torch
+import torch
+import torch.distributed as dist
+import transformers
+from torch import Tensor
+
+from forge_rl.compilation import Compiler
+from forge_rl.errors import SetupError
+from forge_rl.launch.blueprint import Blueprint
+from forge_rl.launch.cluster import gloo
+from forge_rl.launch.local import worker_stats
+from forge_rl.models import lora
+from forge_rl.models.weights import export_weights, full_tensor, in_buckets
+from forge_rl.records import Completion, Group, Metrics, Prompt, Sample
+from forge_rl.rewards.model import RewardModelSpec
+from forge_rl.system.hardware import Hardware, explain_out_of_memory, select_device, tune_allocator
+from forge_rl.system.profiling import Profiler
+from forge_rl.training.mesh import MeshLayout
+from forge_rl.weights import rendezvous, transfer
+from forge_rl.weights.sharded_loading import empty_model
+
+Report = dict[str, dict[str, Any]]
+
+
+class _Worker:
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._profiler = device, Profiler()
+        transformers.logging.disable_progress_bar()
+
+    def hardware(self) -> Hardware:
+        """Refuses a driver or a card that cannot work."""
+        return Hardware.of(select_device(self._device.type))
+
+    def worker_stats(self) -> Metrics:
+        return worker_stats(self._compiler, self._device)
+
+    def start_tracing(self) -> None:
+        self._profiler.start()
+
+    def stop_tracing(self) -> bytes:
+        return self._profiler.stop()
+
+    def _prepare(self, name: str, compiler: Compiler, key: str = "model") -> None:
+        model = Path(name)
+        if model.is_absolute() and not model.is_dir():
+            raise SetupError(
+                f"The node {ray.util.get_node_ip_address()} has no folder {model}. Put the model at that "
+                "path on every node, or name one on the hub.",
+                key,
+            )
+        self.hardware()
+        self._compiler = compiler
+        compiler.preflight(self._device)
+        tune_allocator(self._device, sharded=isinstance(self, TrainerWorker))
+
+
+class TrainerWorker(_Worker):
+    """One rank. Except where a method says otherwise, all ranks are called together."""
+
+    def serve_rendezvous(self, timeout: float) -> str:
+        """Rank 0 alone."""
+        self._store, address = rendezvous.serve(ray.util.get_node_ip_address(), timeout)
+        return address
+
+    def join(self, address: str, rank: int, size: int, timeout: float) -> None:
+        limit = timedelta(seconds=timeout)
+        backend = "nccl" if self._device.type == "cuda" else "gloo"
+        store = rendezvous.connect(address, timeout)
+        gloo.use_one_thread()
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=limit)
+        # NCCL connects only at the first collective, and reading the result waits for that.
+        dist.all_reduce(one := torch.ones(1, device=self._device))
+        one.item()
+        self._links: dict[int, transfer.Link] = {}
+
+    def build(self, blueprint: Blueprint, compiler: Compiler) -> tuple[Report, transfer.Manifest]:
+        assert blueprint.config.cluster is not None
+        self._prepare(blueprint.config.model, compiler)
+        model, architecture, files = empty_model(blueprint.config.model, blueprint.model_config, self._device)
+        weights, parameters = export_weights(model), dict(model.named_parameters())
+        self._dtypes = {n: blueprint.dtype if n in parameters else t.dtype for n, t in weights.items()}
+        if blueprint.config.trainer.lora is not None:
+            lora.add_adapters(model, blueprint.config.trainer.lora, blueprint.dtype)
+        layout = MeshLayout(blueprint.config.cluster, files, self._device, blueprint.dtype)
+        self.trainer = blueprint.trainer(model, architecture, layout, compiler)
+        return compiler.report(), transfer.manifest_of(weights, self._dtypes)
+
+    def log_ratios(self, groups: Sequence[Group]) -> list[Any]:
+        with self._compiler.explain_failures(), explain_out_of_memory():
+            return [group.log_ratios for group in self.trainer.with_log_ratios(groups)]
+
+    def step(self, groups: Sequence[Group], step: int) -> Metrics:
+        with self._compiler.explain_failures(), explain_out_of_memory():
+            return self.trainer.step(groups, step)
+
+    def restore(self, step: int, bucket: bytes) -> None:
+        self.trainer.restore(step, safetensors.torch.load(bucket).items())
+
+    def open_link(self, replica: int, receivers: int) -> str:
+        """Rank 0 alone. It replaces any earlier link to that replica."""
+        link = self._links[replica] = transfer.Link(ray.util.get_node_ip_address(), receivers, self._device)
+        return link.address
+
+    def send_weights(self, replicas: Sequence[int]) -> dict[int, str]:
+        """Each tensor is cast, then gathered, then sent on by rank 0, which returns each link's error."""
+        tensors = (
+            (name, full_tensor(t.to(self._dtypes[name]))) for name, t in self.trainer.weights().items()
+        )
+        links = {replica: link for replica, link in self._links.items() if replica in replicas}
+        transfer.send(tensors, list(links.values()))
+        return {replica: link.error for replica, link in links.items() if link.error is not None}
+
+    def start_export(self, what: str) -> None:
+        self._export: Iterator[dict[str, Tensor]] = in_buckets(
+            getattr(self.trainer, what)(), transfer.BUCKET_BYTES
+        )
+
+    def next_export(self) -> bytes | None:
+        """Rank 0 returns the next bucket, or None after the last."""
+        bucket = next(self._export, None)
+        if bucket is None or dist.get_rank():
+            return None
+        return safetensors.torch.save({name: tensor.cpu().contiguous() for name, tensor in bucket.items()})
+
+
+class GeneratorWorker(_Worker):
+    """One replica. It starts without weights."""
+
+    def build(self, blueprint: Blueprint, compiler: Compiler) -> Report:
+        self._prepare(blueprint.config.model, compiler)
+        self.generator = blueprint.generator_alone(compiler, ExitStack())  # it ends with the process
+        return compiler.report()
+
+    def load_weights(self, weights: transfer.Incoming, version: int) -> None:
+        self.generator.load_weights(weights, version)
+
+    def complete(
+        self, batch: str, prompts: Mapping[int, Prompt], samples: int, temperature: float
+    ) -> dict[int, tuple[Completion, ...]]:
+        with self._compiler.explain_failures(), explain_out_of_memory():
+            return self.generator.complete(batch, prompts, samples, temperature)
+
+
+class RewardWorker(_Worker):
+    """One reward model."""
+
+    def build(self, blueprint: Blueprint, spec: RewardModelSpec, compiler: Compiler) -> Report:
+        self._prepare(str(spec.config.model), compiler, f"{spec.key}.model")
+        self._model = blueprint.reward_model(spec, compiler)
+        return compiler.report()
+
+    def score(self, samples: Sequence[Sample]) -> list[float]:
+        with self._compiler.explain_failures(), explain_out_of_memory():
+            return self._model.score(samples)

@@ -1,0 +1,1 @@
+"""The engines that run a transformers model in this process."""

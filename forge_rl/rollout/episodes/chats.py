@@ -1,0 +1,54 @@
+"""Which `Chat` carries on from a prompt. Sets of data, and even rows, have template settings of their own."""
+
+from collections.abc import Collection, Mapping, Sequence
+from datetime import datetime
+from typing import Any
+
+from forge_rl.config import Config
+from forge_rl.data.chat_templates import own_template, with_chat_template
+from forge_rl.errors import SetupError
+from forge_rl.records import Prompt
+from forge_rl.rollout.episodes.chat import Chat
+
+MAX_KEPT = 1024  # as every row may list other tools
+
+
+class Chats:
+    def __init__(
+        self,
+        config: Config,
+        tokenizer: Any,
+        ends: Collection[int],
+        tools: Sequence[Any],
+        now: datetime | None,
+    ) -> None:
+        """Checks the template with the settings of each set. `tools` are the schemas of `episodes.tools`."""
+        self._tokenizer, self._ends, self._tools, self._now = tokenizer, ends, tools, now or datetime.now()
+        self._kept: dict[tuple[str | None, str], Chat] = {}
+        evaluated = {f"eval.sets.{name}": data for name, data in config.eval_sets().items()}
+        for key, data in (config.data.training_sets() | evaluated).items():
+            self._build(own_template(data, key), tools, data.chat_template_kwargs)
+
+    def of(self, prompt: Prompt) -> Chat:
+        key = prompt.chat_template, repr((prompt.chat_template_kwargs, prompt.tools))
+        if key not in self._kept:
+            if len(self._kept) == MAX_KEPT:
+                self._kept.clear()
+            self._kept[key] = self._for_row(prompt)
+        return self._kept[key]
+
+    def _for_row(self, prompt: Prompt) -> Chat:
+        template, variables = prompt.chat_template, prompt.chat_template_kwargs
+        if self._tools or not prompt.tools:
+            return self._build(template, self._tools, variables)
+        try:
+            return self._build(template, prompt.tools, variables)
+        except SetupError:
+            # Calls of a row's tools go to the environment as text, so a model's form of them may be unknown.
+            return self._build(template, (), {**variables, "tools": list(prompt.tools)})
+
+    def _build(self, template: str | None, tools: Sequence[Any], variables: Mapping[str, Any]) -> Chat:
+        tokenizer = with_chat_template(self._tokenizer, template, self._now)
+        if tokenizer.chat_template:  # a model may have a second template for conversations with tools
+            tokenizer.chat_template = tokenizer.get_chat_template(tools=list(tools) or variables.get("tools"))
+        return Chat(tokenizer, self._ends, tools, variables)

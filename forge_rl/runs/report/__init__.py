@@ -1,7 +1,0 @@
-"""`forge-rl report`: runs on one HTML page that needs no other file, no network and no script."""
-
-from forge_rl.runs.report.chart import Chart
-from forge_rl.runs.report.reading import read_run
-from forge_rl.runs.report.writing import write_report
-
-__all__ = ["Chart", "read_run", "write_report"]

@@ -1,0 +1,1 @@
+"""The machine and the process: hardware, signals, environment variables, extras, profiles, seeds, text."""

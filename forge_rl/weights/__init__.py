@@ -1,0 +1,1 @@
+"""Publishing, saving and loading weights."""

@@ -1,0 +1,108 @@
+"""Streaming weights from one process to others, in buckets. Only the transport knows NCCL from gloo."""
+
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from forge_rl.models.weights import Tensors, in_buckets
+from forge_rl.system.env_vars import env_vars
+from forge_rl.weights import rendezvous
+
+BUCKET_BYTES = 2**28
+# Receivers are idle when a transfer starts. One that stays silent this long is given up, and the rest go on.
+SENDER_PATIENCE = 120.0
+
+# Name, shape and dtype of each tensor, in the order sent. Primitives, so that it can cross vLLM's RPC.
+Manifest = list[tuple[str, list[int], str]]
+
+
+def manifest_of(tensors: Mapping[str, Tensor], dtypes: Mapping[str, torch.dtype]) -> Manifest:
+    return [(name, list(t.shape), str(dtypes[name]).removeprefix("torch.")) for name, t in tensors.items()]
+
+
+class Link:
+    """The sending end of a process group with one generator replica. If that dies, no other is affected."""
+
+    def __init__(self, host: str, receivers: int, device: torch.device) -> None:
+        self._store, self.address = rendezvous.serve(host, SENDER_PATIENCE)
+        self._receivers, self._device = receivers, device
+        self.error: str | None = None
+
+    @functools.cached_property
+    def _group(self) -> Any:
+        # NCCL connects within the first broadcast, with no deadline. The store has one.
+        self._store.wait([f"joined {rank}" for rank in range(1, 1 + self._receivers)])
+        return _process_group(self._store, 0, 1 + self._receivers, self._device.type, SENDER_PATIENCE)
+
+    def send(self, bucket: Tensor) -> None:
+        if self.error is None:
+            try:
+                self._group.broadcast(bucket, 0).wait(timedelta(seconds=SENDER_PATIENCE))
+            except RuntimeError as error:
+                self.error = str(error)
+
+
+def send(tensors: Tensors, links: Sequence[Link]) -> None:
+    """Draws every tensor even without a link, since gathering a sharded one needs all ranks."""
+    for bucket in in_buckets(tensors, BUCKET_BYTES):
+        if links:
+            flat = torch.cat(
+                [tensor.reshape(-1).view(torch.uint8) for tensor in _widest_first(bucket).values()]
+            )
+            for link in links:
+                link.send(flat)
+
+
+@dataclass(frozen=True)
+class Incoming:
+    """Weights that a `Link` is about to send."""
+
+    address: str
+    receivers: int
+    device: str
+    timeout: float
+    manifest: Manifest
+    receiver: int = 0
+
+    def keys(self) -> list[str]:
+        return [name for name, _, _ in self.manifest]
+
+    def items(self) -> Iterator[tuple[str, Tensor]]:
+        group = _join(self.address, 1 + self.receiver, 1 + self.receivers, self.device, self.timeout)
+        shapes = ((n, torch.empty(s, dtype=getattr(torch, d), device="meta")) for n, s, d in self.manifest)
+        for bucket in in_buckets(shapes, BUCKET_BYTES):
+            order = _widest_first(bucket)
+            sizes = [tensor.nbytes for tensor in order.values()]
+            # A new buffer each time: vLLM holds on to a layer's tensors until it has them all.
+            flat = torch.empty(sum(sizes), dtype=torch.uint8, device=self.device)
+            group.broadcast(flat, 0).wait(timedelta(seconds=self.timeout))
+            pieces = dict(zip(order, flat.split(sizes), strict=True))
+            for name, like in bucket.items():
+                yield name, pieces[name].view(like.dtype).view(like.shape)
+
+
+def _widest_first(bucket: dict[str, Tensor]) -> dict[str, Tensor]:
+    """In this order, each tensor starts at a multiple of its own element size."""
+    return dict(sorted(bucket.items(), key=lambda item: -item[1].itemsize))
+
+
+@functools.cache
+def _join(address: str, rank: int, size: int, device: str, timeout: float) -> Any:
+    store = rendezvous.connect(address, timeout)
+    store.set(f"joined {rank}", "")
+    return _process_group(store, rank, size, device, timeout)
+
+
+def _process_group(store: Any, rank: int, size: int, device: str, timeout: float) -> Any:
+    """Apart from the default group, which is the trainer's on one side and vLLM's on the other."""
+    if device == "cuda":
+        # This way a failure raises in `wait`. Otherwise NCCL's watchdog would end the whole process.
+        with env_vars({"TORCH_NCCL_BLOCKING_WAIT": "1"}):
+            return dist.ProcessGroupNCCL(store, rank, size, timedelta(seconds=timeout))  # type: ignore[arg-type]
+    return dist.ProcessGroupGloo(store, rank, size, timedelta(seconds=timeout))

@@ -1,0 +1,93 @@
+import os
+import re
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from forge_rl.errors import SetupError
+from forge_rl.system import hardware
+
+OLD = "The NVIDIA driver on your system is too old (found version 12040). Please update your GPU driver."
+
+
+@pytest.fixture
+def driver(monkeypatch):
+    """Has torch's CUDA build fail to start, with a given message."""
+
+    def fail(message):
+        def init():
+            raise RuntimeError(message)
+
+        monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: True)
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+        monkeypatch.setattr(torch.cuda, "init", init)
+
+    return fail
+
+
+def test_a_driver_that_is_too_old_is_named(driver, caplog):
+    driver(OLD)
+    with pytest.raises(SetupError, match=r"too old \(found version 12040\).*580"):
+        hardware.select_device("cuda")
+    assert hardware.select_device("auto").type == "cpu"
+    assert "too old" in caplog.text and "runs on the CPU" in caplog.text
+
+
+def test_a_machine_without_a_gpu_gets_no_warning(driver, caplog):
+    driver("Found no NVIDIA driver on your system. Please check that you have an NVIDIA GPU")
+    assert (hardware.select_device("auto").type, caplog.text) == ("cpu", "")
+
+
+@pytest.mark.parametrize(
+    ("capability", "built", "refusal"),
+    [
+        ((7, 5), ["sm_75", "sm_80"], "need 8.0 or later"),
+        ((8, 9), ["sm_80", "sm_90"], None),
+        ((12, 0), ["sm_80", "sm_90"], "has no kernels"),
+        ((12, 0), ["sm_90", "compute_90"], None),
+    ],
+)
+def test_a_card_needs_kernels(capability, built, refusal, monkeypatch):
+    card = SimpleNamespace(name="Some Card", major=capability[0], minor=capability[1])
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: card)
+    monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: built)
+    if refusal is None:
+        assert hardware.check_card(torch.device("cuda")) is None
+    else:
+        with pytest.raises(SetupError, match=f"Some Card.*{refusal}"):
+            hardware.check_card(torch.device("cuda"))
+
+
+@pytest.mark.parametrize(
+    ("groups", "files"),
+    [
+        ("0::/\n", {"memory.max": 1000}),
+        ("0::/job/step\n", {"job/step/memory.max": "max", "job/memory.max": 1000}),
+        ("5:cpu:/a\n4:memory:/a\n", {"memory/memory.limit_in_bytes": 1000}),
+    ],
+    ids=["container", "Slurm", "version 1"],
+)
+def test_a_control_groups_limit_is_the_memory(groups, files, tmp_path, monkeypatch):
+    for name, text in (files | {"own": groups}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(str(text))
+    monkeypatch.setattr(hardware, "_OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr(hardware, "_CGROUP_ROOT", tmp_path)
+    assert hardware.Hardware.of(torch.device("cpu")).capacity_bytes == 1000
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads the settings of GNU's OpenMP")
+@pytest.mark.parametrize(("policy", "spins"), [({}, False), ({"OMP_WAIT_POLICY": "ACTIVE"}, True)])
+def test_idle_threads_spin_only_if_the_user_asks(policy, spins):
+    variables = {name: value for name, value in os.environ.items() if "OMP_" not in name}
+    shown = subprocess.run(
+        [sys.executable, "-c", "import forge_rl.main, torch"],
+        env=variables | policy | {"OMP_DISPLAY_ENV": "VERBOSE"},
+        capture_output=True,
+        text=True,
+        check=True,
+    ).stderr
+    assert (int(re.search(r"GOMP_SPINCOUNT = '(\d+)'", shown)[1]) > 0) == spins
