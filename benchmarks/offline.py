@@ -11,7 +11,6 @@ import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
-from dataclasses import replace
 from pathlib import Path
 from statistics import median
 
@@ -27,7 +26,8 @@ from forge_rl.config import Config
 from forge_rl.errors import RunError, SetupError
 from forge_rl.launch.blueprint import Blueprint
 from forge_rl.launch.local import build_here
-from forge_rl.records import Prompt
+from forge_rl.records import Prompt, TrainingGroup
+from forge_rl.rollout.sampler import Batch, Sampler
 from forge_rl.system.hardware import Hardware, explain_out_of_memory, select_device
 
 QWEN3_0_6B = transformers.Qwen3Config(
@@ -101,16 +101,17 @@ def measure(options: argparse.Namespace, folder: str, compile_: bool) -> Record:
     steps = []
     with explain_out_of_memory(), ExitStack() as cleanup:
         models = build_here(blueprint, Compiler(compile_), cleanup)
-        generator, trainer, start_up = models.generator, models.trainer, time.perf_counter() - start
+        sampler = cleanup.enter_context(Sampler(models.generator, blueprint.sampling(), config.seed))
+        start_up = time.perf_counter() - start
         for step in range(1, options.steps + 2):
             start = time.perf_counter()
-            generator.load_weights(trainer.weights(), step)
-            generator.submit(f"step {step}", prompts, GROUP_SIZE, 1.0)
-            groups, sampled = generator.collect(f"step {step}"), time.perf_counter()
-            generator.sleep()
-            scored = [replace(g, advantages=tuple(rng.gauss(0, 1) for _ in g.completions)) for g in groups]
-            metrics = trainer.step(scored, step)
-            tokens = sum(len(each.token_ids) for group in groups for each in group.completions)
+            models.weight_sync.publish(step)
+            groups = sampler.sample(Batch(f"step {step}", dict(enumerate(prompts)), GROUP_SIZE, 1.0))
+            sampled = time.perf_counter()
+            models.weight_sync.sleep()
+            batch = [TrainingGroup.unscored(g, (rng.gauss(0, 1) for _ in g.completions)) for g in groups]
+            metrics = models.trainer.step(batch, step)
+            tokens = sum(each.sampled for group in groups for each in group.completions)
             rates = {
                 "sampling": tokens / (sampled - start),
                 "training": tokens / (time.perf_counter() - sampled),

@@ -22,9 +22,14 @@ from forge_rl.launch.cluster.workers import GeneratorWorker, TrainerWorker
 
 def slowed_workers(generator_wait: float, trainer_wait: float) -> dict[str, Any]:
     class SlowGenerator(GeneratorWorker):
-        def complete(self, *args: Any, **kwargs: Any) -> Any:
-            time.sleep(generator_wait)
-            return super().complete(*args, **kwargs)
+        slowed = 0  # the latest step whose batch has waited
+
+        def exchange(self, requests: Any) -> Any:
+            for request in requests.values():
+                if request.priority != self.slowed:
+                    self.slowed = request.priority
+                    time.sleep(generator_wait)
+            return super().exchange(requests)
 
     class SlowTrainer(TrainerWorker):
         def step(self, *args: Any, **kwargs: Any) -> Any:

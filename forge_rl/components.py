@@ -1,35 +1,30 @@
-"""What the loop asks of a generator and a trainer, be they objects in this process or Ray actors."""
+"""What the loop asks of its components, be they objects in this process or Ray actors."""
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from typing import Any, NamedTuple, Protocol
 
 import torch
 
 from forge_rl.models.weights import Tensors
-from forge_rl.records import Group, Metrics, Prompt, Sample
+from forge_rl.records import Group, LogRatios, Metrics, Request, Sample, Slice, TrainingGroup
 
 ScoringModel = Callable[[Sequence[Sample]], list[float]]
 
 
 class Generator(Protocol):
-    def submit(self, batch: str, prompts: Sequence[Prompt], samples: int, temperature: float) -> None:
-        """Start sampling with the weights last loaded. The name `batch` seeds the samples."""
+    def submit(self, request: Request) -> Future[Slice]:
+        """Sample with the weights last published. Any thread may call this, at any time."""
 
-    def collect(self, batch: str) -> list[Group]: ...
-
-    def sleep(self) -> None:
-        """Leave a shared device to the trainer until the next `load_weights`."""
-
-    def load_weights(self, weights: Any, version: int) -> None: ...
+    def wait(self, done: Future[Any]) -> None:
+        """Keep the requests moving until `done` has an outcome. Only the loop's thread calls this."""
 
 
 class Trainer(Protocol):
-    def with_log_ratios(self, groups: Sequence[Group]) -> list[Group]: ...
+    def log_ratios(self, groups: Sequence[Group]) -> list[LogRatios] | None:
+        """The policy against the reference, for each group. None unless the KL term is in the reward."""
 
-    def step(self, groups: Sequence[Group], step: int) -> Metrics: ...
-
-    def weights(self) -> Any:
-        """What the generator that was built with this trainer takes in `load_weights`."""
+    def step(self, groups: Sequence[TrainingGroup], step: int) -> Metrics: ...
 
     def policy_weights(self) -> Tensors: ...
 
@@ -41,9 +36,20 @@ class Trainer(Protocol):
         """Take back what `master_weights` and `optimizer_state` gave after `step`, under any layout."""
 
 
+class WeightSync(Protocol):
+    """Carries the trainer's weights to the generator, which must have no request in flight."""
+
+    def publish(self, version: int) -> None:
+        """`version` is the number of steps that the weights have been trained for."""
+
+    def sleep(self) -> None:
+        """Have the generator leave a shared device to the trainer, until the next `publish`."""
+
+
 class Models(NamedTuple):
     generator: Generator
     trainer: Trainer
+    weight_sync: WeightSync
     dtype: torch.dtype  # that the policy computes in
     compile_report: dict[str, dict[str, Any]]
     worker_stats: Callable[[], Metrics]  # the graphs compiled since the last call, and peak memory

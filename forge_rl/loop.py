@@ -1,42 +1,42 @@
 """GRPO: sample a group of completions for each prompt, and move the policy towards the better ones."""
 
 from forge_rl.algorithms.estimator import Estimator
-from forge_rl.components import Generator, Trainer
-from forge_rl.records import Group
-from forge_rl.rewards.scorer import Scorer
-from forge_rl.rollout.schedule import Batches
+from forge_rl.components import Trainer, WeightSync
+from forge_rl.rollout.evaluation import Evaluator
+from forge_rl.rollout.schedule import Rollouts
 from forge_rl.runs.monitor import Monitor
-from forge_rl.system.signals import uninterrupted
+from forge_rl.runs.saver import Saver
 
 
 def run_loop(
     steps: range,
-    batches: Batches,
-    generator: Generator,
-    scorer: Scorer,
+    rollouts: Rollouts,
     estimator: Estimator,
     trainer: Trainer,
+    weight_sync: WeightSync,
+    evaluator: Evaluator,
+    saver: Saver,
     monitor: Monitor,
 ) -> None:
-    generator.load_weights(trainer.weights(), version=steps.start - 1)
-    monitor.before_training()
+    def save_and_evaluate(step: int) -> None:
+        saver.save_if_due()  # first, so that an evaluation that fails costs no training
+        if not monitor.has_logged(step):  # a resumed run may have
+            monitor.log(step, evaluator.evaluate_if_due(step))
+
+    weight_sync.publish(version=steps.start - 1)
+    save_and_evaluate(steps.start - 1)
     for step in steps:
-        groups: list[Group] = []
-        while estimator.wants_more(groups):  # once, but for dynamic sampling
-            with monitor.timing("generate"):
-                sampled = batches.sample(step)
-            with monitor.timing("score"):
-                groups += scorer.score(sampled)
-        with uninterrupted():  # half an update could not be saved
-            with monitor.timing("train"):
-                generator.sleep()
-                groups = trainer.with_log_ratios(estimator.select(groups))  # for a KL term in the reward
-                groups = estimator.with_advantages(groups)
-            with monitor.updating(step, groups):
-                metrics = trainer.step(groups, step)
-            monitor.after_training(step, groups, metrics)
-        with monitor.timing("generate"):
-            batches.wait()
-        with monitor.timing("sync"):
-            generator.load_weights(trainer.weights(), version=step)
-        monitor.after_step(groups)
+        with monitor.measuring(step):
+            groups = rollouts.collect(step)  # sampled and scored
+            while lacking := estimator.groups_lacking(groups):  # dynamic sampling
+                groups += rollouts.collect_more(step, len(groups), lacking)
+            with monitor.training():
+                weight_sync.sleep()
+                log_ratios = trainer.log_ratios(estimator.select(groups))  # for a KL term in the reward
+                batch = estimator.with_advantages(groups, log_ratios)
+                monitor.record_rollouts(step, batch)
+                with saver.updating(step):
+                    monitor.record_update(step, trainer.step(batch, step))
+            rollouts.wait_for_generator()  # it may be sampling later batches with the old weights
+            weight_sync.publish(version=step)
+        save_and_evaluate(step)

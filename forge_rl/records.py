@@ -1,8 +1,9 @@
 """The plain records that flow between components."""
 
-from collections.abc import Mapping, Sequence
+from array import array
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from forge_rl.models.thinking import split_thinking
 
@@ -24,28 +25,73 @@ class Prompt:
     source: str = "data"  # or its name in `data.mix` or `eval.sets`
     conversational: bool = False  # the data gave it as messages, not as text
     chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
-    spent: int = 0  # of `max_new_tokens`, by the earlier turns with which it ends
     tools: tuple[Mapping[str, Any], ...] = ()  # the JSON Schemas of the row's own tools
     prefill: str = ""  # the start of the assistant's reply, with which `token_ids` ends
     chat_template: str | None = None  # the text of `data.chat_template`: empty for false, None if it is unset
 
-    def for_sampling(self) -> "Prompt":
-        """Only what a generator reads, without the row, which may be large."""
-        return Prompt(
-            self.token_ids, "", spent=self.spent, prefill=self.prefill, chat_template=self.chat_template
-        )
+
+class Request(NamedTuple):
+    """What a generator is asked: to continue one sequence."""
+
+    prompt: "array[int]"
+    seed: int
+    limit: int  # on the new tokens
+    temperature: float = 1.0  # 0 is greedy
+    already_sampled: int = 0  # tokens at the end of `prompt`, which an earlier slice drew with this seed
+    priority: int = 0  # the lowest is served first
+    group: tuple[str, int] = ("", 0)  # requests of one group share the start of their prompts
+
+
+class Span(NamedTuple):
+    """Neighbouring tokens with one origin."""
+
+    length: int
+    version: int | None  # of the weights that sampled them. None for context, such as a tool's reply
+
+
+@dataclass(frozen=True)
+class TokenArrays:
+    """Tokens, each with its log-prob and its version, in 8 bytes each. NumPy reads them without a copy."""
+
+    ids: "array[int]" = field(default_factory=lambda: array("i"))
+    logprobs: "array[float]" = field(default_factory=lambda: array("f"))  # as they were really sampled
+    spans: tuple[Span, ...] = ()
+
+    @classmethod
+    def sampled_by(cls, version: int, ids: Iterable[int], logprobs: Iterable[float]) -> "TokenArrays":
+        ids = array("i", ids)
+        return cls(ids, array("f", logprobs), (Span(len(ids), version),))
+
+    @classmethod
+    def context(cls, ids: Sequence[int]) -> "TokenArrays":
+        return cls(array("i", ids), array("f", [0.0]) * len(ids), (Span(len(ids), None),))
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def __add__(self, other: "TokenArrays") -> "TokenArrays":
+        return TokenArrays(self.ids + other.ids, self.logprobs + other.logprobs, self.spans + other.spans)
+
+    @property
+    def versions(self) -> list[int]:
+        """The versions that have sampled any of the tokens, oldest first."""
+        return sorted({span.version for span in self.spans if span.version is not None})
+
+
+class Slice(NamedTuple):
+    """A generator's answer to a request."""
+
+    tokens: TokenArrays
+    stopped: bool  # by an end token or a stop text, and not by the limit
 
 
 @dataclass(frozen=True)
 class Completion:
-    """What a generator sampled. The three tuples hold one entry per token."""
+    """All that follows a prompt."""
 
-    token_ids: tuple[int, ...]  # ends with an end-of-sequence token only if one was sampled
-    logprobs: tuple[float, ...]  # under the distribution that was really sampled
-    loss_mask: tuple[bool, ...]  # False for a token that is context only
+    tokens: TokenArrays  # they end with an end-of-sequence token only if one was sampled
     text: str  # the whole reply, with the markers of its thinking
     truncated: bool  # cut off by the token limit
-    version: int  # training steps behind the weights that sampled it
     # Only for an episode of several turns, whose last gives `text`:
     turns: tuple[Message, ...] = ()  # all that follows the prompt
     environment_reward: float | None = None  # summed over the turns; None if the environment failed
@@ -57,7 +103,28 @@ class Completion:
 
     @property
     def sampled(self) -> int:
-        return sum(self.loss_mask)
+        """The number of tokens that the model sampled, which are those that it is trained on."""
+        return sum(span.length for span in self.tokens.spans if span.version is not None)
+
+    @property
+    def version(self) -> int:
+        """The number of training steps behind the oldest weights that sampled any of it."""
+        return self.tokens.versions[0]
+
+
+class EnvironmentStep(NamedTuple):
+    message: str  # from the model
+    reply: str | None
+    reward: float
+
+
+@dataclass(frozen=True)
+class Unfinished:
+    """A completion between two slices. With its place in the run, this is all that it needs to go on."""
+
+    turn: TokenArrays = field(default_factory=TokenArrays)  # what the model has said in its current turn
+    episode: Completion | None = None  # the turns before that
+    history: tuple[EnvironmentStep, ...] = ()  # which brings a new environment to the same point
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -96,16 +163,10 @@ class Score:
 
 @dataclass(frozen=True)
 class Group:
-    """The completions of one prompt. Scores and advantages, one per completion, are filled in later."""
+    """The completions of one prompt."""
 
     prompt: Prompt
     completions: tuple[Completion, ...]
-    scores: tuple[Score, ...] = ()
-    advantages: tuple[float | None, ...] = ()  # None: not trained on
-    kept: bool = True  # by dynamic sampling
-    # For each sampled token of each completion, and only where the KL term is in the reward:
-    log_ratios: tuple[tuple[float, ...], ...] = ()  # log(pi / pi_reference)
-    token_advantages: tuple[tuple[float, ...], ...] = ()  # if they differ; `advantages` has the first's
 
     def samples(self) -> list[Sample]:
         return [
@@ -129,7 +190,31 @@ class Group:
         ]
 
 
-Sampled = Mapping[int, Sequence[tuple[Completion, ...]]]  # by step, the completions of each of its prompts
+@dataclass(frozen=True)
+class ScoredGroup(Group):
+    scores: tuple[Score, ...]  # one for each completion
+
+
+LogRatios = tuple["array[float]", ...]  # log(pi / pi_reference) of each sampled token of each completion
+
+
+@dataclass(frozen=True)
+class TrainingGroup(ScoredGroup):
+    advantages: tuple[float | None, ...]  # None: not trained on
+    kept: bool = True  # by dynamic sampling
+    log_ratios: LogRatios | None = None  # for an algorithm with its KL term in the reward
+    token_advantages: "tuple[array[float], ...] | None" = None  # for one whose tokens each have their own
+
+    @classmethod
+    def unscored(cls, group: Group, advantages: Iterable[float | None]) -> "TrainingGroup":
+        """For advantages that come from no reward."""
+        return cls(
+            group.prompt, group.completions, (Score(None),) * len(group.completions), tuple(advantages)
+        )
+
+
+Members = tuple[Completion | Unfinished, ...]  # of a group that is being sampled
+InFlight = Mapping[int, Sequence[Members]]  # the groups of later steps, by step
 
 
 @dataclass(frozen=True)
@@ -138,4 +223,4 @@ class Progress:
 
     step: int = 0
     metrics: Metrics = field(default_factory=dict)  # of that step, its evaluation apart
-    sampled: Sampled = field(default_factory=dict)  # for later steps
+    in_flight: InFlight = field(default_factory=dict)

@@ -22,6 +22,7 @@ NAMES = [
     "model",
     "episodes",
     "mix",
+    "partial",
 ]
 
 
@@ -50,6 +51,7 @@ def config(names, folder, compile=False, **changes):
             "rewards": [{"builtin": "environment"}],
             "rollout": {"max_staleness": 1},
         },
+        "partial": {"rollout": {"max_staleness": 3, "partial": True}},
         "mix": {
             "data": {"mix": {"more": {"path": str(folder / "more.csv"), "weight": 0.7}}},
             "rewards": [*tiny.VARIED_REWARD, {"function": f"{RECIPES}/moving_in.py:boxed", "style": "trl"}],

@@ -47,8 +47,8 @@ def test_an_exception_in_any_phase_resumes_to_the_same_weights(make, monkeypatch
     """Each start fails in the next phase. It must get further, or as far, whatever the phase."""
     sections = {"steps": 20, "checkpoint": RARELY, "trainer": {"lr": 1e-3}}
     phases = [
-        *((Generator, "load_weights"), (Generator, "submit"), (Generator, "sleep"), (Scorer, "score")),
-        *((Estimator, "with_advantages"), (Trainer, "with_log_ratios"), (Trainer, "step")),
+        *((Generator, "load_weights"), (Generator, "wait"), (Generator, "sleep"), (Scorer, "finish")),
+        *((Estimator, "with_advantages"), (Trainer, "log_ratios"), (Trainer, "step")),
         *((Optimizer, "step"), (Run, "log_rollouts"), (Run, "log")),
     ]
     config, rng = make(**sections), random.Random(0)

@@ -10,7 +10,6 @@ import pytest
 import forge_rl
 from forge_rl.config import RewardConfig
 from forge_rl.records import Group, Prompt
-from forge_rl.rewards.scorer import Scorer
 from tests import tiny
 
 RECIPES = Path(__file__).parents[1] / "recipes"
@@ -75,7 +74,7 @@ while True: pass
         function=f"{RECIPES}/unit_tests.py:unit_tests", args={"seconds": 3, "megabytes": 512}
     )
     completions = tuple(tiny.completion([1], text=text) for text in cases)
-    with Scorer([config]) as scorer:
+    with tiny.scorer([config]) as scorer:
         (group,) = scorer.score(
             [Group(Prompt((1,), "", row=HUB["google-research-datasets/mbpp"]), completions)]
         )

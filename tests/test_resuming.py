@@ -20,6 +20,7 @@ from forge_rl.cli import main
 from forge_rl.config import dump_config
 from forge_rl.errors import RunError, SetupError
 from forge_rl.rollout.generator import Generator
+from forge_rl.rollout.sampler import Sampler
 from forge_rl.system.hardware import Hardware
 from forge_rl.training.optimizer import Optimizer
 from forge_rl.training.trainer import Trainer
@@ -199,7 +200,7 @@ def command_line(config, folder):
 @pytest.mark.parametrize(
     ("number", "owner", "method", "call", "saved"),
     [
-        (signal.SIGINT, Generator, "submit", 6, 2),  # two evaluations and three batches come before
+        (signal.SIGINT, Sampler, "start", 6, 2),  # two evaluations and three batches come before
         (signal.SIGTERM, Optimizer, "step", 3, 3),
         (signal.SIGUSR1, Generator, "load_weights", 4, 3),
     ],
@@ -225,7 +226,7 @@ def test_a_signal_saves_though_a_library_hides_it(swallowed, recipe, tmp_path, m
             if not swallowed:
                 raise RuntimeError("a library's own error") from None
 
-    failing(monkeypatch, Generator, "submit", 6, hidden)
+    failing(monkeypatch, Sampler, "start", 6, hidden)
     assert main(["train", *command_line(recipe(checkpoint={"every": 100}), tmp_path)]) == 143
     assert [path.name for path in (tmp_path / "run/checkpoints").iterdir()] == [f"step_{2 + swallowed}"]
 
@@ -284,9 +285,11 @@ def test_under_slurm_a_run_without_a_folder_is_warned(recipe, tmp_path, monkeypa
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("staleness", [0, 1])
+@pytest.mark.parametrize("staleness", [0, 1, 4])
 def test_a_run_killed_20_times_is_bit_identical(staleness, recipe, tmp_path):
+    """At a staleness of 4 it is partial, so every kill finds sequences in flight."""
     sections = {"staleness": staleness, "steps": 400, "checkpoint": {"every": 2}, "trainer": {"lr": 1e-4}}
+    sections["rollout"] = {"partial": staleness == 4}
     command, rng = [sys.executable, "-m", "forge_rl.main"], random.Random(staleness)
     arguments = command_line(config := recipe(**sections), tmp_path)
     for _ in range(20):

@@ -1,7 +1,9 @@
 """Real transformers models, small enough to build in milliseconds, and what tests need around them."""
 
 import random
-from contextlib import ExitStack
+from array import array
+from contextlib import ExitStack, contextmanager
+from itertools import groupby
 
 import torch
 import transformers
@@ -12,7 +14,10 @@ from forge_rl.config import Config
 from forge_rl.launch.blueprint import Blueprint
 from forge_rl.launch.local import build_here
 from forge_rl.models.weights import full_tensor
-from forge_rl.records import Completion, Group, Prompt
+from forge_rl.records import Completion, Group, Prompt, Request, Span, TokenArrays, TrainingGroup
+from forge_rl.rewards.scorer import Rewards, Scorer
+from forge_rl.rollout.engine import Output
+from forge_rl.rollout.sampler import Batch, Sampler
 from forge_rl.system.hardware import Hardware
 from forge_rl.weights.saving import ModelWriter
 
@@ -131,16 +136,28 @@ def save_trained(trainer, source, folder):
     ModelWriter(str(source)).save(folder, trainer.master_weights())
 
 
-def completion(token_ids, logprobs=None, loss_mask=None, text=""):
-    count = len(token_ids)
-    return Completion(
-        tuple(token_ids),
-        tuple(logprobs or [-6.0] * count),
-        tuple(loss_mask or [True] * count),
-        text,
-        False,
-        0,
-    )
+def tokens(ids, logprobs=None, loss_mask=None, version=0):
+    runs = groupby(loss_mask or [True] * len(ids))
+    spans = tuple(Span(len(list(run)), version if sampled else None) for sampled, run in runs)
+    return TokenArrays(array("i", ids), array("f", logprobs or [-6.0] * len(ids)), spans)
+
+
+def completion(token_ids, logprobs=None, loss_mask=None, text="", version=0):
+    return Completion(tokens(token_ids, logprobs, loss_mask, version), text, False)
+
+
+def loss_mask(completion):
+    return [version is not None for length, version in completion.tokens.spans for _ in range(length)]
+
+
+def group(prompt, completions, advantages):
+    return TrainingGroup.unscored(Group(prompt, completions), advantages)
+
+
+@contextmanager
+def scorer(configs, steps=0):
+    with Rewards(configs) as rewards:
+        yield Scorer(rewards, {}, steps)
 
 
 def prompts(count=3, seed=0, longest=40):
@@ -153,7 +170,7 @@ def groups(count=3, size=4, seed=0):
     """Random tokens, lengths and advantages."""
     rng = random.Random(seed)
     return [
-        Group(
+        group(
             prompt,
             tuple(completion(rng.choices(range(EOS + 1), k=rng.randint(1, 24))) for _ in range(size)),
             advantages=tuple(rng.gauss(0, 1) for _ in range(size)),
@@ -162,27 +179,59 @@ def groups(count=3, size=4, seed=0):
     ]
 
 
-def sample(generator, prompts, samples=4, temperature=1.0, batch="test"):
-    generator.submit(batch, prompts, samples, temperature)
-    return generator.collect(batch)
+def sample(generator, prompts, samples=4, temperature=1.0, batch="test", episodes=None):
+    with Sampler(generator, generator._engine._sampling, 0, episodes) as sampler:
+        return sampler.sample(Batch(batch, dict(enumerate(prompts)), samples, temperature))
+
+
+def generate(engine, requests):
+    """An engine's outputs, in the order of the requests."""
+    for key, request in enumerate(requests):
+        engine.add(key, request)
+    outputs = {}
+    while len(outputs) < len(requests):
+        outputs |= engine.step()
+    return [outputs[key] for key in range(len(requests))]
+
+
+def requests(prompt, count, limit):
+    return [Request(array("i", prompt), seed, limit) for seed in range(count)]
+
+
+class Scripted:
+    """An engine that answers each request with the tokens that `script` gives for it."""
+
+    def __init__(self, script, sampling):
+        self._script, self._sampling, self._outputs = script, sampling, {}
+
+    def load_weights(self, weights):
+        pass
+
+    def add(self, key, request):
+        output = self._outputs[key] = Output()
+        any(output.add(token, -1.0, self._sampling, request.limit) for token in self._script(request))
+
+    def step(self):
+        outputs, self._outputs = self._outputs, {}
+        return outputs
 
 
 def solo_logits(model, prompt, completion):
     """What transformers gives at each completion token, for this one sequence run alone."""
-    tokens = torch.tensor([prompt.token_ids + completion.token_ids], device=model.device)
+    tokens = torch.tensor([[*prompt.token_ids, *completion.tokens.ids]], device=model.device)
     return model(input_ids=tokens, use_cache=False).logits[0, len(prompt.token_ids) - 1 : -1].float()
 
 
 def solo_logprobs(model, prompt, completion, temperature=1.0):
     logprobs = (solo_logits(model, prompt, completion) / temperature).log_softmax(-1)
-    return logprobs[range(len(logprobs)), list(completion.token_ids)]
+    return logprobs[range(len(logprobs)), list(completion.tokens.ids)]
 
 
 def sampler_gap(model, groups, temperature=1.0):
     """The mean absolute difference between the sampler's log-probs and the model's."""
     with torch.no_grad():
         gaps = [
-            solo_logprobs(model, g.prompt, c, temperature).cpu() - torch.tensor(c.logprobs)
+            solo_logprobs(model, g.prompt, c, temperature).cpu() - torch.tensor(c.tokens.logprobs)
             for g in groups
             for c in g.completions
         ]

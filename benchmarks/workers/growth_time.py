@@ -11,24 +11,25 @@ from benchmarks.workers import serve
 from benchmarks.workers.recipe import recipe
 from forge_rl.algorithms.estimator import Estimator
 from forge_rl.compilation import Compiler
-from forge_rl.data import load_prompts
 from forge_rl.launch.devices import claim_devices
-from forge_rl.models.loading import load_tokenizer
-from forge_rl.rewards.scorer import Scorer
-from forge_rl.rollout.schedule import Batches
+from forge_rl.launch.task import Task
+from forge_rl.rollout.schedule import Rollouts
+from forge_rl.system.timers import Timers
 
 
 def _stepper(task: Record, cleanup: ExitStack) -> Callable[[int], float]:
     config = recipe(task)
-    prompts = load_prompts(config, load_tokenizer(config.model), needs_answer=False)
-    generator, trainer, *_ = claim_devices(config, Compiler(config.compile), cleanup)(prompts.longest)
-    batches, scorer = Batches(config, prompts, generator, {}), cleanup.enter_context(Scorer(config.rewards))
+    inputs = Task(config, cleanup)
+    models = claim_devices(config, Compiler(config.compile), cleanup)(inputs.prompts.longest)
+    rollouts = Rollouts(
+        config, inputs.prompts, inputs.sampler(models.generator), inputs.scorer({}), Timers(), {}
+    )
     estimator = Estimator(config.algorithm, config.rollout)
 
     def seconds(step: int) -> float:
         start = time.perf_counter()
-        generator.load_weights(trainer.weights(), step - 1)
-        trainer.step(estimator.with_advantages(scorer.score(batches.sample(step))), step)
+        models.weight_sync.publish(step - 1)
+        models.trainer.step(estimator.with_advantages(rollouts.collect(step)), step)
         if task["device"] == "cuda":
             torch.cuda.synchronize()
         return time.perf_counter() - start

@@ -13,11 +13,11 @@ from forge_rl.compilation import Compiler
 from forge_rl.components import Trainer
 from forge_rl.launch.blueprint import Blueprint
 from forge_rl.launch.local import build_here
-from forge_rl.records import Completion, Group, Prompt
+from forge_rl.records import Completion, Group, Prompt, TokenArrays, TrainingGroup
 from forge_rl.system.hardware import Hardware
 
 
-def groups_and_trainer(task: Record, cleanup: ExitStack) -> tuple[list[Group], Trainer]:
+def groups_and_trainer(task: Record, cleanup: ExitStack) -> tuple[list[TrainingGroup], Trainer]:
     prompts, rng = [row["token_ids"] for row in read_lines(Path(task["prompts"]))], random.Random(0)
     groups = [_group(prompt, task["max_new_tokens"], rng) for prompt in prompts[: task["prompts_per_step"]]]
     hardware = Hardware.of(torch.device(task["device"]))
@@ -25,11 +25,11 @@ def groups_and_trainer(task: Record, cleanup: ExitStack) -> tuple[list[Group], T
     return groups, build_here(blueprint, Compiler(task["compile"]), cleanup).trainer
 
 
-def _group(prompt: list[int], length: int, rng: random.Random) -> Group:
+def _group(prompt: list[int], length: int, rng: random.Random) -> TrainingGroup:
     completions = tuple(
-        Completion(tuple(rng.choices(prompt, k=length)), (-5.0,) * length, (True,) * length, "", True, 0)
+        Completion(TokenArrays.sampled_by(0, rng.choices(prompt, k=length), [-5.0] * length), "", True)
         for _ in range(GROUP_SIZE)
     )
-    return Group(
-        Prompt(tuple(prompt), ""), completions, advantages=tuple(rng.gauss(0, 1) for _ in completions)
+    return TrainingGroup.unscored(
+        Group(Prompt(tuple(prompt), ""), completions), (rng.gauss(0, 1) for _ in completions)
     )

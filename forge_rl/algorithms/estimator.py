@@ -1,9 +1,10 @@
 """From scored groups to advantages: which groups are kept, what shapes their rewards, and in what order."""
 
 import math
+from array import array
 from collections.abc import Sequence
-from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,7 +13,7 @@ from forge_rl.algorithms.loss import kl_estimate
 from forge_rl.config import AlgorithmConfig, RolloutConfig
 from forge_rl.errors import RunError
 from forge_rl.plugins.functions import by_keywords
-from forge_rl.records import Group
+from forge_rl.records import LogRatios, ScoredGroup, TrainingGroup
 
 
 class Estimator:
@@ -22,27 +23,29 @@ class Estimator:
             config.advantage_function, ("rewards", "lengths"), "algorithm.advantage_function"
         )
 
-    def wants_more(self, groups: Sequence[Group]) -> bool:
-        """One batch is enough, unless dynamic sampling (DAPO) has to fill it with groups that teach."""
-        rounds = len(groups) // self._wanted
-        short = rounds < self._config.dynamic_rounds and sum(map(has_reward_variance, groups)) < self._wanted
-        return not rounds or short
+    def groups_lacking(self, groups: Sequence[ScoredGroup]) -> int:
+        """How many more to sample. Dynamic sampling (DAPO) fills a step with groups whose rewards differ."""
+        allowed = self._config.dynamic_rounds * self._wanted - len(groups)
+        return max(0, min(self._wanted - sum(map(has_reward_variance, groups)), allowed))
 
-    def select(self, groups: Sequence[Group]) -> list[Group]:
-        if not self._config.dynamic_rounds:
-            return list(groups)
-        kept = [i for i, group in enumerate(groups) if has_reward_variance(group)][: self._wanted]
-        return [replace(group, kept=i in kept) for i, group in enumerate(groups)]
+    def select(self, groups: Sequence[ScoredGroup]) -> list[ScoredGroup]:
+        """The groups that are trained on."""
+        return [groups[g] for g in self._kept(groups)]
 
-    def with_advantages(self, groups: Sequence[Group]) -> list[Group]:
-        """An unscored completion takes no part and gets no advantage, nor does a group that is not kept."""
-        config = self._config
-        scored = {
-            g: [i for i, score in enumerate(group.scores) if score.total is not None]
-            for g, group in enumerate(groups)
-            if group.kept and any(score.total is not None for score in group.scores)
+    def with_advantages(
+        self, groups: Sequence[ScoredGroup], log_ratios: Sequence[LogRatios] | None = None
+    ) -> list[TrainingGroup]:
+        """An unscored completion takes no part and gets no advantage, nor does a group that is not selected.
+
+        `log_ratios` are those of the selected groups, for a KL term in the reward.
+        """
+        config, kept = self._config, self._kept(groups)
+        ratios = {} if log_ratios is None else dict(zip(kept, log_ratios, strict=True))
+        scored = {g: [i for i, score in enumerate(groups[g].scores) if score.total is not None] for g in kept}
+        scored = {g: indices for g, indices in scored.items() if indices}
+        penalties = {
+            (g, i): self._kl_penalties(groups[g], ratios.get(g), i) for g in scored for i in scored[g]
         }
-        penalties = {(g, i): self._kl_penalties(groups[g], i) for g in scored for i in scored[g]}
         rewards = [
             [self._shaped(groups[g], i) - penalties[g, i].sum().item() for i in scored[g]] for g in scored
         ]
@@ -52,41 +55,49 @@ class Estimator:
             lengths = [[groups[g].completions[i].sampled for i in scored[g]] for g in scored]
             values = _checked(self._own(rewards=rewards, lengths=lengths), rewards)
             divisors = [1.0] * len(values)
-        found = {
-            (g, i): (value + (config.kl_in == "returns") * maths.penalties_before(penalties[g, i])) / divisor
-            for g, group_values, divisor in zip(scored, values, divisors, strict=True)
-            for i, value in zip(scored[g], group_values, strict=True)
-        }
+        found = {}  # the advantage of each sampled token, by group and completion
+        for g, group_values, divisor in zip(scored, values, divisors, strict=True):
+            for i, value in zip(scored[g], group_values, strict=True):
+                if config.kl_in == "returns":
+                    found[g, i] = (value + maths.penalties_before(penalties[g, i])) / divisor
+                else:
+                    found[g, i] = torch.full_like(penalties[g, i], value) / divisor
         if config.scale == "whiten" and self._own is None:
             found = dict(zip(found, maths.whitened(config, list(found.values())), strict=True))
-        return [
-            self._filled(group, [found.get((g, i)) for i in range(len(group.completions))])
-            for g, group in enumerate(groups)
-        ]
+        batch = []
+        for g, group in enumerate(groups):
+            by_token = [found.get((g, i)) for i in range(len(group.completions))]
+            batch.append(self._training_group(group, by_token, g in kept, ratios.get(g)))
+        return batch
 
-    def _shaped(self, group: Group, index: int) -> float:
+    def _kept(self, groups: Sequence[ScoredGroup]) -> list[int]:
+        if not self._config.dynamic_rounds:
+            return list(range(len(groups)))
+        return [g for g, group in enumerate(groups) if has_reward_variance(group)][: self._wanted]
+
+    def _shaped(self, group: ScoredGroup, index: int) -> float:
         total, completion = group.scores[index].total, group.completions[index]
-        tokens = self._limit if completion.truncated else len(completion.token_ids)
+        tokens = self._limit if completion.truncated else len(completion.tokens)
         assert total is not None
         return total - maths.overlong_penalty(self._config, tokens, self._limit)
 
-    def _kl_penalties(self, group: Group, index: int) -> Tensor:
+    def _kl_penalties(self, group: ScoredGroup, log_ratios: LogRatios | None, index: int) -> Tensor:
         """One for each sampled token."""
-        if not group.log_ratios:
+        if log_ratios is None:
             return torch.zeros(group.completions[index].sampled, dtype=torch.float64)
-        log_ratios = torch.tensor(group.log_ratios[index], dtype=torch.float64)
-        return self._config.kl_coef * kl_estimate(log_ratios, self._config.kl_estimator)
+        ratios = torch.from_numpy(np.asarray(log_ratios[index], dtype=np.float64))
+        return self._config.kl_coef * kl_estimate(ratios, self._config.kl_estimator)
 
-    def _filled(self, group: Group, advantages: Sequence[Tensor | None]) -> Group:
-        group = replace(group, advantages=tuple(None if a is None else a[0].item() for a in advantages))
-        if not (group.log_ratios and self._config.kl_in == "returns"):
-            return group
-        return replace(
-            group, token_advantages=tuple(() if a is None else tuple(a.tolist()) for a in advantages)
-        )
+    def _training_group(
+        self, group: ScoredGroup, by_token: Sequence[Tensor | None], kept: bool, log_ratios: LogRatios | None
+    ) -> TrainingGroup:
+        firsts, each = tuple(None if a is None else a[0].item() for a in by_token), None
+        if log_ratios is not None and self._config.kl_in == "returns":
+            each = tuple(array("f", b"" if a is None else a.float().numpy().tobytes()) for a in by_token)
+        return TrainingGroup(group.prompt, group.completions, group.scores, firsts, kept, log_ratios, each)
 
 
-def has_reward_variance(group: Group) -> bool:
+def has_reward_variance(group: ScoredGroup) -> bool:
     """By the rewards as scored. A length penalty would make almost any two differ."""
     return len({score.total for score in group.scores} - {None}) > 1
 

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterator
 from itertools import groupby
+from math import ceil
 
 import torch
 
@@ -137,6 +138,8 @@ def _step(blueprint: Blueprint) -> Iterator[str]:
     if lag := rollout.max_staleness:
         overlap = ", and overlaps it" if config.cluster else ""
         yield f"Sampling lags training by {lag} step{'s' if lag > 1 else ''}{overlap}."
+    if rollout.partial:
+        yield f"A completion is sampled in up to {lag} slices of {ceil(limit / lag):,} tokens."
     if epochs := config.data.epochs:
         yield f"With data.epochs={epochs:g}, the number of steps follows from the data's size."
     else:

@@ -4,7 +4,6 @@ import logging
 import os
 from contextlib import ExitStack
 from datetime import datetime
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,6 +14,7 @@ from forge_rl.algorithms.loss import own_policy_loss
 from forge_rl.commands.explaining import describe_training, explained
 from forge_rl.commands.report import write_report
 from forge_rl.compilation import Compiler
+from forge_rl.components import Models
 from forge_rl.config import Config
 from forge_rl.data.chat_templates import own_template
 from forge_rl.launch.devices import check_machine, claim_devices
@@ -23,16 +23,19 @@ from forge_rl.loop import run_loop
 from forge_rl.models.loading import commit_of, load_model_config
 from forge_rl.models.revision import pin_model
 from forge_rl.records import Metrics
-from forge_rl.rollout.evaluation import evaluate
-from forge_rl.rollout.schedule import Batches
+from forge_rl.rollout.evaluation import Evaluator
+from forge_rl.rollout.schedule import Rollouts
 from forge_rl.runs import Run, fingerprints
 from forge_rl.runs.checkpoints import Checkpoints
 from forge_rl.runs.identity import Identity, earlier_run
 from forge_rl.runs.journal import last_metrics
 from forge_rl.runs.monitor import Monitor
+from forge_rl.runs.saver import Saver
 from forge_rl.runs.space import check_disk
 from forge_rl.sizing.size import ModelSize
 from forge_rl.system.hardware import Hardware, select_device
+from forge_rl.system.timers import Timers
+from forge_rl.weights.sync import TimedSync
 from forge_rl.weights.trainer_files import TrainerFiles
 
 log = logging.getLogger(__name__)
@@ -70,28 +73,36 @@ def _train(config: Config, cleanup: ExitStack) -> RunResult:
     estimator = Estimator(config.algorithm, config.rollout)
     own_policy_loss(config.algorithm)  # so that a mistake in it shows before any model loads
     task = task or Task(config, cleanup, began, format_1)
-    prompts, scorer = task.prompts, task.scorer
     _claim_inputs(config, run, task)
-    models = build(prompts.longest)
-    generator, trainer = task.attach(models.generator, models.reward_models), models.trainer
-    saves = TrainerFiles(config, models, own_template(config.data, "data"))
-    if run.checkpoint is not None:
-        trainer.restore(run.progress.step, saves.load_state(run.checkpoint))
-    adapter = saves.save_trained if config.trainer.lora else None
-    checkpoints = Checkpoints(
-        config.checkpoint, run.folder, run.wandb_id, saves.save_policy, saves.save_state, adapter
-    )
-    evaluation = partial(evaluate, config.eval, prompts.eval_sets, generator, scorer)
-    batches = Batches(config, prompts, generator, run.progress.sampled)
-    run.start(models.compile_report, "bf16" if models.dtype == torch.bfloat16 else "fp32")
-    with (
-        compiler.explain_failures(),
-        Monitor(config, run, checkpoints, batches, evaluation, models) as monitor,
-    ):
-        steps = range(run.progress.step + 1, config.steps + 1)
-        run_loop(steps, batches, generator, scorer, estimator, trainer, monitor)
+    _wire_and_loop(config, run, task, estimator, build(task.prompts.longest), compiler)
+    run.finish()
     _write_report(run.folder)
     return RunResult(run.folder, run.last_metrics)
+
+
+def _wire_and_loop(
+    config: Config, run: Run, task: Task, estimator: Estimator, models: Models, compiler: Compiler
+) -> None:
+    """The one place where the components of a run meet."""
+    files = TrainerFiles(config, models, own_template(config.data, "data"))
+    if run.checkpoint is not None:
+        models.trainer.restore(run.progress.step, files.load_state(run.checkpoint))
+    adapter = files.save_trained if config.trainer.lora else None
+    checkpoints = Checkpoints(
+        config.checkpoint, run.folder, run.wandb_id, files.save_policy, files.save_state, adapter
+    )
+    sampler, scorer, timers = task.sampler(models.generator), task.scorer(models.reward_models), Timers()
+    rollouts = Rollouts(config, task.prompts, sampler, scorer, timers, run.progress.in_flight)
+    evaluator = Evaluator(config.eval, task.prompts.eval_sets, sampler, scorer, config.steps)
+    weight_sync = TimedSync(models.weight_sync, timers)
+    run.start(models.compile_report, "bf16" if models.dtype == torch.bfloat16 else "fp32")
+    monitor = Monitor(config, run, models, timers)
+    steps = range(run.progress.step + 1, config.steps + 1)
+    with (
+        compiler.explain_failures(),
+        Saver(config, run.folder, checkpoints, monitor, rollouts.in_flight) as saver,
+    ):
+        run_loop(steps, rollouts, estimator, models.trainer, weight_sync, evaluator, saver, monitor)
 
 
 def _write_report(folder: Path) -> None:

@@ -19,6 +19,7 @@ RESERVED_LABELS = ("mean", "errors", "unscored")
 ALSO_READS = {
     "trainer.minibatches": "rollout.prompts_per_step",
     "algorithm.max_importance_weight": "rollout.max_staleness",
+    "rollout.partial": "rollout.max_staleness",
     "cluster.generator.replicas": "rollout.prompts_per_step",
     "eval.samples": "eval.temperature",
     "eval.sets": "data",
@@ -297,6 +298,11 @@ def precision(name: str, flag: bool) -> Faults:
             ("precision",),
             "`fp8` needs `compile: true`: unfused, its casts cost more than it saves. Use `bf16`.",
         )
+
+
+def partial(enabled: bool, max_staleness: int) -> Faults:
+    if enabled and max_staleness < 2:
+        yield ("partial",), "needs `rollout.max_staleness` of 2 or more, which is the number of slices."
 
 
 def lag(max_importance_weight: float | None, max_staleness: int) -> Faults:

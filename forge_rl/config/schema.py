@@ -153,6 +153,8 @@ class RolloutConfig(Section):
     """Texts that end a completion. They stay in it."""
     max_staleness: int = Field(default=0, ge=0)
     """Steps by which the generator lags the trainer. On a cluster, a lag lets both work at once."""
+    partial: bool = False
+    """Sample a long completion in `max_staleness` slices, by successive weights, so no step waits for it."""
     max_logprob_gap: float | None = Field(default=0.5, gt=0)
     """The run stops when `rollout/logprob_gap` exceeds this. Null never stops it."""
     vllm: dict[str, Any] = Field(default_factory=dict)
@@ -161,6 +163,7 @@ class RolloutConfig(Section):
     @model_validator(mode="after")
     def _check(self) -> Self:
         rules.enforce(rules.vllm_arguments(self.engine, self.vllm))
+        rules.enforce(rules.partial(self.partial, self.max_staleness))
         return self
 
 

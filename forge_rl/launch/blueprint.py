@@ -15,7 +15,7 @@ from forge_rl.models import loading
 from forge_rl.models.architecture import Architecture
 from forge_rl.models.weights import export_weights, frozen_copy
 from forge_rl.rewards.model import RewardModel, RewardModelSpec
-from forge_rl.rollout.build import embedded_engine, sampling_for
+from forge_rl.rollout.build import embedded_engine, load_sampling
 from forge_rl.rollout.engine import Engine, Sampling
 from forge_rl.rollout.generator import Generator
 from forge_rl.rollout.vllm.engine import VllmEngine
@@ -85,9 +85,7 @@ class Blueprint:
         return self
 
     def sampling(self) -> Sampling:
-        tokenizer = loading.load_tokenizer(self.config.model)
-        ends = loading.end_token_ids(self.config.model, self.model_config, tokenizer)
-        return sampling_for(self.config.rollout, tokenizer, ends)
+        return load_sampling(self.config, self.model_config)
 
     def vllm(self, sampling: Sampling, scope: CompileScope) -> VllmEngine:
         cluster = self.config.cluster
@@ -102,19 +100,19 @@ class Blueprint:
             own_devices=cluster.generator.tensor_parallel if cluster else 0,
         )
 
-    def generator(self, engine: Engine, sampling: Sampling) -> Generator:
+    def generator(self, engine: Engine) -> Generator:
         names = set(export_weights(loading.skeleton(self.model_config)))
-        return Generator(engine, sampling, names, self.config.seed)
+        return Generator(engine, names)
 
     def generator_alone(self, compiler: Compiler, cleanup: ExitStack) -> Generator:
         """With memory of its own for weights, which it does not have yet."""
         sampling, scope = self.sampling(), compiler.scope("generator")
         if self.engine == "vllm":
-            return self.generator(cleanup.enter_context(closing(self.vllm(sampling, scope))), sampling)
+            return self.generator(cleanup.enter_context(closing(self.vllm(sampling, scope))))
         model, architecture, _ = empty_model(self.config.model, self.model_config, self.device)
         model = frozen_copy(model, self.dtype)
         allocate(model, self.device)
-        return self.generator(embedded_engine(model, architecture, sampling, self.plan, scope), sampling)
+        return self.generator(embedded_engine(model, architecture, sampling, self.plan, scope))
 
     def trainer(
         self, model: PreTrainedModel, architecture: Architecture, layout: Layout, compiler: Compiler

@@ -21,6 +21,7 @@ from forge_rl.system.hardware import peak_bytes, tune_allocator
 from forge_rl.system.profiling import Profiler
 from forge_rl.training.layout import Layout
 from forge_rl.weights.sharded_loading import empty_model
+from forge_rl.weights.sync import LocalSync
 
 log = logging.getLogger(__name__)
 
@@ -45,11 +46,12 @@ def build_here(blueprint: Blueprint, compiler: Compiler, cleanup: ExitStack) -> 
     trainer = blueprint.trainer(model, architecture, Layout(device, blueprint.dtype), compiler)
     engine = engine or embedded_engine(unwrapped, architecture, sampling, blueprint.plan, scope)
     rewards = blueprint.scoring_models(compiler)
-    generator = blueprint.generator(engine, sampling)
+    generator = blueprint.generator(engine)
     tune_allocator(device)
     return Models(
         generator,
         trainer,
+        LocalSync(trainer.weights, generator),
         blueprint.dtype,
         compiler.report(),
         partial(worker_stats, compiler, device),

@@ -8,8 +8,10 @@ from forge_rl.components import Generator, ScoringModel
 from forge_rl.config import Config
 from forge_rl.data import load_prompts
 from forge_rl.models import loading
-from forge_rl.rewards.scorer import Scorer
-from forge_rl.rollout.episodes.generator import Episodes
+from forge_rl.rewards.scorer import Rewards, Scorer
+from forge_rl.rollout.build import load_sampling
+from forge_rl.rollout.episodes.playing import Episodes
+from forge_rl.rollout.sampler import Sampler
 
 
 class Task:
@@ -18,18 +20,21 @@ class Task:
     ) -> None:
         """`now` is a chat template's date. With `format_1`, rows are chosen as that run format did."""
         now = now or datetime.now()
-        self.scorer = cleanup.enter_context(Scorer(config.rewards, config.steps))
-        loading.load_model_config(config.model)  # whose refusals are clearer than the tokenizer's
+        self._config, self._cleanup = config, cleanup
+        self._rewards = cleanup.enter_context(Rewards(config.rewards))
+        self._model_config = loading.load_model_config(
+            config.model
+        )  # it refuses more clearly than a tokenizer
         tokenizer = loading.load_tokenizer(config.model)
-        self._episodes = cleanup.enter_context(Episodes(config, tokenizer, now))
-        self.prompts = load_prompts(
-            config, tokenizer, self.scorer.needs_answer, self._episodes.tools, now, format_1
-        )
+        self._episodes = cleanup.enter_context(Episodes(config, tokenizer, now)) if config.episodes else None
+        tools = self._episodes.tools if self._episodes else []
+        self.prompts = load_prompts(config, tokenizer, self._rewards.needs_answer, tools, now, format_1)
         epochs = config.data.epochs
         self.steps = config.steps if epochs is None else self.prompts.steps_for(epochs)
-        self.scorer._steps = self.steps  # it is built before the data, to say whether rows need an answer
 
-    def attach(self, generator: Generator, reward_models: Mapping[str, ScoringModel]) -> Generator:
-        """Takes the models once they are built. Returns the generator to use, which may play episodes."""
-        self.scorer.models = reward_models
-        return self._episodes.around(generator)
+    def sampler(self, generator: Generator) -> Sampler:
+        sampling = load_sampling(self._config, self._model_config)
+        return self._cleanup.enter_context(Sampler(generator, sampling, self._config.seed, self._episodes))
+
+    def scorer(self, reward_models: Mapping[str, ScoringModel]) -> Scorer:
+        return Scorer(self._rewards, reward_models, self.steps)

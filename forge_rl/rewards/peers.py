@@ -73,7 +73,7 @@ class Trl:
         arguments |= {
             "prompts": [prompt for prompt, _ in pairs],
             "completions": [completion for _, completion in pairs],
-            "completion_ids": [list(item.completion.token_ids) for item in items],
+            "completion_ids": [item.completion.tokens.ids.tolist() for item in items],
             "trainer_state": SimpleNamespace(
                 global_step=items[0].completion.version, max_steps=items[0].steps
             ),

@@ -5,6 +5,7 @@ import math
 import queue
 import time
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import replace
 from typing import Any
 
@@ -18,6 +19,7 @@ from forge_rl.rewards.calling import Item, Outcome, Term
 
 log = logging.getLogger(__name__)
 
+Calls = list[Future[Outcome]]
 Pending = Callable[[], list[Outcome]]  # waits for calls that have been started
 
 FIRST_WAIT, LONGEST_WAIT = 1.0, 60.0  # seconds before a retry; each wait is twice the one before
@@ -35,15 +37,21 @@ class Reward:
             self._idle.put(worker)
         self._shown: set[str] = set()
 
-    def submit(self, items: Sequence[Item], models: Mapping[str, ScoringModel]) -> Pending:
-        """Starts the calls, and returns what waits for them."""
+    def start(self, items: Sequence[Item]) -> Calls:
+        """A reward model and a TRL function take a whole batch, so they wait for `finish`."""
+        if self.config.model or self.config.style == "trl":
+            return []
+        messages = items if self.config.style == "verl" else [item.sample for item in items]
+        return [self.pool.threads.submit(self._call, message) for message in messages]
+
+    def finish(self, items: Sequence[Item], calls: Calls, models: Mapping[str, ScoringModel]) -> Pending:
+        """Returns what waits for a batch's outcomes. `calls` are those that `start` gave for its items."""
         if not items:
             return list
         if self.config.style == "trl":
             whole = self.pool.threads.submit(self._call, items)
             return lambda: self._finish_batch(items, whole.result())
-        pending = self._start(items, models)
-        return lambda: self._retry_each(items, pending(), models)
+        return lambda: self._retry_each(items, self._outcomes(items, calls, models), models)
 
     def refuse_total_failure(self, outcomes: Sequence[Outcome]) -> None:
         if outcomes and all(isinstance(outcome, CallError) for outcome in outcomes):
@@ -63,12 +71,12 @@ class Reward:
                     f"It {error}",
                 )
 
-    def _start(self, items: Sequence[Item], models: Mapping[str, ScoringModel]) -> Pending:
+    def _outcomes(
+        self, items: Sequence[Item], calls: Calls, models: Mapping[str, ScoringModel]
+    ) -> list[Outcome]:
         if self.config.model:
-            return lambda: _model_outcomes(models[self.config.label], items)
-        messages = items if self.config.style == "verl" else [item.sample for item in items]
-        calls = [self.pool.threads.submit(self._call, message) for message in messages]
-        return lambda: [call.result() for call in calls]
+            return _model_outcomes(models[self.config.label], items)
+        return [call.result() for call in calls]
 
     def _retry_each(
         self, items: Sequence[Item], outcomes: list[Outcome], models: Mapping[str, ScoringModel]
@@ -79,7 +87,8 @@ class Reward:
             if not failed:
                 break
             self._back_off(retry, next(iter(failed.values())))
-            for i, outcome in zip(failed, self._start([items[i] for i in failed], models)(), strict=True):
+            again = [items[i] for i in failed]
+            for i, outcome in zip(failed, self._outcomes(again, self.start(again), models), strict=True):
                 outcomes[i] = outcome
         return outcomes
 

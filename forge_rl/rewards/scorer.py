@@ -3,66 +3,38 @@
 import logging
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from itertools import islice
 from statistics import fmean
-from typing import Self
+from typing import NamedTuple, Self
 
 from forge_rl.components import ScoringModel
 from forge_rl.config.schema import RewardConfig
 from forge_rl.plugins.process import CallError
-from forge_rl.records import Group, Metrics, Score
+from forge_rl.records import Group, Metrics, Score, ScoredGroup
 from forge_rl.rewards.answers import looks_like_proof
 from forge_rl.rewards.builtin import NEED_ANSWER
 from forge_rl.rewards.calling import Item, Outcome, Term
 from forge_rl.rewards.gold import alternatives
-from forge_rl.rewards.reward import Reward
+from forge_rl.rewards.reward import Calls, Reward
 
 log = logging.getLogger(__name__)
 
 
-class Scorer:
-    """Runs each function in its own worker processes. Building one loads and checks every function."""
+class Rewards:
+    """A recipe's rewards, each function in its own worker processes. Building it loads and checks them."""
 
-    def __init__(self, configs: Sequence[RewardConfig], steps: int = 0) -> None:
+    def __init__(self, configs: Sequence[RewardConfig]) -> None:
         self.needs_answer = any(config.builtin in NEED_ANSWER for config in configs)
-        self.models: Mapping[str, ScoringModel] = {}  # by label. They are built later, beside the policy
-        self._rewards, self._steps = [Reward(config) for config in configs], steps
-        self._looks_for_proofs = any(config.builtin == "math" for config in configs)
+        self.each = [Reward(config) for config in configs]
         try:
-            for index, reward in enumerate(self._rewards):
+            for index, reward in enumerate(self.each):
                 reward.pool.start(key=f"rewards.{index}.{'args' if reward.config.builtin else 'function'}")
         except BaseException:
             self.close()
             raise
 
-    def score(self, groups: Sequence[Group], training: bool = True) -> list[Group]:
-        """Returns the groups with their scores. If it is interrupted, the scorer closes.
-
-        A reward whose every call fails ends the run if the groups are for `training`. Any other failure
-        gets `on_error`, and is counted.
-        """
-        self._warn_of_proofs(groups)
-        items = [
-            Item(sample, group.prompt, completion, self._steps)
-            for group in groups
-            for sample, completion in zip(group.samples(), group.completions, strict=True)
-        ]
-        try:
-            waits = [reward.submit(items, self.models) for reward in self._rewards]
-            outcomes = [wait() for wait in waits]
-        except BaseException:
-            self.close()
-            raise
-        for reward, reward_outcomes in zip(self._rewards, outcomes, strict=True):
-            if training:
-                reward.refuse_total_failure(reward_outcomes)
-            reward.show_failures(reward_outcomes)
-        scores = map(self._combine, zip(*outcomes, strict=True))
-        return [replace(group, scores=tuple(islice(scores, len(group.completions)))) for group in groups]
-
     def close(self) -> None:
-        for reward in self._rewards:
+        for reward in self.each:
             reward.pool.close()
 
     def __enter__(self) -> Self:
@@ -71,11 +43,62 @@ class Scorer:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+
+class Scoring(NamedTuple):
+    """A group whose reward functions have been started."""
+
+    group: Group
+    items: list[Item]
+    calls: list[Calls]  # by reward
+
+
+class Scorer:
+    def __init__(self, rewards: Rewards, models: Mapping[str, ScoringModel], steps: int) -> None:
+        """`models` are the reward models by label, and `steps` is the length of the run."""
+        self._rewards, self._models, self._steps = rewards, models, steps
+        self._looks_for_proofs = any(reward.config.builtin == "math" for reward in rewards.each)
+
+    def start(self, group: Group) -> Scoring:
+        """Start the calls that need no other group. It does not block, and any thread may call it."""
+        pairs = zip(group.samples(), group.completions, strict=True)
+        items = [Item(sample, group.prompt, completion, self._steps) for sample, completion in pairs]
+        return Scoring(group, items, [reward.start(items) for reward in self._rewards.each])
+
+    def finish(self, scorings: Sequence[Scoring], must_score: bool = True) -> list[ScoredGroup]:
+        """Wait for a batch's calls, and make those that take it whole. An interruption closes the rewards.
+
+        With `must_score`, a reward whose every call fails ends the run. Any other failure gets `on_error`,
+        and is counted.
+        """
+        groups, rewards = [scoring.group for scoring in scorings], self._rewards.each
+        self._warn_of_proofs(groups)
+        items = [item for scoring in scorings for item in scoring.items]
+        try:
+            waits = [
+                reward.finish(items, [call for each in scorings for call in each.calls[index]], self._models)
+                for index, reward in enumerate(rewards)
+            ]
+            outcomes = [wait() for wait in waits]
+        except BaseException:
+            self._rewards.close()
+            raise
+        for reward, reward_outcomes in zip(rewards, outcomes, strict=True):
+            if must_score:
+                reward.refuse_total_failure(reward_outcomes)
+            reward.show_failures(reward_outcomes)
+        scores = map(self._combine, zip(*outcomes, strict=True))
+        return [
+            ScoredGroup(g.prompt, g.completions, tuple(islice(scores, len(g.completions)))) for g in groups
+        ]
+
+    def score(self, groups: Sequence[Group], must_score: bool = True) -> list[ScoredGroup]:
+        return self.finish([self.start(group) for group in groups], must_score)
+
     def _combine(self, outcomes: Sequence[Outcome]) -> Score:
         terms: dict[str, float | None] = {}
         extras: dict[str, float | str] = {}
         weighted, failed = [], set()
-        for reward, outcome in zip(self._rewards, outcomes, strict=True):
+        for reward, outcome in zip(self._rewards.each, outcomes, strict=True):
             config = reward.config
             if isinstance(outcome, CallError):
                 failed.add(config.label)
@@ -99,7 +122,7 @@ class Scorer:
             )
 
 
-def reward_metrics(groups: Sequence[Group]) -> Metrics:
+def reward_metrics(groups: Sequence[ScoredGroup]) -> Metrics:
     """The `reward/*` metrics of scored groups. A mean of nothing is left out."""
     scores = [score for group in groups for score in group.scores]
     columns: dict[str, list[float]] = {}

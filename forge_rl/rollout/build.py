@@ -2,13 +2,15 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from forge_rl.compilation import CompileScope
-from forge_rl.config import RolloutConfig
+from forge_rl.config import Config, RolloutConfig
 from forge_rl.errors import SetupError
+from forge_rl.models import loading
 from forge_rl.models.architecture import Architecture
 from forge_rl.rollout.embedded.generate_engine import GenerateEngine
 from forge_rl.rollout.embedded.torch_engine import TorchEngine
@@ -41,6 +43,15 @@ def choose_engine(config: RolloutConfig, device: torch.device) -> str:
     if device.type == "cuda":
         log.warning(f"Generating with the torch engine, because {reason}.")
     return "torch"
+
+
+def load_sampling(config: Config, model_config: PreTrainedConfig) -> Sampling:
+    tokenizer = loading.load_tokenizer(config.model)
+    sampling = sampling_for(
+        config.rollout, tokenizer, loading.end_token_ids(config.model, model_config, tokenizer)
+    )
+    # In these runs, timing decides which requests meet in an engine.
+    return replace(sampling, batch_invariant=config.episodes is not None or config.cluster is not None)
 
 
 def sampling_for(config: RolloutConfig, tokenizer: PreTrainedTokenizerBase, ends: frozenset[int]) -> Sampling:

@@ -1,16 +1,18 @@
 """What an engine is asked, and what it answers. Token ids go in, and token ids come out."""
 
+from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
 from forge_rl.models.weights import Weights
+from forge_rl.records import Request
 from forge_rl.rollout.replies import ReplyReader
 
 
 @dataclass(frozen=True)
 class Sampling:
-    """All that shapes a sample, besides the temperature of the batch. Engines add no defaults to it."""
+    """All that shapes a sample, besides its request. Engines add no defaults to it."""
 
     max_new_tokens: int
     top_p: float
@@ -19,6 +21,7 @@ class Sampling:
     decode: Callable[[Sequence[int]], str]  # without special tokens; stop texts are looked for in it
     group_size: int = 1  # the usual number of completions for a prompt; it shapes no sample
     reader: ReplyReader | None = None  # without one, a completion's text is what `decode` gives
+    batch_invariant: bool = False  # on a CPU, no bit of a sample may depend on the requests beside it
 
     def ends(self, token_ids: Sequence[int]) -> bool:
         """Whether the newest token ends the completion."""
@@ -28,17 +31,10 @@ class Sampling:
         return any(stop in self.decode(token_ids[-len(stop.encode()) - 1 :]) for stop in self.stop)
 
 
-@dataclass(frozen=True)
-class Request:
-    prompt: tuple[int, ...]
-    seeds: tuple[int, ...]  # one for each completion
-    limit: int  # on the tokens of each
-
-
 @dataclass
 class Output:
-    token_ids: list[int] = field(default_factory=list)
-    logprobs: list[float] = field(default_factory=list)
+    token_ids: "array[int]" = field(default_factory=lambda: array("i"))
+    logprobs: "array[float]" = field(default_factory=lambda: array("f"))
     stopped: bool = False  # by an end token or a stop text, not by the limit
 
     def add(self, token: int, logprob: float, sampling: Sampling, limit: int) -> bool:
@@ -50,8 +46,11 @@ class Output:
 
 
 class Engine(Protocol):
-    def generate(self, requests: Sequence[Request], temperature: float) -> list[Output]:
-        """One output for each seed of each request, in order. Temperature 0 is greedy."""
+    def add(self, key: int, request: Request) -> None:
+        """Take a request, also while others are being sampled."""
+
+    def step(self) -> dict[int, Output]:
+        """Sample a little more of each request. Returns those that have ended, by their keys."""
 
     def load_weights(self, weights: Weights) -> None:
         """Take new weights, forget all that was computed with the old ones, and wake up."""

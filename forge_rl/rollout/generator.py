@@ -1,50 +1,57 @@
-"""From prompts to groups of completions, with any engine."""
+"""An engine in this process, which takes requests at any time and answers each as soon as it ends."""
 
 import itertools
-from collections.abc import Collection, Mapping, Sequence
+import threading
+from collections import deque
+from collections.abc import Collection
+from concurrent.futures import Future
+from typing import Any
 
 from forge_rl.errors import RunError
 from forge_rl.models.weights import Weights
-from forge_rl.records import Completion, Group, Prompt
-from forge_rl.rollout.engine import Engine, Output, Request, Sampling
-from forge_rl.rollout.replies import Reply
-from forge_rl.system.seeds import seed_of
+from forge_rl.records import Request, Slice, TokenArrays
+from forge_rl.rollout.engine import Engine
 
 
 class Generator:
-    def __init__(self, engine: Engine, sampling: Sampling, weight_names: Collection[str], seed: int) -> None:
-        self._engine, self._sampling, self._weight_names, self._seed = engine, sampling, weight_names, seed
+    """Any thread may submit. The engine itself runs only in the thread that waits, as the trainer does."""
+
+    def __init__(self, engine: Engine, weight_names: Collection[str]) -> None:
+        self._engine, self._weight_names = engine, weight_names
         self._version: int | None = None  # None while the engine holds no whole set of weights
-        self._batches: dict[str, list[Group]] = {}
+        self._arrivals: deque[tuple[Request, Future[Slice]]] = deque()
+        self._running: dict[int, Future[Slice]] = {}
+        self._keys, self._wake = itertools.count(), threading.Event()
 
-    def submit(self, batch: str, prompts: Sequence[Prompt], samples: int, temperature: float) -> None:
-        """Sample with the current weights. The name `batch` seeds the samples, and collects them."""
-        found = self.complete(batch, dict(enumerate(prompts)), samples, temperature)
-        self._batches[batch] = [Group(prompt, found[i]) for i, prompt in enumerate(prompts)]
+    def submit(self, request: Request) -> Future[Slice]:
+        answer: Future[Slice] = Future()
+        answer.set_running_or_notify_cancel()  # the engine will answer, so nobody may cancel it
+        self._arrivals.append((request, answer))
+        self._wake.set()
+        return answer
 
-    def collect(self, batch: str) -> list[Group]:
-        return self._batches.pop(batch)
+    def wait(self, done: Future[Any]) -> None:
+        done.add_done_callback(lambda _: self._wake.set())
+        while not done.done():
+            if self.busy:
+                self.step()
+            else:  # every episode is waiting for a tool
+                self._wake.wait()
+                self._wake.clear()
 
-    def complete(
-        self, batch: str, prompts: Mapping[int, Prompt], samples: int, temperature: float
-    ) -> dict[int, tuple[Completion, ...]]:
-        """Any part of a batch, by place in it. How a batch is divided does not change its seeds."""
-        version = self._version
-        if version is None:
+    @property
+    def busy(self) -> bool:
+        return bool(self._arrivals or self._running)
+
+    def step(self) -> None:
+        if self._version is None:
             raise RunError("The generator was asked for samples while it held no known weights.")
-        requests = [
-            Request(
-                prompt.token_ids,
-                tuple(seed_of(self._seed, batch, i, n) for n in range(samples)),
-                self._sampling.max_new_tokens - prompt.spent,
-            )
-            for i, prompt in prompts.items()
-        ]
-        outputs = iter(self._engine.generate(requests, temperature))
-        return {
-            i: tuple(self._completion(prompt, o, version) for o in itertools.islice(outputs, samples))
-            for i, prompt in prompts.items()
-        }
+        while self._arrivals:
+            request, self._running[key := next(self._keys)] = self._arrivals.popleft()
+            self._engine.add(key, request)
+        for key, output in self._engine.step().items():
+            tokens = TokenArrays.sampled_by(self._version, output.token_ids, output.logprobs)
+            self._running.pop(key).set_result(Slice(tokens, output.stopped))
 
     def load_weights(self, weights: Weights, version: int) -> None:
         self._version = None
@@ -57,20 +64,3 @@ class Generator:
         """Leave the device to the trainer until the next `load_weights`."""
         self._version = None
         self._engine.sleep()
-
-    def _completion(self, prompt: Prompt, output: Output, version: int) -> Completion:
-        if self._sampling.reader is None:
-            reply = Reply(self._sampling.decode(output.token_ids))
-        else:
-            reply = self._sampling.reader.read(prompt, output.token_ids)
-        return Completion(
-            token_ids=tuple(output.token_ids),
-            logprobs=tuple(output.logprobs),
-            loss_mask=(True,) * len(output.token_ids),
-            text=reply.text,
-            truncated=not output.stopped,
-            version=version,
-            reasoning=reply.reasoning,
-            response=reply.response,
-            prefix=reply.prefix,
-        )

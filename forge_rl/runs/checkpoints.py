@@ -5,13 +5,12 @@ import logging
 import re
 import time
 from collections.abc import Callable
-from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 from forge_rl.config import CheckpointConfig
 from forge_rl.errors import SetupError
-from forge_rl.records import Completion, Progress
+from forge_rl.records import Progress
+from forge_rl.runs.in_flight import read_in_flight, write_in_flight
 from forge_rl.runs.storage import FORMAT_VERSION, checksum, discard, flush, publish
 
 log = logging.getLogger(__name__)
@@ -55,7 +54,8 @@ class Checkpoints:
             for path in (*self._folder.glob("metrics.jsonl"), *self._folder.glob("rollouts/*.jsonl")):
                 flush(path)  # the steps so far will never be written again
             # Data order, seeds and the learning rate are functions of the recipe and the step.
-            state = {"format": FORMAT_VERSION, "wandb_id": self._wandb_id} | asdict(progress)
+            state = {"format": FORMAT_VERSION, "wandb_id": self._wandb_id, "step": progress.step}
+            state |= {"metrics": progress.metrics, "sampled": write_in_flight(folder, progress.in_flight)}
             (folder / STATE).write_text(json.dumps(state) + "\n")
             files = (path for path in sorted(folder.rglob("*")) if path.is_file())
             sums = {path.relative_to(folder).as_posix(): checksum(path) for path in files}
@@ -108,13 +108,4 @@ def _read(folder: Path) -> Progress:
         if checksum(folder / name) != sums.get(name):
             raise ValueError(f"{name} is not what was written.")
     state = json.loads((folder / STATE).read_text())
-    sampled = {
-        int(step): [tuple(map(_completion, group)) for group in groups]
-        for step, groups in state["sampled"].items()
-    }
-    return Progress(state["step"], state["metrics"], sampled)
-
-
-def _completion(fields: dict[str, Any]) -> Completion:
-    values: dict[str, Any] = {name: tuple(v) if isinstance(v, list) else v for name, v in fields.items()}
-    return Completion(**values)
+    return Progress(state["step"], state["metrics"], read_in_flight(folder, state["sampled"]))

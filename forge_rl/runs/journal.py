@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from forge_rl.records import Group, Metrics, Score
+from forge_rl.records import Metrics, ScoredGroup, TrainingGroup
 
 Redact = Callable[[Any], Any]  # takes secrets out of a row
 
@@ -23,14 +23,14 @@ def append_metrics(folder: Path, metrics: Metrics) -> None:
     _append(folder / "metrics.jsonl", [metrics])
 
 
-def append_rollouts(folder: Path, step: int, groups: Sequence[Group], redact: Redact) -> None:
+def append_rollouts(folder: Path, step: int, groups: Sequence[ScoredGroup], redact: Redact) -> None:
     first = step - step % STEPS_PER_FILE
     path = folder / "rollouts" / f"steps_{first:06d}-{first + STEPS_PER_FILE - 1:06d}.jsonl"
     path.parent.mkdir(exist_ok=True)
     _append(path, (redact(row) for i, group in enumerate(groups) for row in rollout_rows(step, i, group)))
 
 
-def write_evaluation(path: Path, sets: Mapping[str, Sequence[Group]], redact: Redact) -> None:
+def write_evaluation(path: Path, sets: Mapping[str, Sequence[ScoredGroup]], redact: Redact) -> None:
     """Rollouts without what only training has. Their `source` is the set."""
     rows = (
         {key: value for key, value in row.items() if key not in ("step", "advantage", "version")}
@@ -68,10 +68,9 @@ def _whole_rows(path: Path) -> Iterator[tuple[dict[str, Any], int]]:
                     yield json.loads(line), file.tell()
 
 
-def rollout_rows(step: int, index: int, group: Group) -> list[dict[str, Any]]:
+def rollout_rows(step: int, index: int, group: ScoredGroup) -> list[dict[str, Any]]:
     """One row per completion of the step's `index`th group, in values that any JSON reader accepts."""
-    scores = group.scores or [Score(None)] * len(group.completions)
-    advantages = group.advantages or [None] * len(group.completions)
+    advantages = group.advantages if isinstance(group, TrainingGroup) else [None] * len(group.completions)
     rows = [
         {
             "step": step,
@@ -89,8 +88,13 @@ def rollout_rows(step: int, index: int, group: Group) -> list[dict[str, Any]]:
             "source": group.prompt.source,
         }
         | ({"messages": list(completion.turns)} if completion.turns else {})
+        | (
+            {"versions": list(map(list, completion.tokens.spans))}
+            if len(completion.tokens.versions) > 1
+            else {}
+        )
         | ({"extras": score.extras} if score.extras else {})
-        for completion, score, advantage in zip(group.completions, scores, advantages, strict=True)
+        for completion, score, advantage in zip(group.completions, group.scores, advantages, strict=True)
     ]
     return [_strict(row) for row in rows]
 

@@ -12,7 +12,7 @@ from forge_rl.config import dump_config, stored_recipe
 from forge_rl.config.origin import dotted
 from forge_rl.config.schema import Config
 from forge_rl.errors import RunError
-from forge_rl.records import Group, Metrics
+from forge_rl.records import Metrics, ScoredGroup
 from forge_rl.runs import journal
 from forge_rl.runs.checkpoints import newest_whole, set_aside_after
 from forge_rl.runs.console import Display, show_progress
@@ -124,12 +124,12 @@ class Run:
             self._tracker.start(self._identity.recipe)
         self._display = self._cleanup.enter_context(show_progress(self._config.steps))
 
-    def log_rollouts(self, step: int, groups: Sequence[Group]) -> None:
+    def log_rollouts(self, step: int, groups: Sequence[ScoredGroup]) -> None:
         """Before the step's checkpoint and its metrics, so that either vouches for them."""
         with self._writing():
             journal.append_rollouts(self.folder, step, groups, self._redact)
 
-    def log(self, step: int, metrics: Metrics, groups: Sequence[Group] = ()) -> None:
+    def log(self, step: int, metrics: Metrics, groups: Sequence[ScoredGroup] = ()) -> None:
         """Records one step. Step 0 is the evaluation before training."""
         self.last_metrics = {"step": step} | {name: metrics[name] for name in metrics if name != "step"}
         with self._writing():

@@ -13,7 +13,7 @@ from wandb.errors import UsageError
 
 from forge_rl.config.schema import WandbConfig
 from forge_rl.errors import SetupError
-from forge_rl.records import Group, Metrics
+from forge_rl.records import Metrics, ScoredGroup
 from forge_rl.runs.journal import Redact, rollout_rows
 from forge_rl.system.env_vars import env_vars
 
@@ -79,7 +79,7 @@ class Tracker:
                 other = f"{self._settings.run_id}-offline"  # the failed attempt still holds the id
                 self._run = wandb.init(config=recipe, settings=self._settings, mode="offline", id=other)
 
-    def log(self, step: int, metrics: Metrics, groups: Sequence[Group], redact: Redact) -> None:
+    def log(self, step: int, metrics: Metrics, groups: Sequence[ScoredGroup], redact: Redact) -> None:
         if self._run is None:
             return
         every = math.ceil(self._steps / TABLES_PER_RUN)
@@ -153,7 +153,7 @@ def _staging_in(folder: Path) -> AbstractContextManager[None]:
     return env_vars({"WANDB_DATA_DIR": os.environ.get("WANDB_DATA_DIR", str(folder))})
 
 
-def _samples(step: int, groups: Sequence[Group], redact: Redact) -> wandb.Table:
+def _samples(step: int, groups: Sequence[ScoredGroup], redact: Redact) -> wandb.Table:
     """The best and the worst completion of the first few groups."""
     rows = []
     for index, group in enumerate(groups[:GROUPS_PER_TABLE]):

@@ -93,6 +93,8 @@ def plan_memory(
     width = hardware.compute_dtype(config.trainer.precision).itemsize
     per_sequence = max(1, slot_tokens * width * _kv_per_device(size, cluster.generator.tensor_parallel))
     wanted = ceil(rollout.prompts_per_step / cluster.generator.replicas) * rollout.group_size
+    if rollout.partial and on_gpu:  # a CPU pays for every slot in each step, used or not
+        wanted *= rollout.max_staleness
     if engine == "torch":
         wanted = min(wanted, sizes.sequences)
     setting, given_cache = _users_cache(config, engine, hardware, footprints)

@@ -1,4 +1,4 @@
-"""Attention within a packed row: a token sees its prompt and the earlier tokens of its own completion."""
+"""Attention within a packed row: a token sees the earlier tokens of its own sequence."""
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
@@ -32,7 +32,7 @@ class RowAttention:
 
     def __init__(self, windows: Collection[int | None], scope: CompileScope, device: torch.device) -> None:
         self._windows = windows
-        self._mask: Callable[[Tensor, Tensor, Tensor, int | None], Any] = _places
+        self._mask: Callable[[Tensor, Tensor, int | None], Any] = _places
         self._kernel: Callable[[Tensor, Tensor, Tensor, Any, Scoring], Tensor] = _sparse
         if device.type == "cuda":
             # Uncompiled, both of these build a tokens x tokens tensor.
@@ -41,12 +41,12 @@ class RowAttention:
             self._kernel = partial(kernel, roomy=has_roomy_shared_memory(device))
 
     def for_row(self, row: PackedRow) -> Attend:
-        masks = {w: self._mask(row.positions, row.tree, row.branch, w) for w in self._windows}
+        masks = {w: self._mask(row.positions, row.ends, w) for w in self._windows}
         return _Masked(self._kernel, masks)
 
 
-def _places(positions: Tensor, tree: Tensor, branch: Tensor, _window: int | None) -> Tensor:
-    return torch.stack([positions, tree, branch])
+def _places(positions: Tensor, ends: Tensor, _window: int | None) -> Tensor:
+    return torch.stack([positions, ends])
 
 
 def _sparse(query: Tensor, key: Tensor, value: Tensor, places: Tensor, scoring: Scoring) -> Tensor:
@@ -55,10 +55,10 @@ def _sparse(query: Tensor, key: Tensor, value: Tensor, places: Tensor, scoring: 
         return output
     # The flash kernel has no soft cap, and one size of head.
     offsets = torch.arange(query.shape[2])
-    mask = visibility(places[0], places[1], places[2], scoring.window)(None, None, offsets[:, None], offsets)
+    mask = visibility(places[0], places[1], scoring.window)(None, None, offsets[:, None], offsets)
     return masked_attention(query, key, value, mask, scoring)
 
 
-def _block_mask(positions: Tensor, tree: Tensor, branch: Tensor, window: int | None) -> BlockMask:
-    visible = visibility(positions, tree, branch, window)
-    return create_block_mask(visible, None, None, len(tree), len(tree), device=tree.device)
+def _block_mask(positions: Tensor, ends: Tensor, window: int | None) -> BlockMask:
+    visible = visibility(positions, ends, window)
+    return create_block_mask(visible, None, None, len(ends), len(ends), device=ends.device)

@@ -1,37 +1,39 @@
 """Laying groups out in rows of one fixed length, which is what lets the trainer compile once.
 
-    | prompt A | A1 | A2 | A3 | A4 | prompt B | B1 | B2 | padding |
+    | system prompt | question A | A1 | A2 | A3 | question B | B1 | B2 | other prompt | C1 | padding |
 
-A prompt is stored once for all its completions in a row. Positions restart after it, and each completion's
-first token is predicted from its last position. A completion's last token predicts nothing, so it takes
-no room.
+A row is a prefix tree, depth first: what several sequences begin with is stored once. All that continues a
+token follows it directly, so a query sees a key if key <= query < ends[key]. Positions count along each
+sequence. A completion's first token is predicted from the last position of its prompt, and its last token
+predicts nothing, so that takes no room.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from forge_rl.records import Completion
+from forge_rl.records import TokenArrays
 from forge_rl.system.hardware import upload
 
-PROMPT = -1  # the branch of a prompt's tokens and of padding
+Integers = NDArray[np.int64]
 
 
 class Tree(NamedTuple):
     """A prompt and the completions that branch from it, by their index in the batch."""
 
     prompt: tuple[int, ...]
-    branches: dict[int, Completion]
+    branches: dict[int, TokenArrays]
 
 
 class PackedRow(NamedTuple):
     tokens: Tensor  # [T]
     positions: Tensor  # [T]
-    tree: Tensor  # [T] the offset at which the token's prompt starts; padding has its own offset
-    branch: Tensor  # [T] the index of the token's completion, or PROMPT
+    ends: Tensor  # [T] the offset after the last token that continues this one
     sources: Tensor  # [N] the offset whose hidden state predicts each trained token
     targets: Tensor  # [N] the trained tokens
     samples: Tensor  # [N] the index of each one's completion
@@ -42,92 +44,138 @@ class PackedRow(NamedTuple):
 
 
 def visibility(
-    positions: Tensor, tree: Tensor, branch: Tensor, window: int | None
+    positions: Tensor, ends: Tensor, window: int | None
 ) -> Callable[[Any, Any, Tensor, Tensor], Tensor]:
     """Who sees whom, as a function of row offsets. Every kernel builds its mask from it."""
 
     def visible(_batch: Any, _head: Any, query: Tensor, key: Tensor) -> Tensor:
-        ancestor = (tree[query] == tree[key]) & ((branch[key] == PROMPT) | (branch[key] == branch[query]))
-        seen = ancestor & (key <= query)
+        seen = (key <= query) & (query < ends[key])
         return seen if window is None else seen & (positions[query] < positions[key] + window)
 
     return visible
 
 
-@dataclass
-class _Bin:
-    free: int
-    trees: list[Tree] = field(default_factory=list)
+class _Prompts:
+    """A batch's prompts in sorted order, in which those with a common start are neighbours."""
+
+    def __init__(self, prompts: Sequence[tuple[int, ...]]) -> None:
+        self.ids = [np.array(prompt, dtype=np.int64) for prompt in prompts]
+        self._with_next = np.array([_common_start(*pair) for pair in pairwise(self.ids)], dtype=np.int64)
+
+    def shared_with(self, index: int) -> Integers:
+        """For each prompt, the number of first tokens that it has in common with this one."""
+        earlier = np.minimum.accumulate(self._with_next[:index][::-1])[::-1]
+        return np.concatenate(
+            [earlier, [len(self.ids[index])], np.minimum.accumulate(self._with_next[index:])]
+        )
+
+
+_Contents = dict[int, dict[int, TokenArrays]]  # a row's branches, by the index of their prompt
 
 
 def pack(
     trees: Sequence[Tree], row_tokens: int, share_rows: bool = True, rank: int = 0, ranks: int = 1
 ) -> list[PackedRow | None]:
     """One rank's rows. Every rank gets equally many, as they run in lock-step; None makes up the number."""
+    trees = sorted(trees, key=lambda tree: tree.prompt)
+    prompts = _Prompts([tree.prompt for tree in trees])
     if share_rows:
-        rows = _first_fit(trees, row_tokens)
+        rows = _first_fit(trees, prompts, row_tokens)
     else:
-        rows = [[Tree(tree.prompt, {i: c})] for tree in trees for i, c in tree.branches.items()]
+        rows = [
+            (len(tree.prompt) + _room(tokens), {index: {n: tokens}})
+            for index, tree in enumerate(trees)
+            for n, tokens in tree.branches.items()
+        ]
     # Ranks wait for each other at every row, so rows of like cost go side by side.
-    rows.sort(key=lambda row: sum(map(_size, row)), reverse=True)
+    rows.sort(key=lambda row: row[0], reverse=True)
     turns = [rows[start : start + ranks] for start in range(0, len(rows), ranks)]
-    return [_lay_out(turn[rank], row_tokens) if rank < len(turn) else None for turn in turns]
+    return [_lay_out(turn[rank][1], prompts, row_tokens) if rank < len(turn) else None for turn in turns]
 
 
-def _first_fit(trees: Sequence[Tree], row_tokens: int) -> list[list[Tree]]:
-    """Largest first. A group that no row has room for is split, with its prompt repeated."""
-    bins: list[_Bin] = []
-    for tree in sorted(trees, key=_size, reverse=True):
-        left = dict(sorted(tree.branches.items(), key=lambda item: -_room(item[1])))
-        for bin_ in bins:
-            _fill(bin_, tree.prompt, left)
+def _first_fit(trees: Sequence[Tree], prompts: _Prompts, row_tokens: int) -> list[tuple[int, _Contents]]:
+    """Each row's used length and contents.
+
+    The largest group goes first, and rows that hold the start of its prompt are tried first. A group that no
+    row has room for is split, with its prompt repeated.
+    """
+    rows: list[_Contents] = []
+    most = sum(len(tree.branches) for tree in trees)
+    free = np.full(most, row_tokens)
+    placed_rows, placed_prompts, placed = np.empty(most, np.int64), np.empty(most, np.int64), 0
+    for index in sorted(range(len(trees)), key=lambda index: _size(trees[index]), reverse=True):
+        left = dict(sorted(trees[index].branches.items(), key=lambda item: -_room(item[1])))
+        held = np.zeros(len(rows), np.int64)  # of the prompt's tokens, by each row
+        np.maximum.at(held, placed_rows[:placed], prompts.shared_with(index)[placed_prompts[:placed]])
+        room = free[: len(rows)] - len(trees[index].prompt) + held
+        usable = np.flatnonzero(room >= min(map(_room, left.values()), default=0))
+        choices = ((row, room[row]) for row in usable[np.argsort(-held[usable], kind="stable")])
         while left:
-            bins.append(_Bin(row_tokens))
-            _fill(bins[-1], tree.prompt, left)
-            if not bins[-1].trees:
-                raise ValueError(f"A sequence is longer than a row of {row_tokens} tokens")
-    return [bin_.trees for bin_ in bins]
+            row, space = next(choices, (len(rows), row_tokens - len(trees[index].prompt)))
+            taken = _take(left, int(space))
+            if row == len(rows):
+                if not taken:
+                    raise ValueError(f"A sequence is longer than a row of {row_tokens} tokens")
+                rows.append({})
+            if taken:
+                rows[row][index], free[row] = taken, space - sum(map(_room, taken.values()))
+                placed_rows[placed], placed_prompts[placed], placed = row, index, placed + 1
+    return [(row_tokens - int(unused), contents) for unused, contents in zip(free, rows, strict=False)]
 
 
-def _room(completion: Completion) -> int:
-    return len(completion.token_ids) - 1
+def _take(left: dict[int, TokenArrays], space: int) -> dict[int, TokenArrays]:
+    """Remove from `left` the completions that fit, and return them."""
+    taken = {}
+    for n, tokens in list(left.items()):
+        if _room(tokens) <= space:
+            taken[n] = left.pop(n)
+            space -= _room(tokens)
+    return taken
+
+
+def _room(completion: TokenArrays) -> int:
+    return len(completion.ids) - 1
 
 
 def _size(tree: Tree) -> int:
     return len(tree.prompt) + sum(map(_room, tree.branches.values()))
 
 
-def _fill(bin_: _Bin, prompt: tuple[int, ...], left: dict[int, Completion]) -> None:
-    """Move the completions that fit from `left` into the bin."""
-    free, taken = bin_.free - len(prompt), {}
-    for index, completion in left.items():
-        if _room(completion) <= free:
-            taken[index] = completion
-            free -= _room(completion)
-    if taken:
-        bin_.trees.append(Tree(prompt, taken))
-        bin_.free = free
-        for index in taken:
-            del left[index]
+def _common_start(first: Integers, second: Integers) -> int:
+    shorter = min(len(first), len(second))
+    differing = np.flatnonzero(first[:shorter] != second[:shorter])
+    return int(differing[0]) if len(differing) else shorter
 
 
-def _lay_out(trees: Sequence[Tree], row_tokens: int) -> PackedRow:
-    inputs: list[tuple[int, int, int, int]] = []
-    outputs: list[tuple[int, int, int]] = []
-    logprobs: list[float] = []
-    for prompt, branches in trees:
-        start = len(inputs)
-        inputs += [(token, position, start, PROMPT) for position, token in enumerate(prompt)]
-        for index, completion in branches.items():
-            sources = [start + len(prompt) - 1, *range(len(inputs), len(inputs) + _room(completion))]
-            inputs += [(t, p, start, index) for p, t in enumerate(completion.token_ids[:-1], len(prompt))]
-            for source, token, logprob, trained in zip(
-                sources, completion.token_ids, completion.logprobs, completion.loss_mask, strict=True
-            ):
-                if trained:
-                    outputs.append((source, token, index))
-                    logprobs.append(logprob)
-    inputs += [(0, 0, offset, PROMPT) for offset in range(len(inputs), row_tokens)]
-    tokens, positions, tree, branch = (torch.tensor(column) for column in zip(*inputs, strict=True))
-    sources_, targets, samples = torch.tensor(outputs, dtype=torch.long).view(-1, 3).T.contiguous()
-    return PackedRow(tokens, positions, tree, branch, sources_, targets, samples, torch.tensor(logprobs))
+def _lay_out(contents: _Contents, prompts: _Prompts, row_tokens: int) -> PackedRow:
+    offsets = np.arange(row_tokens + 1)
+    tokens, positions = np.zeros(row_tokens, np.int64), np.zeros(row_tokens, np.int64)
+    ends = offsets[1:].astype(np.int32)  # padding sees only itself
+    used, sources, laid = 0, [], []
+    previous = path = offsets[:0]  # the last prompt, and the offset of each of its tokens
+
+    def append(ids: NDArray[Any], position: int) -> Integers:
+        nonlocal used
+        new = slice(used, used := used + len(ids))
+        tokens[new], positions[new], ends[new] = ids, offsets[position : position + len(ids)], used
+        return offsets[new]
+
+    for index in sorted(contents):
+        prompt = prompts.ids[index]
+        shared, previous = _common_start(previous, prompt), prompt
+        path = np.concatenate([path[:shared], append(prompt[shared:], shared)])
+        for n, completion in contents[index].items():
+            sources += [path[-1:], append(np.asarray(completion.ids)[:-1], len(prompt))]
+            laid.append((n, completion))
+        ends[path] = used
+    spans = [span for _, completion in laid for span in completion.spans]
+    trained = np.repeat([span.version is not None for span in spans], [span.length for span in spans])
+    by_token = (
+        np.concatenate(sources),
+        np.concatenate([completion.ids for _, completion in laid], dtype=np.int64),
+        np.repeat([n for n, _ in laid], [len(completion) for _, completion in laid]),
+        np.concatenate([completion.logprobs for _, completion in laid]),
+    )
+    if not trained.all():
+        by_token = tuple(column[trained] for column in by_token)
+    return PackedRow(*map(torch.from_numpy, (tokens, positions, ends, *by_token)))

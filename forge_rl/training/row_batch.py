@@ -7,7 +7,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from forge_rl.records import Group
+from forge_rl.records import Group, TrainingGroup
 from forge_rl.system.hardware import upload
 from forge_rl.training.packing import PackedRow, Tree
 
@@ -15,23 +15,29 @@ from forge_rl.training.packing import PackedRow, Tree
 class Targets:
     """The chosen completions of some groups, numbered in order."""
 
-    def __init__(self, groups: Sequence[Group], chosen: Callable[[Group, int], bool]) -> None:
+    def __init__(self, groups: Sequence[Group], chosen: Callable[[int, int], bool]) -> None:
+        """`chosen` gets the index of a group, and that of a completion in it."""
         self.trees: list[Tree] = []
-        self._members: list[tuple[Group, int]] = []
-        for group in groups:
-            indices = [i for i, c in enumerate(group.completions) if chosen(group, i) and any(c.loss_mask)]
-            if branches := {n: group.completions[i] for n, i in enumerate(indices, len(self._members))}:
+        self._members: list[tuple[int, int]] = []
+        for g, group in enumerate(groups):
+            indices = [i for i, c in enumerate(group.completions) if chosen(g, i) and c.sampled]
+            if branches := {
+                n: group.completions[i].tokens for n, i in enumerate(indices, len(self._members))
+            }:
                 self.trees.append(Tree(group.prompt.token_ids, branches))
-            self._members += [(group, i) for i in indices]
-        self.lengths = [group.completions[i].sampled for group, i in self._members]
+            self._members += [(g, i) for i in indices]
+        self.lengths = [groups[g].completions[i].sampled for g, i in self._members]
         self._starts = torch.tensor([0, *self.lengths]).cumsum(0)
 
-    def advantages(self) -> list[Tensor]:
-        """For each completion, those of its sampled tokens."""
-        return [
-            torch.tensor((group.token_advantages or group.advantages)[i], dtype=torch.float32).expand(length)
-            for (group, i), length in zip(self._members, self.lengths, strict=True)
-        ]
+    def advantages(self, groups: Sequence[TrainingGroup]) -> list[Tensor]:
+        """The advantage of each sampled token, as one tensor for each completion."""
+        found = []
+        for (g, i), length in zip(self._members, self.lengths, strict=True):
+            if (by_token := groups[g].token_advantages) is None:
+                found.append(torch.tensor(groups[g].advantages[i], dtype=torch.float32).expand(length))
+            else:
+                found.append(torch.frombuffer(by_token[i], dtype=torch.float32))
+        return found
 
     def places(self, row: PackedRow) -> Tensor:
         """Where a row's targets lie among the sampled tokens of all the completions, laid end to end."""

@@ -25,7 +25,7 @@ Tile = tuple[slice, Tensor, Tensor]  # the queries, the offsets of their keys, a
 def sparse_attention(
     query: Tensor, key: Tensor, value: Tensor, places: Tensor, window: int | None, scale: float
 ) -> tuple[Tensor, Tensor]:
-    """`places` [3, T] is a row's positions, tree and branch. Returns the output, and its log-sum-exps."""
+    """`places` [2, T] is a row's positions and ends. Returns the output, and its log-sum-exps."""
     output, normaliser = _empty_outputs(query)
     groups = key.shape[1]
     for queries, keys, mask in _tiles(places, window, query.shape[1] // groups):
@@ -73,9 +73,9 @@ def _tiles(places: Tensor, window: int | None, heads_per_key: int) -> list[Tile]
 
 @functools.lru_cache(maxsize=2)  # every layer asks for the same, by its window
 def _tiles_of(places: bytes, window: int | None, heads_per_key: int) -> list[Tile]:
-    positions, tree, branch = torch.frombuffer(bytearray(places), dtype=torch.long).view(3, -1)
-    visible, offsets, tiles = visibility(positions, tree, branch, window), torch.arange(len(tree)), []
-    for start in range(0, len(tree), QUERIES):
+    positions, ends = torch.frombuffer(bytearray(places), dtype=torch.long).view(2, -1)
+    visible, offsets, tiles = visibility(positions, ends, window), torch.arange(len(ends)), []
+    for start in range(0, len(ends), QUERIES):
         queries = slice(start, start + QUERIES)
         seen = visible(None, None, offsets[queries, None], offsets[: queries.stop])
         keys = seen.any(0).nonzero()[:, 0]

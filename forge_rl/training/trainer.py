@@ -2,10 +2,11 @@
 
 import math
 import time
+from array import array
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from statistics import fmean
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
@@ -16,7 +17,7 @@ from forge_rl.config import AlgorithmConfig, RolloutConfig, TrainerConfig
 from forge_rl.models import lora
 from forge_rl.models.architecture import Architecture
 from forge_rl.models.weights import Tensors, Weights, export_weights, frozen_copy, full_tensor, shard_like
-from forge_rl.records import Completion, Group, Metrics
+from forge_rl.records import Group, LogRatios, Metrics, TokenArrays, TrainingGroup
 from forge_rl.sizing.memory import MemoryPlan
 from forge_rl.system.hardware import upload
 from forge_rl.training.fp8 import FP8_MULTIPLE
@@ -57,7 +58,7 @@ class Trainer:
         self._row_tokens = plan.row_tokens if self._share_rows else one_sequence
         self._kl_in_loss = algorithm.kl_coef > 0 and not algorithm.kl_in_reward
         frozen = frozen_copy(model, layout.dtype) if algorithm.kl_coef > 0 and not self._adapted else None
-        (row,) = pack([Tree((0,), {0: Completion((0,), (0.0,), (True,), "", False, 0)})], self._row_tokens)
+        (row,) = pack([Tree((0,), {0: TokenArrays.sampled_by(0, [0], [0.0])})], self._row_tokens)
         assert row is not None
         self._blank, row = row, row.to(layout.device)
 
@@ -84,7 +85,7 @@ class Trainer:
             with compiler.scope("reference").warm_up_on(scope):
                 _logprobs(self.reference, row)
 
-    def step(self, groups: Sequence[Group], step: int) -> Metrics:
+    def step(self, groups: Sequence[TrainingGroup], step: int) -> Metrics:
         lr, count = learning_rate(self._config, step, self._steps), self._config.minibatches
         start, groups = time.perf_counter(), [group for group in groups if group.kept]
         minibatches: list[list[RowBatch]] = []
@@ -103,15 +104,14 @@ class Trainer:
             metrics["clip_fraction"] = clipped / tokens
         metrics |= self._padding([batch.row for minibatch in minibatches for batch in minibatch[:-1]])
         metrics |= self._utilisation([batch for minibatch in minibatches for batch in minibatch], start)
-        if log_ratios := [each for group in groups for tokens in group.log_ratios for each in tokens]:
-            return metrics | {"kl": kl_estimate(torch.tensor(log_ratios)).mean().item()}
+        if log_ratios := [tokens for group in groups for tokens in group.log_ratios or ()]:
+            return metrics | {"kl": kl_estimate(torch.from_numpy(np.concatenate(log_ratios))).mean().item()}
         return metrics | {"kl": kl / tokens} if self._kl_in_loss else metrics
 
-    def with_log_ratios(self, groups: Sequence[Group]) -> list[Group]:
-        """The groups as they are, unless the KL term is in the reward."""
+    def log_ratios(self, groups: Sequence[Group]) -> list[LogRatios] | None:
         if not self._algorithm.kl_in_reward or self.reference is None:
-            return list(groups)
-        targets, device = Targets(groups, lambda group, _: group.kept), self._layout.device
+            return None
+        targets, device = Targets(groups, lambda g, i: True), self._layout.device
         found = torch.zeros(sum(targets.lengths), device=device)
         packed_rows = self._pack(targets.trees)
         rows = [(packed or self._blank).to(device) for packed in packed_rows]
@@ -120,15 +120,12 @@ class Trainer:
             if packed is not None:
                 found[upload(targets.places(packed), device)] = policy - reference
         pieces = iter(self._layout.sum(found).cpu().split(targets.lengths))
-        return [
-            replace(g, log_ratios=tuple(tuple(next(pieces).tolist()) for _ in g.completions)) if g.kept else g
-            for g in groups
-        ]
+        return [tuple(array("f", next(pieces).numpy().tobytes()) for _ in g.completions) for g in groups]
 
-    def prepare(self, groups: Sequence[Group], later: bool = False) -> list[RowBatch]:
+    def prepare(self, groups: Sequence[TrainingGroup], later: bool = False) -> list[RowBatch]:
         """This rank's rows of one update, which may come `later` than the step's first. It may have none."""
-        targets = Targets(groups, lambda group, i: group.advantages[i] is not None)
-        trees, advantages = targets.trees, targets.advantages()
+        targets = Targets(groups, lambda g, i: groups[g].advantages[i] is not None)
+        trees, advantages = targets.trees, targets.advantages(groups)
         if not trees:
             return []
         if not (self._kl_in_loss or self.policy.head.entropy_gradient):

@@ -5,13 +5,13 @@ import pytest
 from forge_rl.algorithms.estimator import Estimator
 from forge_rl.config import AlgorithmConfig, RolloutConfig
 from forge_rl.errors import RunError, SetupError
-from forge_rl.records import Group, Prompt, Score
+from forge_rl.records import Group, Prompt, Score, ScoredGroup
 from tests import tiny
 
 
-def group(rewards, lengths=None, log_ratios=()):
+def group(rewards, lengths=None):
     completions = tuple(tiny.completion([1] * n) for n in lengths or [2] * len(rewards))
-    return Group(Prompt((1,), ""), completions, tuple(map(Score, rewards)), log_ratios=log_ratios)
+    return ScoredGroup(Prompt((1,), ""), completions, tuple(map(Score, rewards)))
 
 
 def estimator(name="grpo", **settings):
@@ -19,9 +19,9 @@ def estimator(name="grpo", **settings):
     return Estimator(AlgorithmConfig(name=name, **settings), rollout)
 
 
-def advantages(*groups, **settings):
+def advantages(*groups, log_ratios=None, **settings):
     groups = [each if isinstance(each, Group) else group(each) for each in groups]
-    return [a for each in estimator(**settings).with_advantages(groups) for a in each.advantages]
+    return [a for each in estimator(**settings).with_advantages(groups, log_ratios) for a in each.advantages]
 
 
 # The first group has mean 1/4 and standard deviation 1/2, the second 2 and 1. All seven have 1 and sqrt(4/3).
@@ -63,30 +63,32 @@ def test_the_overlong_penalty_rises_over_the_last_fifth():
 
 
 def test_rloo_takes_the_kl_of_the_whole_completion_from_its_reward():
-    scored = group([1, 0], log_ratios=((0.5, 1.5), (-1.0, 0.0)))
-    (result,) = estimator("rloo", kl_coef=0.1).with_advantages([scored])
-    assert (result.advantages, result.token_advantages) == (pytest.approx((0.7, -0.7)), ())  # 0.8 and 0.1
-    found = advantages(scored, name="rloo", kl_coef=1.0, kl_estimator="k3", baseline="none")
+    scored, ratios = group([1, 0]), [((0.5, 1.5), (-1.0, 0.0))]
+    (result,) = estimator("rloo", kl_coef=0.1).with_advantages([scored], ratios)
+    assert (result.advantages, result.token_advantages) == (pytest.approx((0.7, -0.7)), None)  # 0.8 and 0.1
+    found = advantages(
+        scored, log_ratios=ratios, name="rloo", kl_coef=1.0, kl_estimator="k3", baseline="none"
+    )
     assert found == pytest.approx([1 - (exp(-0.5) + exp(-1.5)), 2 - exp(1)])
 
 
 def test_reinforce_pp_takes_from_each_token_the_kl_still_to_come():
-    scored = group([1, 0], log_ratios=((1.0, 2.0), (-1.0, 0.0)))
-    (result,) = estimator("reinforce_pp", kl_coef=0.1).with_advantages([scored])
+    scored, ratios = group([1, 0]), [((1.0, 2.0), (-1.0, 0.0))]
+    (result,) = estimator("reinforce_pp", kl_coef=0.1).with_advantages([scored], ratios)
     # The returns are 0.7, 0.8 and 0.1, 0: mean 0.4, and a sum of squares of 0.5.
     expected = [[a / sqrt(0.5 / 3) for a in each] for each in ((0.3, 0.4), (-0.3, -0.4))]
-    assert list(result.token_advantages) == [pytest.approx(each, abs=1e-4) for each in expected]
+    assert list(map(list, result.token_advantages)) == [pytest.approx(each, abs=1e-4) for each in expected]
 
 
 def test_dynamic_sampling_fills_the_step_by_the_unshaped_reward_within_its_bound():
     dapo, mixed = estimator("dapo", dynamic_rounds=3), group([1, 0])
     level, half_scored = group([1, 1], lengths=[1, 10]), group([1, None])
-    assert [dapo.wants_more(g) for g in ([], [mixed, level], [mixed, mixed])] == [True, True, False]
-    assert [dapo.wants_more([level, half_scored] * rounds) for rounds in (2, 3)] == [True, False]
-    result = dapo.with_advantages(dapo.select([level, mixed, mixed, mixed]))
+    assert [dapo.groups_lacking(g) for g in ([level, level], [mixed, level], [mixed, mixed])] == [2, 1, 0]
+    assert [dapo.groups_lacking([half_scored] * count) for count in (4, 5, 6)] == [2, 1, 0]
+    result = dapo.with_advantages([level, mixed, mixed, mixed])
     assert [g.kept for g in result] == [False, True, True, False]
     assert [g.advantages == (None, None) for g in result] == [True, False, False, True]
-    assert not estimator().wants_more([level, level])
+    assert not estimator().groups_lacking([level, level])
 
 
 @pytest.fixture

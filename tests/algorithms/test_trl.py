@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from forge_rl.algorithms.estimator import Estimator
-from forge_rl.records import Group, Prompt, Score
+from forge_rl.records import Prompt, Score, ScoredGroup
 from tests import tiny
 
 PYTHON = Path(__file__).parents[2] / ".venv-trl" / "bin" / "python"
@@ -60,7 +60,7 @@ def test_the_gradient_is_trls(name, weights, folder, folder_of):
     config = tiny.config(folder_of(), **sections)
     _, trainer, _ = tiny.build(folder_of(), **sections)
     groups = [
-        Group(
+        ScoredGroup(
             Prompt(tuple(tiny.tokenizer().encode(text)), text),
             tuple(map(tiny.completion, COMPLETIONS[4 * g : 4 * g + 4])),
             tuple(map(Score, REWARDS[4 * g : 4 * g + 4])),

@@ -22,7 +22,7 @@ from forge_rl.models.flex import flex, has_roomy_shared_memory
 from forge_rl.rollout.embedded.flex_decoding import flex_decode, seen_blocks
 from forge_rl.training.attention import _block_mask
 from forge_rl.training.packing import Tree, pack, visibility
-from tests.tiny import completion
+from tests.tiny import tokens
 
 TOKENS, CUDA = 512, torch.device("cuda", 0)
 # The interpreter has no bf16, and torch would give fp32 tiny tiles. These are an H100's in bf16.
@@ -66,11 +66,13 @@ lowered = partial(torch.compile, backend=for_cuda, fullgraph=True, dynamic=False
 
 
 def row_errors(head, scoring):
-    """Of the output, and of the gradients of query, key and value."""
+    """Of the output, and of the gradients of query, key and value. The two prompts share their start."""
     lengths = {140: (150, 70, 1), 9: (40, 33)}
-    trees = [Tree((1,) * p, {p + n: completion([1] * n) for n in each}) for p, each in lengths.items()]
+    trees = [
+        Tree((1,) * 5 + (p,) * (p - 5), {p + n: tokens([1] * n) for n in each}) for p, each in lengths.items()
+    ]
     (row,) = pack(trees, TOKENS)
-    places, offsets = (row.positions, row.tree, row.branch, scoring.window), torch.arange(TOKENS)
+    places, offsets = (row.positions, row.ends, scoring.window), torch.arange(TOKENS)
     inputs = [torch.randn(1, TOKENS, heads, head).transpose(1, 2).requires_grad_() for heads in (2, 1, 1)]
     found = lowered(flex)(*inputs, _block_mask(*places), scoring, has_roomy_shared_memory(CUDA))
     expected = masked_attention(*inputs, visibility(*places)(None, None, offsets[:, None], offsets), scoring)

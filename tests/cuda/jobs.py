@@ -1,7 +1,6 @@
 """The product's own trainer and engine on the simulated card. Only the reading of weights is left out."""
 
 import random
-from dataclasses import replace
 from types import SimpleNamespace
 
 import torch
@@ -16,7 +15,7 @@ from forge_rl.models import loading, lora
 from forge_rl.models.architecture import Architecture
 from forge_rl.models.attention import IMPLEMENTATION
 from forge_rl.models.weights import frozen_copy, sharing_weights
-from forge_rl.records import Group, Prompt
+from forge_rl.records import Prompt
 from forge_rl.rollout.build import embedded_engine
 from forge_rl.rollout.engine import Sampling
 from forge_rl.system.hardware import Hardware
@@ -83,7 +82,5 @@ def full_rows(blueprint, count):
     completion = tiny.completion([1] * config.rollout.max_new_tokens)
     size = (blueprint.plan.row_tokens - PROMPT_TOKENS) // config.rollout.max_new_tokens
     ranks = config.cluster.trainer.replicas * config.cluster.trainer.shards if config.cluster else 1
-    group = Group(Prompt((1,) * PROMPT_TOKENS, ""), (completion,) * size)
-    return [
-        replace(group, advantages=tuple(rng.gauss(0, 1) for _ in range(size))) for _ in range(count * ranks)
-    ]
+    prompts = [Prompt((n,) * PROMPT_TOKENS, "") for n in range(count * ranks)]
+    return [tiny.group(p, (completion,) * size, [rng.gauss(0, 1) for _ in range(size)]) for p in prompts]

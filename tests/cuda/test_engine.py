@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers
 
-from forge_rl.rollout.engine import Request
+from tests import tiny
 from tests.cuda import jobs
 from tests.cuda.simulation import insert, ledger
 
@@ -22,7 +22,7 @@ def test_decoding_waits_only_to_look_at_each_burst(card, overrides, tmp_path):
     report = compiler.report()["generator"]
     assert report["cuda_graphs"] == report["compiled"] == blueprint.config.compile
     ledger.restart()
-    outputs = engine.generate([Request((1,) * length, tuple(range(8)), 32) for length in (1, 90, 512)], 1.0)
+    outputs = tiny.generate(engine, [r for n in (1, 90, 512) for r in tiny.requests([1] * n, 8, 32)])
     assert [len(output.token_ids) for output in outputs] == [32] * 24
     # Two bursts, and after each the tokens and their log-probs.
     assert list(ledger.waits.items()) == [("download in rollout/embedded/torch_engine.py:<genexpr>", 4)]
@@ -56,5 +56,5 @@ def test_a_model_that_cannot_be_captured_stays_compiled_and_says_why(
     assert report["cuda_graphs"] == (0 if reason else 1)
     assert (f"has no CUDA graph for this model, so it is slower: {reason}" in caplog.text) == bool(reason)
     assert torch.cuda.get_sync_debug_mode() == 0
-    assert len(engine.generate([Request((1, 2), (0,), 3)], 1.0)[0].token_ids) == 3
+    assert len(tiny.generate(engine, tiny.requests([1, 2], 1, 3))[0].token_ids) == 3
     assert compiler.new_graphs() == 0

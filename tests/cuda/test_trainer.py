@@ -3,8 +3,8 @@
 import pytest
 
 from forge_rl.errors import SetupError
-from forge_rl.rollout.engine import Request
 from forge_rl.sizing.memory import USABLE
+from tests import tiny
 from tests.cuda import jobs
 from tests.cuda.simulation import insert, ledger
 
@@ -70,7 +70,7 @@ def test_lora_and_the_torch_engine_share_a_small_card(tmp_path):
     step(trainer, blueprint, compiler)
     check_peak(blueprint.plan.footprints["training"], card)
     ledger.restart()
-    engine.generate([Request((1,) * 256, tuple(range(8)), 2)] * 8, 1.0)
+    tiny.generate(engine, [r for n in range(8) for r in tiny.requests([n] * 256, 8, 2)])
     check_peak(blueprint.plan.footprints["generating"], card)
     assert (compiler.report()["generator"]["cuda_graphs"], compiler.new_graphs()) == (1, 0)
 

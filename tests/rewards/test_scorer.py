@@ -11,8 +11,9 @@ import pytest
 
 from forge_rl.config.schema import RewardConfig
 from forge_rl.errors import RunError, SetupError
-from forge_rl.records import Completion, Group, Prompt, Score
-from forge_rl.rewards.scorer import Scorer, reward_metrics
+from forge_rl.records import Group, Prompt, Score
+from forge_rl.rewards.scorer import Rewards, Scorer, reward_metrics
+from tests import tiny
 
 EVALUATE = """
 import os, sys
@@ -34,11 +35,11 @@ def reward(sample):
 
 def group(*texts, answer="57"):
     prompt = Prompt((1,), "What is 12 + 45?", ({"role": "user", "content": "Hi"},), answer, {"a": {"b": [2]}})
-    return Group(prompt, tuple(Completion((5, 6), (0, 0), (True, True), text, False, 0) for text in texts))
+    return Group(prompt, tuple(tiny.completion((5, 6), text=text) for text in texts))
 
 
 def totals(config, *texts, **prompt):
-    with Scorer([config]) as scorer:
+    with tiny.scorer([config]) as scorer:
         return [score.total for score in scorer.score([group(*texts, **prompt)])[0].scores]
 
 
@@ -67,7 +68,7 @@ def function(tmp_path):
 
 def test_terms_are_weighted_and_summed():
     form = RewardConfig(builtin="regex", name="form", args={"pattern": r"^<think>"}, weight=0.25)
-    with Scorer([RewardConfig(builtin="math"), RewardConfig(builtin="exact", weight=2), form]) as scorer:
+    with tiny.scorer([RewardConfig(builtin="math"), RewardConfig(builtin="exact", weight=2), form]) as scorer:
         assert scorer.needs_answer
         assert scorer.score([]) == []
         groups = scorer.score([group("12 + 45 = 57", "<think>5</think> 57\n", "5"), group("5", answer="5")])
@@ -84,7 +85,7 @@ def test_terms_are_weighted_and_summed():
 
 
 def test_none_omits_a_term(function):
-    with Scorer([function(EVALUATE)]) as scorer:
+    with tiny.scorer([function(EVALUATE)]) as scorer:
         assert not scorer.needs_answer
         some, none = scorer.score([group("1", "None", "False"), group("None", "None")])
     assert [score.total for score in some.scores] == [1, None, 0]
@@ -96,7 +97,7 @@ def test_none_omits_a_term(function):
 @pytest.mark.parametrize(("on_error", "term", "total"), [(-1, -1, -2), ("skip", None, None)])
 def test_failures_get_on_error_and_are_counted(function, on_error, term, total):
     bad = ["float('nan')", "-1e999", "10**400", "'1'", "[1]", "1j", "1/0", "sys.exit(0)", "os._exit(3)"]
-    with Scorer([function(EVALUATE, on_error=on_error, weight=2)]) as scorer:
+    with tiny.scorer([function(EVALUATE, on_error=on_error, weight=2)]) as scorer:
         groups = scorer.score([group(*bad, "0.95")])
     failure = Score(total, {"reward": term}, frozenset({"reward"}))
     assert groups[0].scores == (failure,) * 9 + (Score(1.9, {"reward": 0.95}),)
@@ -109,7 +110,7 @@ def test_numpy_scalars_are_numbers_but_its_strings_are_not(function):
 
 
 def test_the_first_failure_of_each_kind_is_shown(function, caplog):
-    with Scorer([function(EVALUATE)]) as scorer:
+    with tiny.scorer([function(EVALUATE)]) as scorer:
         for _ in range(2):
             scorer.score([group("1/0", "1", "2/0", "os._exit(3)")])
     raised, ended = caplog.messages
@@ -119,17 +120,20 @@ def test_the_first_failure_of_each_kind_is_shown(function, caplog):
 
 
 def test_a_batch_on_which_every_call_fails_stops_the_run(function):
-    scorer = Scorer([RewardConfig(builtin="math"), function(EVALUATE, on_error="skip")])
-    with scorer, pytest.raises(RunError, match=r"(?s)All 2 calls of reward `reward`.*ZeroDivisionError"):
+    scorer = Scorer(Rewards([RewardConfig(builtin="math"), function(EVALUATE, on_error="skip")]), {}, 0)
+    with (
+        scorer._rewards,
+        pytest.raises(RunError, match=r"(?s)All 2 calls of reward `reward`.*ZeroDivisionError"),
+    ):
         scorer.score([group("1/0"), group("2/0")])
 
 
 @pytest.mark.parametrize("on_error", [0, "skip"])
 def test_an_outage_stops_training_but_not_an_evaluation_and_the_scorer_survives_it(function, on_error):
-    with Scorer([function(EVALUATE, on_error=on_error)]) as scorer:
+    with tiny.scorer([function(EVALUATE, on_error=on_error)]) as scorer:
         with pytest.raises(RunError, match="`retries`"):
             scorer.score([group("1/0", "1/0")])
-        assert reward_metrics(scorer.score([group("1/0")], training=False))["reward/errors"] == 1
+        assert reward_metrics(scorer.score([group("1/0")], must_score=False))["reward/errors"] == 1
         assert scorer.score([group("1")])[0].scores[0].total == 1
 
 
@@ -144,7 +148,7 @@ def test_failed_calls_are_retried_together_after_longer_and_longer_waits(functio
     """
     waits = []
     monkeypatch.setattr("forge_rl.rewards.reward.time", SimpleNamespace(sleep=waits.append))
-    with Scorer([function(source, retries=8, on_error=-1)]) as scorer:
+    with tiny.scorer([function(source, retries=8, on_error=-1)]) as scorer:
         (some,) = scorer.score([group("2", "0", "1")])
         assert ([score.total for score in some.scores], waits) == ([3, 1, 2], [1, 2])
         assert reward_metrics([some])["reward/errors"] == 0
@@ -195,7 +199,7 @@ def test_a_restarted_worker_runs_the_files_as_they_were(function, tmp_path, monk
         config = RewardConfig(function="mine:reward", on_error=-1)
     (tmp_path / "sibling.py").write_text("VALUE = 10")
     (tmp_path / "late.py").write_text("VALUE = 100")
-    with Scorer([config]) as scorer:
+    with tiny.scorer([config]) as scorer:
         assert scorer.score([group("1")])[0].scores[0].total == 111
         (tmp_path / "mine.py").write_text("def reward(sample): half saved")
         (tmp_path / "sibling.py").unlink()
@@ -207,7 +211,7 @@ def test_a_restarted_worker_runs_the_files_as_they_were(function, tmp_path, monk
 
 def test_gold_answers_that_are_proofs_are_warned_of_once(caplog):
     proof = "Suppose that n is odd. Then n^2 leaves 1 when divided by 8, which proves the claim."
-    with Scorer([RewardConfig(builtin="math")]) as scorer:
+    with tiny.scorer([RewardConfig(builtin="math")]) as scorer:
         scorer.score([group("1", answer=r"We prove that it is \boxed{8}.")])
         assert not caplog.messages
         for _ in range(2):
@@ -249,14 +253,14 @@ def test_a_module_in_the_working_folder(tmp_path, monkeypatch):
 )
 def test_a_function_that_cannot_be_called_is_refused_at_once(function, source, args, message):
     with pytest.raises(SetupError, match=message) as caught:
-        Scorer([function(source, args=args)])
+        Rewards([function(source, args=args)])
     assert caught.value.key == "rewards.0.function"
 
 
 def test_a_missing_file_is_blamed_on_its_entry_and_leaves_no_worker(tmp_path):
     before = psutil.Process().children()
     with pytest.raises(SetupError, match=r"no file .*absent\.py") as caught:
-        Scorer([RewardConfig(builtin="math"), RewardConfig(function=f"{tmp_path}/absent.py:f")])
+        Rewards([RewardConfig(builtin="math"), RewardConfig(function=f"{tmp_path}/absent.py:f")])
     assert caught.value.key == "rewards.1.function"
     assert psutil.Process().children() == before
 
@@ -278,13 +282,13 @@ def test_async_calls_run_at_once_up_to_the_limit(function):
 
 def test_a_timeout_kills_the_call_and_its_children_but_spares_start_up(function, tmp_path):
     config = function("import time; time.sleep(1.1)" + HANG, timeout=1, on_error=-1)
-    with Scorer([config]) as scorer:
+    with tiny.scorer([config]) as scorer:
         assert [score.total for score in scorer.score([group("hang", "next")])[0].scores] == [-1, 1]
         eventually(lambda: all(map(gone, (tmp_path / "pids").read_text().split())))
 
 
 def test_a_worker_that_died_while_idle_costs_no_score(function):
-    with Scorer([function(EVALUATE)]) as scorer:
+    with tiny.scorer([function(EVALUATE)]) as scorer:
         pid = int(scorer.score([group("os.getpid()")])[0].scores[0].total)
         os.kill(pid, signal.SIGKILL)
         eventually(lambda: gone(pid))
@@ -292,7 +296,7 @@ def test_a_worker_that_died_while_idle_costs_no_score(function):
 
 
 def test_an_endless_power_is_an_error_not_a_wrong_answer():
-    with Scorer([RewardConfig(builtin="math", timeout=0.5)]) as scorer:
+    with tiny.scorer([RewardConfig(builtin="math", timeout=0.5)]) as scorer:
         (scored,) = scorer.score([group(r"\boxed{x}", r"\boxed{9^{9^{9^9}}}", "57")])
     assert [(score.total, bool(score.failed)) for score in scored.scores] == [(0, 0), (0, 1), (1, 0)]
 
@@ -312,13 +316,13 @@ def test_workers_end_quietly_with_a_script_that_has_no_main_guard(function, tmp_
     (tmp_path / "script.py").write_text(f"""
 import signal
 from forge_rl.config.schema import RewardConfig
-from forge_rl.records import Completion, Group, Prompt
-from forge_rl.rewards.scorer import Scorer
+from forge_rl.records import Completion, Group, Prompt, TokenArrays
+from forge_rl.rewards.scorer import Rewards, Scorer
 signal.signal(signal.SIGINT, signal.default_int_handler)
 print("started", flush=True)
-scorer = Scorer([RewardConfig(function={config.function!r}, timeout=600)])
+scorer = Scorer(Rewards([RewardConfig(function={config.function!r}, timeout=600)]), {{}}, 0)
 try:
-    scorer.score([Group(Prompt((), ""), (Completion((), (), (), "hang", False, 0),) * 3)])
+    scorer.score([Group(Prompt((), ""), (Completion(TokenArrays(), "hang", False),) * 3)])
 except KeyboardInterrupt:
     pass
 """)

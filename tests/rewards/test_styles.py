@@ -6,8 +6,9 @@ import pytest
 
 from forge_rl.config import RewardConfig
 from forge_rl.errors import RunError, SetupError
-from forge_rl.records import Completion, Group, Prompt
-from forge_rl.rewards.scorer import Scorer, reward_metrics
+from forge_rl.records import Group, Prompt
+from forge_rl.rewards.scorer import reward_metrics
+from tests import tiny
 from tests.rewards.published import TRL, needs_trl
 
 QUESTION = {"role": "user", "content": "Sum?"}
@@ -24,8 +25,7 @@ def f(completions, **_):
 def group_of(texts, **prompt):
     """Each text is a completion's, or the completion itself."""
     completions = [
-        Completion((5, 6), (0, 0), (True, True), text, False, 3) if isinstance(text, str) else text
-        for text in texts
+        tiny.completion((5, 6), text=text, version=3) if isinstance(text, str) else text for text in texts
     ]
     return Group(Prompt((1,), "Sum?", (QUESTION,), "57", **prompt), tuple(completions))
 
@@ -35,7 +35,7 @@ def scored(tmp_path):
     def score(source, style, texts=("a", "bb"), args=None, settings=None, **prompt):
         (tmp_path / "mine.py").write_text(source)
         settings = {"style": style, "args": args or {}, "on_error": -9.0} | (settings or {})
-        with Scorer([RewardConfig(function=f"{tmp_path}/mine.py:f", **settings)], steps=10) as scorer:
+        with tiny.scorer([RewardConfig(function=f"{tmp_path}/mine.py:f", **settings)], steps=10) as scorer:
             return scorer.score([group_of(texts, **prompt)])[0]
 
     return score
@@ -202,10 +202,10 @@ def test_trls_own_rewards_run_on_text_prompts(tmp_path, monkeypatch):
         "get_repetition_penalty_reward": ({}, [-0.5, 0]),
         "get_cosine_scaled_reward": ({"max_len": 4}, [0.5, -0.75]),
     }
-    right = Completion((7,) * 4, (0,) * 4, (True,) * 4, r"<think>Add.</think>\boxed{57}", False, 0)
+    right = tiny.completion((7,) * 4, text=r"<think>Add.</think>\boxed{57}")
     group = group_of([right, r"\boxed{5}"], row={"solution": "$57$"})
     for name, (args, rewards) in expected.items():
-        with Scorer(
+        with tiny.scorer(
             [RewardConfig(function=f"trl.rewards:{name}", style="trl", args=args, timeout=120)]
         ) as scorer:
             found = scorer.score([group])[0].scores

@@ -1,19 +1,18 @@
 """From a model's tokens, through the generator, to what the built-in rewards make of them."""
 
 import json
-from dataclasses import asdict
 
 import pytest
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from forge_rl.config import RolloutConfig
-from forge_rl.records import Completion, Group, Prompt, Sample
+from forge_rl.records import Group, Prompt, Sample
 from forge_rl.rewards import builtin, math_equal
 from forge_rl.rollout.build import sampling_for
-from forge_rl.rollout.engine import Output
 from forge_rl.rollout.generator import Generator
 from forge_rl.rollout.replies import ReplyReader
+from forge_rl.runs.in_flight import read_in_flight
 from tests import tiny
 from tests.rewards.published import TRL, needs_trl
 
@@ -21,19 +20,6 @@ GEMMA = ["<|channel>", "<channel|>"]
 HARMONY = ["<|channel|>", "<|message|>", "<|start|>", "<|end|>"]
 TAGS = ["<think>", "</think>", "<answer>", "</answer>"]
 ANALYSIS, FINAL = "<|channel|>analysis<|message|>", "<|start|>assistant<|channel|>final<|message|>"
-
-
-class Replay:
-    """An engine that samples the given tokens."""
-
-    def __init__(self, token_ids):
-        self.token_ids = token_ids
-
-    def load_weights(self, weights):
-        pass
-
-    def generate(self, requests, temperature):
-        return [Output(self.token_ids, [-1.0] * len(self.token_ids), True)]
 
 
 def tokenizer_with(special=(), template=None):
@@ -46,11 +32,11 @@ def sampled(reply, tokenizer, prompt="Q", prefill="", stop=()):
     end = [] if stop else [tokenizer.eos_token_id]
     ids = [*(tokenizer.encode(reply) if isinstance(reply, str) else reply), *end]
     sampling = sampling_for(RolloutConfig(stop=list(stop)), tokenizer, frozenset([tokenizer.eos_token_id]))
-    generator = Generator(Replay(ids), sampling, (), 0)
+    generator = Generator(tiny.Scripted(lambda request: ids, sampling), ())
     generator.load_weights({}, 0)
     asked = Prompt(tuple(tokenizer.encode(prompt + prefill)), "Q", answer="42", prefill=prefill)
     (group,) = tiny.sample(generator, [asked], 1)
-    assert list(group.completions[0].token_ids) == ids
+    assert list(group.completions[0].tokens.ids) == ids
     return group.samples()[0]
 
 
@@ -201,11 +187,11 @@ def test_a_sample_that_a_user_builds_is_split_too():
     assert Sample(prompt="Q", completion="a", response="").response == ""
 
 
-def test_a_completion_from_an_older_checkpoint_is_split_by_its_text():
+def test_a_completion_from_an_older_checkpoint_is_split_by_its_text(tmp_path):
     stored = json.loads(
         '{"token_ids": [5], "logprobs": [-1.0], "loss_mask": [true], "text": "7</think>42", "truncated": '
         'false, "version": 1, "turns": [], "environment_reward": null, "errors": 0}'
     )
-    completion = Completion(**stored)
+    ((completion,),) = read_in_flight(tmp_path, {"2": [[stored]]})[2]
+    assert (completion.tokens, completion.version) == (tiny.tokens([5], [-1.0], version=1), 1)
     assert Group(Prompt((1,), "Q"), (completion,)).samples()[0].response == "42"
-    assert Completion(**json.loads(json.dumps(asdict(completion)))) == completion

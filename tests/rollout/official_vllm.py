@@ -7,6 +7,7 @@ through the real `LLM.__init__`, `EngineArgs` and `SamplingParams`. Prints what 
 import dataclasses
 import json
 import sys
+from array import array
 from types import SimpleNamespace
 from unittest import mock
 
@@ -29,8 +30,8 @@ from vllm.v1.worker.gpu_worker import Worker
 
 from forge_rl.compilation import Compiler
 from forge_rl.models import loading
+from forge_rl.records import Request
 from forge_rl.rollout.build import sampling_for
-from forge_rl.rollout.engine import Request
 from forge_rl.rollout.vllm.engine import VllmEngine
 from forge_rl.rollout.vllm.worker import WorkerExtension
 from forge_rl.sizing.memory import GIB, plan_memory
@@ -45,7 +46,12 @@ class Built(Exception):
 
 def stand_in(folder, compile, seen):
     llm, worker = mock.create_autospec(vllm.LLM, instance=True), mock.create_autospec(Worker, instance=True)
-    llm.llm_engine = SimpleNamespace(engine_core=mock.create_autospec(InprocClient, instance=True))
+    engine = mock.create_autospec(LLMEngine, instance=True)
+    llm.llm_engine = SimpleNamespace(
+        engine_core=mock.create_autospec(InprocClient, instance=True),
+        add_request=engine.add_request,
+        step=engine.step,
+    )
     modes = (
         (CompilationMode.VLLM_COMPILE, CUDAGraphMode.FULL_AND_PIECEWISE)
         if compile
@@ -63,18 +69,20 @@ def stand_in(folder, compile, seen):
     )
     llm.collective_rpc.side_effect = lambda method, args=(): [getattr(WorkerExtension, method)(worker, *args)]
 
-    def generate(prompts, parameters, use_tqdm):
+    def step():
+        calls = [call.args for call in engine.add_request.call_args_list]
         seen["sampling"] = {
-            k: getattr(parameters[1], k) for k in ("seed", "top_k", "repetition_penalty", "max_tokens")
+            k: getattr(calls[1][2], k) for k in ("seed", "top_k", "repetition_penalty", "max_tokens")
         }
         logprobs = FlatLogprobs()
         logprobs.append({5: Logprob(-0.5)})
         completion = vllm.CompletionOutput(0, "", [5], None, logprobs, finish_reason="stop")
         return [
-            vllm.RequestOutput("0", None, p["prompt_token_ids"], None, [completion], True) for p in prompts
+            vllm.RequestOutput(key, None, p["prompt_token_ids"], None, [completion], True)
+            for key, p, _ in calls
         ]
 
-    llm.generate.side_effect = generate
+    engine.step.side_effect = step
     return llm
 
 
@@ -113,12 +121,12 @@ def drive(folder, compile):
     with mock.patch("vllm.LLM", construct):
         engine = VllmEngine(folder, sampling, {}, plan=plan, scope=scope, **where)
     engine.load_weights(dict(tiny.plain(folder).named_parameters()))
-    outputs = engine.generate([Request((1, 2), (7, 2**63 - 1), 8)], 1.0)
+    outputs = tiny.generate(engine, [Request(array("i", [1, 2]), seed, 8) for seed in (7, 2**63 - 1)])
     engine.sleep()
     engine.close()
     return seen | {
         "report": scope.report(),
-        "outputs": [dataclasses.astuple(output) for output in outputs],
+        "outputs": [[list(output.token_ids), list(output.logprobs), output.stopped] for output in outputs],
         "calls": [
             [name, args[0] if name == "collective_rpc" else kwargs] for name, args, kwargs in llm.method_calls
         ],
@@ -129,7 +137,10 @@ def gap_with_patched_classes(folder):
     """vLLM serves most families by patching transformers' own class, which our trainer then shares."""
     support_torch_compile(dynamic_arg_dims={"input_ids": 1})(type(tiny.plain(folder).base_model))
     generator, trainer, _ = tiny.build(folder)
-    groups = [dataclasses.replace(g, advantages=(1.0,) * 4) for g in tiny.sample(generator, tiny.prompts())]
+    groups = [
+        dataclasses.TrainingGroup.unscored(g, advantages=(1.0,) * 4)
+        for g in tiny.sample(generator, tiny.prompts())
+    ]
     return trainer.step(groups, 1)["rollout/logprob_gap"]
 
 

@@ -3,14 +3,13 @@
 import json
 import shutil
 from contextlib import ExitStack
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 
 from forge_rl.errors import RunError
-from forge_rl.records import Prompt
+from forge_rl.records import Prompt, TrainingGroup
 from tests import tiny
 
 ENDS = (tiny.EOS, 7)
@@ -59,7 +58,7 @@ def parts(built):
 
 
 def token_ids(groups):
-    return [c.token_ids for group in groups for c in group.completions]
+    return [tuple(c.tokens.ids) for group in groups for c in group.completions]
 
 
 @pytest.mark.parametrize("temperature", [0.6, 1.0, 1.4])
@@ -72,8 +71,10 @@ def test_logprobs_are_the_models_own_at_the_temperature(parts, temperature):
 
 def test_the_trainer_agrees_with_the_sampler(parts):
     _, generator, trainer = parts
-    groups = [replace(g, advantages=(1.0,) * 4) for g in tiny.sample(generator, tiny.prompts())]
-    sampled = [torch.tensor(c.logprobs) for group in groups for c in group.completions]
+    groups = [
+        TrainingGroup.unscored(g, advantages=(1.0,) * 4) for g in tiny.sample(generator, tiny.prompts())
+    ]
+    sampled = [torch.tensor(c.tokens.logprobs) for group in groups for c in group.completions]
     torch.testing.assert_close(tiny.packed_logprobs(trainer, groups), sampled, atol=1e-3, rtol=0)
 
 
@@ -82,7 +83,7 @@ def test_greedy_takes_the_largest_logit(parts):
     for group in tiny.sample(generator, tiny.prompts(), samples=1, temperature=0):
         (completion,) = group.completions
         best = tiny.solo_logits(tiny.plain(folder), group.prompt, completion).argmax(-1)
-        assert list(completion.token_ids) == best.tolist()
+        assert list(completion.tokens.ids) == best.tolist()
 
 
 def test_a_large_update_arrives_whole_and_leaves_no_old_kv(parts):
@@ -132,12 +133,12 @@ def test_each_way_to_finish(parts):
     groups = tiny.sample(generator, tiny.prompts(10), samples=20, temperature=2.0)
     completions = [c for group in groups for c in group.completions]
     for c in completions:
-        assert not {*ENDS, stop_id} & set(c.token_ids[:-1])
-        assert c.truncated == (c.token_ids[-1] not in (*ENDS, stop_id))
-        assert len(c.token_ids) == len(c.logprobs) == sum(c.loss_mask) <= 24
-        assert len(c.token_ids) == 24 or not c.truncated
-        assert c.text == tiny.tokenizer().decode(c.token_ids, skip_special_tokens=True)
-    assert {c.token_ids[-1] for c in completions if not c.truncated} == {*ENDS, stop_id}
+        assert not {*ENDS, stop_id} & set(c.tokens.ids[:-1])
+        assert c.truncated == (c.tokens.ids[-1] not in (*ENDS, stop_id))
+        assert len(c.tokens.ids) == len(c.tokens.logprobs) == sum(tiny.loss_mask(c)) <= 24
+        assert len(c.tokens.ids) == 24 or not c.truncated
+        assert c.text == tiny.tokenizer().decode(c.tokens.ids, skip_special_tokens=True)
+    assert {c.tokens.ids[-1] for c in completions if not c.truncated} == {*ENDS, stop_id}
     assert any(c.truncated for c in completions)
 
 
@@ -146,7 +147,7 @@ def test_an_end_token_at_the_limit_is_no_truncation(parts):
     for attempt in range(40):
         groups = tiny.sample(generator, tiny.prompts(8), samples=8, temperature=2.0, batch=str(attempt))
         last = [
-            c for g in groups for c in g.completions if len(c.token_ids) == 24 and c.token_ids[-1] in ENDS
+            c for g in groups for c in g.completions if len(c.tokens.ids) == 24 and c.tokens.ids[-1] in ENDS
         ]
         if last:
             break
@@ -173,9 +174,9 @@ class TestWithOwnEngine:
             mass_above = (p[:, None, :] * (p[:, None, :] > p[:, :, None])).sum(-1)
             nucleus = p * (mass_above < 0.5)
             expected = (nucleus / nucleus.sum(-1, keepdim=True)).log()[
-                range(len(p)), list(completion.token_ids)
+                range(len(p)), list(completion.tokens.ids)
             ]
-            torch.testing.assert_close(torch.tensor(completion.logprobs), expected, atol=1e-3, rtol=0)
+            torch.testing.assert_close(torch.tensor(completion.tokens.logprobs), expected, atol=1e-3, rtol=0)
 
     def test_experts_are_updated(self, engine, folder_of):
         folder = folder_of("qwen3_moe")

@@ -21,7 +21,7 @@ def test_samples_do_not_depend_on_the_size_of_the_pool(kind, folder_of):
     def sampled(slots):
         generator, _, _ = tiny.build(folder_of(kind), rollout={"prompts_per_step": 1, "group_size": slots})
         groups = tiny.sample(generator, tiny.prompts(4), samples=5, temperature=2.0)
-        return [c.token_ids for group in groups for c in group.completions]
+        return [c.tokens.ids for group in groups for c in group.completions]
 
     assert sampled(3) == sampled(20)
 
@@ -31,7 +31,7 @@ def test_each_prompt_is_prefilled_once(folder_of, monkeypatch):
     seen, prefill = [], torch_engine.prefill
     monkeypatch.setattr(torch_engine, "prefill", lambda model, p: seen.extend(p) or prefill(model, p))
     tiny.sample(generator, tiny.prompts(7), samples=11)
-    assert seen == [prompt.token_ids for prompt in tiny.prompts(7)]
+    assert list(map(tuple, seen)) == [prompt.token_ids for prompt in tiny.prompts(7)]
 
 
 def test_the_engine_runs_on_the_trainers_own_weights(folder_of):
@@ -46,9 +46,9 @@ def test_sampled_ids_reach_the_loss_untouched(folder_of):
     generator, trainer, _ = tiny.build(folder_of())
     (group,) = tiny.sample(generator, tiny.prompts(1), samples=1)
     (completion,) = group.completions
-    assert tuple(tiny.tokenizer().encode(completion.text)) != completion.token_ids
-    (batch,) = trainer.prepare([type(group)(group.prompt, group.completions, advantages=(1.0,))])
-    assert tuple(batch.row.targets.tolist()) == completion.token_ids
+    assert tuple(tiny.tokenizer().encode(completion.text)) != tuple(completion.tokens.ids)
+    (batch,) = trainer.prepare([tiny.group(group.prompt, group.completions, advantages=(1.0,))])
+    assert batch.row.targets.tolist() == list(completion.tokens.ids)
 
 
 @pytest.mark.parametrize(
@@ -83,8 +83,8 @@ def test_decoding_in_bursts_as_on_a_gpu_changes_no_sample(stop, folder_of, monke
     monkeypatch.setitem(torch_engine.BURST, "cpu", 16)
     for found, wanted in zip(tiny.sample(generator, prompts, temperature=2.0), expected, strict=True):
         for a, b in zip(found.completions, wanted.completions, strict=True):
-            assert (a.token_ids, a.truncated) == (b.token_ids, b.truncated)
-            assert a.logprobs == pytest.approx(b.logprobs, abs=1e-4)
+            assert (a.tokens.ids, a.truncated) == (b.tokens.ids, b.truncated)
+            assert a.tokens.logprobs == pytest.approx(b.tokens.logprobs, abs=1e-4)
     assert {c.truncated for group in expected for c in group.completions} == {False, True}
 
 

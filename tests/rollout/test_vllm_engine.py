@@ -52,7 +52,6 @@ def test_the_gpu_path_fits_the_official_wheel(folder_of):
             ["collective_rpc", "load_policy"],
             ["wake_up", {"tags": ["kv_cache"]}],
             ["reset_prefix_cache", {}],
-            ["generate", {"use_tqdm": False}],
             ["sleep", {"level": 2}],
             # Shut down while asleep, it would free its memory twice.
             ["wake_up", {"tags": ["weights"]}],

@@ -1,7 +1,8 @@
 import pytest
 
 from forge_rl.config.schema import Config
-from forge_rl.records import Completion, Group, Prompt, Score
+from forge_rl.records import Prompt, Score, TrainingGroup
+from tests import tiny
 
 
 @pytest.fixture
@@ -22,9 +23,9 @@ def scored_group():
     """Makes a group from a mapping of completions to their rewards."""
 
     def make(rewards):
-        return Group(
+        return TrainingGroup(
             prompt=Prompt(token_ids=(1,), text="What is 2 + 2?", answer="4"),
-            completions=tuple(Completion((5, 6), (-1, -1), (True, True), text, False, 3) for text in rewards),
+            completions=tuple(tiny.completion((5, 6), text=text, version=3) for text in rewards),
             scores=tuple(Score(reward, {"math": reward}) for reward in rewards.values()),
             advantages=tuple(None if reward is None else reward - 0.5 for reward in rewards.values()),
         )

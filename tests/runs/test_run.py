@@ -6,7 +6,7 @@ import pytest
 
 from forge_rl.config import load_config
 from forge_rl.errors import RunError
-from forge_rl.records import Group, Score
+from forge_rl.records import Score, ScoredGroup
 from forge_rl.runs import Run, console_logging
 
 
@@ -58,7 +58,7 @@ def test_each_step_is_a_line_of_strict_json_at_once(run):
 def test_rollouts_hold_a_rewards_further_results(run, scored_group):
     group = scored_group({"4": 1.0, "5": 0.0})
     run.log_rollouts(
-        7, [Group(group.prompt, group.completions, (Score(1.0, extras={"f/pred": "4"}), Score(0.0)))]
+        7, [ScoredGroup(group.prompt, group.completions, (Score(1.0, extras={"f/pred": "4"}), Score(0.0)))]
     )
     rows = read_rows(run.folder / "rollouts" / "steps_000000-000099.jsonl")
     assert [row.get("extras") for row in rows] == [{"f/pred": "4"}, None]
@@ -66,7 +66,7 @@ def test_rollouts_hold_a_rewards_further_results(run, scored_group):
 
 def test_rollouts_hold_every_completion(run, scored_group):
     group = scored_group({"4": 1.0, "5": None, "6": math.nan})
-    run.log_rollouts(7, [group, Group(group.prompt, group.completions)])
+    run.log_rollouts(7, [group, ScoredGroup(group.prompt, group.completions, (Score(None),) * 3)])
     rows = read_rows(run.folder / "rollouts" / "steps_000000-000099.jsonl")
     assert rows[0] == {
         "step": 7,

@@ -18,10 +18,10 @@ LENGTHS = {
 def test_the_main_jobs_rows_are_nearly_all_useful(kind):
     """A prompt is useful once. GSM8K's have 50 to 250 tokens."""
     config, rng = load_config("qwen3_8b"), random.Random(0)
-    prompts = [(1,) * rng.randint(50, 250) for _ in range(config.rollout.prompts_per_step)]
-    trees = [Tree(p, {i: tiny.completion([1] * LENGTHS[kind](rng)) for i in range(8)}) for p in prompts]
+    prompts = [(n,) * rng.randint(50, 250) for n in range(config.rollout.prompts_per_step)]
+    trees = [Tree(p, {i: tiny.tokens([1] * LENGTHS[kind](rng)) for i in range(8)}) for p in prompts]
     length = row_lengths(config, 250, 4096)[0]
-    useful = sum(len(t.prompt) + sum(len(c.token_ids) for c in t.branches.values()) for t in trees)
+    useful = sum(len(t.prompt) + sum(len(c) for c in t.branches.values()) for t in trees)
     assert useful / (4 * len(pack(trees, length, ranks=4)) * length) >= 0.88
 
 

@@ -28,17 +28,20 @@ def gpu(monkeypatch):
 
 
 def rows_of(groups, row_tokens):
-    trees = [Tree(g.prompt.token_ids, dict(enumerate(g.completions, 100 * i))) for i, g in enumerate(groups)]
+    trees = [
+        Tree(g.prompt.token_ids, {n: c.tokens for n, c in enumerate(g.completions, 100 * i)})
+        for i, g in enumerate(groups)
+    ]
     return pack(trees, row_tokens)
 
 
 def dense_mask(row, window):
     offsets = torch.arange(len(row.tokens))
-    return visibility(row.positions, row.tree, row.branch, window)(None, None, offsets[:, None], offsets)
+    return visibility(row.positions, row.ends, window)(None, None, offsets[:, None], offsets)
 
 
 def test_hand_worked_mask():
-    (row,) = pack([Tree((7, 8), {0: tiny.completion([1, 2, 3]), 1: tiny.completion([4, 5])})], 7)
+    (row,) = pack([Tree((7, 8), {0: tiny.tokens([1, 2, 3]), 1: tiny.tokens([4, 5])})], 7)
 
     def drawn(window):
         mask = dense_mask(row, window)
@@ -53,7 +56,7 @@ def test_hand_worked_mask():
 def test_block_mask_is_the_dense_mask_and_skips_unseen_blocks(window):
     row = rows_of(tiny.groups(count=8), 512)[0]
     dense = dense_mask(row, window)
-    blocks = _block_mask(row.positions, row.tree, row.branch, window)
+    blocks = _block_mask(row.positions, row.ends, window)
     assert torch.equal(create_mask(blocks.mask_mod, 1, 1, 512, 512, "cpu")[0, 0], dense)
     assert torch.equal(blocks.to_dense()[0, 0].bool(), dense.view(4, 128, 4, 128).any(3).any(1))
     assert blocks.to_dense().sum() < 10
@@ -63,7 +66,7 @@ def test_block_mask_is_the_dense_mask_and_skips_unseen_blocks(window):
 def test_sparse_attention_equals_dense_attention_in_value_and_gradient(window):
     row = rows_of(tiny.groups(count=8), 384)[0]
     inputs = [torch.randn(1, heads, 384, 16, requires_grad=True) for heads in (4, 2, 2)]
-    found = sparse_attention(*inputs, torch.stack([row.positions, row.tree, row.branch]), window, 0.3)[0]
+    found = sparse_attention(*inputs, torch.stack([row.positions, row.ends]), window, 0.3)[0]
     expected = scaled_dot_product_attention(*inputs, dense_mask(row, window), scale=0.3, enable_gqa=True)
     grad = torch.randn_like(expected)
     torch.testing.assert_close(found, expected)

@@ -1,12 +1,13 @@
 """Each objective through the packed trainer, against plain transformers on one sequence at a time."""
 
+from array import array
 from dataclasses import replace
 
 import pytest
 import torch
 
 from forge_rl.errors import RunError
-from forge_rl.records import Group
+from forge_rl.records import TrainingGroup
 from tests import tiny
 
 GROUPS = tiny.groups()
@@ -25,13 +26,13 @@ def test_the_entropy_bonus_has_a_gradient_though_no_advantage_does(kind, folder_
         return -0.3 * torch.distributions.Categorical(logits=logits).entropy().mean() / 12
 
     _, trainer, _ = tiny.build(folder_of(kind), algorithm={"entropy_coef": 0.3}, rollout={"temperature": 0.7})
-    found = tiny.gradients(trainer, [replace(g, advantages=(0.0,) * 4) for g in GROUPS])
+    found = tiny.gradients(trainer, [TrainingGroup.unscored(g, advantages=(0.0,) * 4) for g in GROUPS])
     assert tiny.worst_relative_error(found, expected_gradients(tiny.plain(folder_of(kind)), loss_of)) < 1e-4
 
 
 def test_each_token_gets_its_own_advantage(folder_of):
     def own(completion):
-        return [(token % 7 - 3.0) for token in completion.token_ids]
+        return [(token % 7 - 3.0) for token in completion.tokens.ids]
 
     def loss_of(model, group, i):
         completion = group.completions[i]
@@ -40,7 +41,7 @@ def test_each_token_gets_its_own_advantage(folder_of):
         )
 
     _, trainer, _ = tiny.build(folder_of(), algorithm={"aggregation": "sum", "max_importance_weight": None})
-    groups = [replace(g, token_advantages=tuple(tuple(own(c)) for c in g.completions)) for g in GROUPS]
+    groups = [replace(g, token_advantages=tuple(array("f", own(c)) for c in g.completions)) for g in GROUPS]
     expected = expected_gradients(tiny.plain(folder_of()), loss_of)
     assert tiny.worst_relative_error(tiny.gradients(trainer, groups), expected) < 1e-4
 
@@ -49,12 +50,10 @@ def test_log_ratios_are_of_the_policy_to_the_first_model(folder_of):
     _, trainer, _ = tiny.build(folder_of(), algorithm={"name": "rloo", "kl_coef": 0.1})
     tiny.perturb(trainer)
     models = tiny.plain_with_weights(folder_of(), trainer), tiny.plain(folder_of())
-    dropped, *kept = trainer.with_log_ratios([replace(GROUPS[0], kept=False), *GROUPS[1:]])
-    assert dropped.log_ratios == ()
-    for group in kept:
-        for completion, found in zip(group.completions, group.log_ratios, strict=True):
+    for group, ratios in zip(GROUPS, trainer.log_ratios(GROUPS), strict=True):
+        for completion, found in zip(group.completions, ratios, strict=True):
             now, first = (tiny.solo_logprobs(model, group.prompt, completion) for model in models)
-            assert found == pytest.approx((now - first).tolist(), abs=1e-4)
+            assert list(found) == pytest.approx((now - first).tolist(), abs=1e-4)
 
 
 def test_groups_that_were_not_kept_take_no_minibatch(folder_of):
@@ -63,7 +62,7 @@ def test_groups_that_were_not_kept_take_no_minibatch(folder_of):
         trainer.step(groups, 1)
         return dict(trainer.master_weights())
 
-    dropped = Group(GROUPS[0].prompt, GROUPS[0].completions, advantages=(None,) * 4, kept=False)
+    dropped = replace(GROUPS[0], advantages=(None,) * 4, kept=False)
     torch.testing.assert_close(trained([GROUPS[0], dropped, GROUPS[1]]), trained(GROUPS[:2]), rtol=0, atol=0)
 
 

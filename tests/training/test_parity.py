@@ -1,11 +1,16 @@
 """Packed rows, compiled or not, against plain transformers run one sequence at a time."""
 
+from unittest.mock import patch
+
 import pytest
 import torch
 import transformers
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from packaging.version import Version
 
 from forge_rl.errors import SetupError
+from forge_rl.records import Prompt
 from tests import tiny
 
 UNSHARED = {"lfm2", "bloom", "gpt_oss"}
@@ -93,3 +98,26 @@ def test_bf16_gradients_reach_the_master_weights(kind, tied, compile, folder_of,
         )
         < 0.1
     )
+
+
+@pytest.mark.parametrize("kind", ["qwen3", "gemma2"])
+def test_tree_rows_and_flat_rows_give_the_same_gradients(kind, folder_of):
+    _, trainer, _ = tiny.build(folder_of(kind))
+    # Prompts of few, common pieces share their starts at every depth, and some are the start of others.
+    prompts = st.lists(st.sampled_from([(1,), (1, 2, 3), (4,) * 9]), min_size=1, max_size=4)
+    completions = st.lists(st.lists(st.integers(0, 9), min_size=1, max_size=12), min_size=2, max_size=3)
+
+    @settings(derandomize=True, deadline=None, max_examples=12)
+    @given(st.lists(st.tuples(prompts, completions), min_size=2, max_size=5))
+    def check(trees):
+        groups = [
+            tiny.group(
+                Prompt(sum(pieces, ()), ""), tuple(map(tiny.completion, ids)), [1.0, 0.3, 2.0][: len(ids)]
+            )
+            for pieces, ids in trees
+        ]
+        found = tiny.gradients(trainer, groups)
+        with patch.object(trainer, "_share_rows", False):
+            assert tiny.worst_relative_error(found, tiny.gradients(trainer, groups)) < 1e-4
+
+    check()

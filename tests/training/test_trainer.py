@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from forge_rl.records import Group, Prompt
+from forge_rl.records import Prompt, TrainingGroup
 from tests import tiny
 
 
@@ -21,7 +21,7 @@ def plain_grpo(folder, groups, minibatches, epochs, kl_coef):
             for completion, advantage in zip(group.completions, group.advantages, strict=True):
                 new, old = (tiny.solo_logprobs(m, group.prompt, completion) for m in (model, frozen))
                 ratio, q = (new - old).exp(), (old - new).exp()
-                weight = (old - torch.tensor(completion.logprobs)).exp().clamp(max=2)
+                weight = (old - torch.tensor(completion.tokens.logprobs)).exp().clamp(max=2)
                 surrogate = torch.min(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage)
                 losses.append((kl_coef * (q - q.log() - 1) - weight * surrogate).mean())
                 clipped += (surrogate != ratio * advantage).sum()
@@ -68,7 +68,7 @@ def test_metrics_of_an_on_policy_step(folder_of):
 
 def test_256_rows_give_the_gradient_of_one(folder_of):
     _, trainer, _ = tiny.build(folder_of())
-    group = Group(Prompt(tuple(range(100)), ""), (tiny.completion(range(20)),), advantages=(1.0,))
+    group = tiny.group(Prompt(tuple(range(100)), ""), (tiny.completion(range(20)),), advantages=(1.0,))
     assert len(trainer.prepare([group] * 256)) == 256
     many, one = tiny.gradients(trainer, [group] * 256), tiny.gradients(trainer, [group])
     assert tiny.worst_relative_error(many, one) < 1e-4
@@ -77,7 +77,7 @@ def test_256_rows_give_the_gradient_of_one(folder_of):
 def test_editing_one_completion_leaves_its_neighbours_alone(folder_of):
     _, trainer, _ = tiny.build(folder_of(), trainer={"row_tokens": 512})
     first, *others = tiny.groups()
-    edited = tiny.completion([5] * len(first.completions[0].token_ids))
+    edited = tiny.completion([5] * len(first.completions[0].tokens.ids))
     before = tiny.packed_logprobs(trainer, [first, *others])
     after = tiny.packed_logprobs(
         trainer, [replace(first, completions=(edited, *first.completions[1:])), *others]
@@ -89,7 +89,7 @@ def test_far_positions_in_bf16(folder_of):
     _, exact, _ = tiny.build(folder_of())
     _, trainer, _ = tiny.build(folder_of(), trainer={"precision": "bf16"}, algorithm={"kl_coef": 0.1})
     row = trainer.prepare(tiny.groups())[0].row
-    row = row._replace(positions=row.positions + 16_000 * (row.branch >= 0))
+    row = row._replace(positions=row.positions + 16_000 * (row.positions >= 10))
     expected = exact.policy(row)[0]
     for model in (trainer.policy, trainer.reference):
         assert model.model.dtype == torch.bfloat16
@@ -107,7 +107,7 @@ def test_a_step_with_nothing_to_train_on_changes_nothing(fault, kl_coef, folder_
     if fault == "masked":
         group = replace(group, completions=(tiny.completion([1, 2], loss_mask=[False, False]),) * 4)
     else:
-        group = replace(group, advantages=(None,) * 4)
+        group = TrainingGroup.unscored(group, advantages=(None,) * 4)
     assert trainer.step([group], 2) == {"loss": 0, "grad_norm": 0, "lr": 1e-2}
     torch.testing.assert_close(snapshot(trainer), before, rtol=0, atol=0)
 
@@ -115,8 +115,10 @@ def test_a_step_with_nothing_to_train_on_changes_nothing(fault, kl_coef, folder_
 def test_an_unscored_completion_is_as_if_absent(folder_of):
     _, trainer, _ = tiny.build(folder_of())
     (group,) = tiny.groups(count=1, size=3)
-    with_none = tiny.gradients(trainer, [replace(group, advantages=(1.0, None, -1.0))])
-    without = tiny.gradients(trainer, [Group(group.prompt, group.completions[::2], advantages=(1.0, -1.0))])
+    with_none = tiny.gradients(trainer, [TrainingGroup.unscored(group, advantages=(1.0, None, -1.0))])
+    without = tiny.gradients(
+        trainer, [tiny.group(group.prompt, group.completions[::2], advantages=(1.0, -1.0))]
+    )
     torch.testing.assert_close(with_none, without, rtol=0, atol=0)
 
 
@@ -124,7 +126,7 @@ def test_groups_without_advantage_are_skipped_but_stay_in_the_divisor(folder_of)
     _, trainer, _ = tiny.build(folder_of())
     _, with_kl, _ = tiny.build(folder_of(), algorithm={"kl_coef": 0.1})
     live, other = tiny.groups(count=2)
-    flat = replace(other, advantages=(0.0,) * 4)
+    flat = TrainingGroup.unscored(other, advantages=(0.0,) * 4)
     halved = {name: gradient / 2 for name, gradient in tiny.gradients(trainer, [live]).items()}
     torch.testing.assert_close(tiny.gradients(trainer, [flat, live]), halved)
     assert [len(tiny.packed_logprobs(t, [flat, live])) for t in (trainer, with_kl)] == [4, 8]
@@ -136,7 +138,7 @@ def test_masks_come_from_lengths_not_from_token_values(folder_of):
     folder = folder_of(pad_token_id=tiny.EOS)
     _, trainer, _ = tiny.build(folder)
     prompt, completion = Prompt((0, tiny.EOS, 0), ""), tiny.completion([0, tiny.EOS, 0, tiny.EOS])
-    (found,) = tiny.packed_logprobs(trainer, [Group(prompt, (completion,), advantages=(1.0,))])
+    (found,) = tiny.packed_logprobs(trainer, [tiny.group(prompt, (completion,), advantages=(1.0,))])
     torch.testing.assert_close(found, tiny.solo_logprobs(tiny.plain(folder), prompt, completion))
 
 
@@ -176,6 +178,6 @@ def test_fp8_is_near_bf16_and_keeps_sequences_apart(folder_of, aot_eager):
 def test_the_padding_metric_leaves_out_the_last_row(folder_of):
     _, trainer, _ = tiny.build(folder_of())
     prompts = [Prompt((1,) * length, "") for length in (30, 20, 10)]
-    groups = [Group(p, (tiny.completion([2] * 21),) * 4, advantages=(1.0,) * 4) for p in prompts]
+    groups = [tiny.group(p, (tiny.completion([2] * 21),) * 4, advantages=(1.0,) * 4) for p in prompts]
     assert trainer.step(groups, 1)["tokens/padding_share"] == pytest.approx(1 - (110 + 100) / 256)
     assert "tokens/padding_share" not in trainer.step(groups[:1], 2)

@@ -27,7 +27,7 @@ def test_a_peak_is_given_only_where_it_is_known(card, teraflops):
 
 def test_the_operations_are_those_that_torch_counts_and_the_keys_that_are_seen():
     model = tiny.model()
-    (row,) = pack([Tree((1,), {0: tiny.completion([2] * 10)})], 128)
+    (row,) = pack([Tree((1,), {0: tiny.tokens([2] * 10)})], 128)
     with FlopCounterMode(display=False) as counter:
         model(input_ids=row.tokens[None, :10]).logits.sum().backward()
     products = counter.get_flop_counts()["Global"][torch.ops.aten.mm]

@@ -7,7 +7,6 @@ import random
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -23,7 +22,8 @@ from forge_rl.errors import RunError, SetupError
 from forge_rl.launch.blueprint import Blueprint
 from forge_rl.launch.local import build_here
 from forge_rl.models.attention import Scoring, masked_attention
-from forge_rl.records import Completion, Group, Prompt
+from forge_rl.records import Prompt, TokenArrays, TrainingGroup
+from forge_rl.rollout.sampler import Batch, Sampler
 from forge_rl.system.hardware import Hardware
 from forge_rl.training.attention import RowAttention
 from forge_rl.training.packing import Tree, pack, visibility
@@ -37,9 +37,7 @@ _GAP_TOLERANCE = {"auto": 0.05, "fp8": 0.2}  # of the sampler's log-probs from t
 def attention(device: torch.device, _folder: Path) -> str:
     """The kernel on a packed row, with a window and Qwen3's size of head, against dense attention in fp32."""
     torch.manual_seed(0)
-    branches = {
-        i: Completion((0,) * n, (0.0,) * n, (True,) * n, "", False, 0) for i, n in enumerate((150, 70))
-    }
+    branches = {i: TokenArrays.sampled_by(0, [0] * n, [0.0] * n) for i, n in enumerate((150, 70))}
     (row,) = pack([Tree((0,) * 140, branches), Tree((0,) * 9, branches | {0: branches[1]})], _ROW_TOKENS)
     assert row is not None
     row, scoring, offsets = (
@@ -52,9 +50,7 @@ def attention(device: torch.device, _folder: Path) -> str:
     query, key, value = (each.requires_grad_().transpose(1, 2) for each in inputs)
     attend = RowAttention([scoring.window], Compiler(False).scope("attention"), device).for_row(row)
     found = attend(torch.nn.Identity(), query, key, value, scoring).float()
-    mask = visibility(row.positions, row.tree, row.branch, scoring.window)(
-        None, None, offsets[:, None], offsets
-    )
+    mask = visibility(row.positions, row.ends, scoring.window)(None, None, offsets[:, None], offsets)
     dense = masked_attention(query.float(), key.float(), value.float(), mask, scoring)
     direction = torch.randn_like(dense)
     ours, expected = ((output, *torch.autograd.grad(output, inputs, direction)) for output in (found, dense))
@@ -67,26 +63,26 @@ def attention(device: torch.device, _folder: Path) -> str:
 
 def cuda_graph(device: torch.device, folder: Path) -> str:
     with ExitStack() as cleanup:
-        models = _build(device, folder, cleanup, "torch", "auto")
+        models, sampler = _build(device, folder, cleanup, "torch", "auto")
         graphs = models.compile_report["generator"]["cuda_graphs"]
         if device.type == "cuda" and not graphs:
             raise RunError(f"No graph was captured: {models.compile_report['generator']['no_cuda_graph']}.")
-        return f"the compiled decode step {_follows_an_update(models, 'auto')}"
+        return f"the compiled decode step {_follows_an_update(models, sampler, 'auto')}"
 
 
 def fp8(device: torch.device, folder: Path) -> str:
     with ExitStack() as cleanup:
-        return f"the sampler {_follows_an_update(_build(device, folder, cleanup, 'torch', 'fp8'), 'fp8')}"
+        return f"the sampler {_follows_an_update(*_build(device, folder, cleanup, 'torch', 'fp8'), 'fp8')}"
 
 
 def vllm(device: torch.device, folder: Path) -> str:
     with ExitStack() as cleanup:
-        models = _build(device, folder, cleanup, "vllm", "auto")
-        found = _follows_an_update(models, "auto")
+        models, sampler = _build(device, folder, cleanup, "vllm", "auto")
+        found = _follows_an_update(models, sampler, "auto")
         if device.type != "cuda":
             return f"it {found}"
         free = torch.cuda.mem_get_info()[0]
-        models.generator.sleep()
+        models.weight_sync.sleep()
         if torch.cuda.mem_get_info()[0] <= free:
             raise RunError("vLLM gave back no memory when it went to sleep.")
         return f"it sleeps, wakes and {found}"
@@ -110,7 +106,9 @@ def _add_up(rank: int, ranks: int, kind: str, folder: Path) -> None:
     dist.destroy_process_group()
 
 
-def _build(device: torch.device, folder: Path, cleanup: ExitStack, engine: str, precision: str) -> Models:
+def _build(
+    device: torch.device, folder: Path, cleanup: ExitStack, engine: str, precision: str
+) -> tuple[Models, Sampler]:
     recipe: dict[str, Any] = {
         "compile": device.type == "cuda" or precision == "fp8",
         "model": save_random_model(folder / "model"),
@@ -123,31 +121,27 @@ def _build(device: torch.device, folder: Path, cleanup: ExitStack, engine: str, 
     }
     config = Config.model_validate(recipe)
     blueprint = Blueprint.of(config, _PROMPT_TOKENS, engine, Hardware.of(device))
-    return build_here(blueprint, Compiler(config.compile), cleanup)
+    models = build_here(blueprint, Compiler(config.compile), cleanup)
+    return models, cleanup.enter_context(Sampler(models.generator, blueprint.sampling(), config.seed))
 
 
-def _follows_an_update(models: Models, precision: str) -> str:
+def _follows_an_update(models: Models, sampler: Sampler, precision: str) -> str:
     """A sampler that kept its old weights, in a graph or in a cache, would disagree with the trainer."""
-    rng, generator, trainer = random.Random(0), models.generator, models.trainer
-    prompts = [Prompt(tuple(rng.choices(range(256), k=length)), "") for length in (5, _PROMPT_TOKENS)]
-    gaps = []
+    rng, gaps = random.Random(0), []
+    prompts = {n: Prompt(tuple(rng.choices(range(256), k=n)), "") for n in (5, _PROMPT_TOKENS)}
     for step in (1, 2):
-        generator.load_weights(trainer.weights(), step - 1)
-        generator.submit(f"step {step}", prompts, 4, 1.0)
-        groups = [_with_advantages(group, rng) for group in generator.collect(f"step {step}")]
-        generator.sleep()
-        gaps.append(trainer.step(groups, step)["rollout/logprob_gap"])
-    generator.load_weights(trainer.weights(), 2)
+        models.weight_sync.publish(step - 1)
+        groups = sampler.sample(Batch(f"step {step}", prompts, 4, 1.0))
+        models.weight_sync.sleep()
+        batch = [TrainingGroup.unscored(g, (rng.gauss(0, 1) for _ in g.completions)) for g in groups]
+        gaps.append(models.trainer.step(batch, step)["rollout/logprob_gap"])
+    models.weight_sync.publish(2)
     if not all(gap < _GAP_TOLERANCE[precision] for gap in gaps):
         raise RunError(
             f"The sampler's log-probs are off the trainer's by {gaps[0]:.3f} before an update, and by "
             f"{gaps[1]:.3f} after it."
         )
     return f"follows an update: its log-probs are within {max(gaps):.3f} of the trainer's"
-
-
-def _with_advantages(group: Group, rng: random.Random) -> Group:
-    return replace(group, advantages=tuple(rng.gauss(0, 1) for _ in group.completions))
 
 
 TRIALS: dict[str, Callable[[torch.device, Path], str]] = {

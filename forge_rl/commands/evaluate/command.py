@@ -18,10 +18,10 @@ from forge_rl.config import Config, dump_config
 from forge_rl.errors import RunError, SetupError
 from forge_rl.launch.blueprint import Blueprint
 from forge_rl.launch.task import Task
-from forge_rl.records import Group
+from forge_rl.records import ScoredGroup
 from forge_rl.rewards.scorer import reward_metrics
 from forge_rl.rollout.build import choose_engine
-from forge_rl.rollout.evaluation import sample_and_score
+from forge_rl.rollout.evaluation import Evaluator
 from forge_rl.runs import identity, journal
 from forge_rl.runs.folder import evaluation_folder
 from forge_rl.runs.storage import write_text
@@ -77,23 +77,24 @@ def _without_trainer(config: Config, policy: StoredPolicy) -> Config:
     return config.model_copy(update={"cluster": None, "trainer": trainer})
 
 
-def _run(config: Config, policy: StoredPolicy, cleanup: ExitStack) -> dict[str, list[Group]]:
+def _run(config: Config, policy: StoredPolicy, cleanup: ExitStack) -> dict[str, list[ScoredGroup]]:
     device, compiler = select_device(config.device), Compiler(config.compile)
     engine = choose_engine(config.rollout, device)
     policy.pin()
     config = config.model_copy(update={"model": policy.base})
     task = Task(config, cleanup, policy.began, policy.format_1)
-    prompts, scorer = task.prompts, task.scorer
+    prompts = task.prompts
     blueprint = Blueprint.of(config, prompts.longest, engine, Hardware.of(device), training=False)
     compiler.preflight(device)
-    generator = task.attach(blueprint.generator_alone(compiler, cleanup), blueprint.scoring_models(compiler))
+    generator = blueprint.generator_alone(compiler, cleanup)
+    scorer = task.scorer(blueprint.scoring_models(compiler))
     generator.load_weights(policy.weights(blueprint.dtype), version=0)
+    evaluator = Evaluator(config.eval, prompts.eval_sets, task.sampler(generator), scorer, last_step=0)
     with compiler.explain_failures():
-        sets = prompts.eval_sets.items()
-        return {name: sample_and_score(config.eval, name, each, generator, scorer) for name, each in sets}
+        return {name: evaluator.groups_of(name) for name in prompts.eval_sets}
 
 
-def _summary(groups: Sequence[Group], judge: str, threshold: float) -> dict[str, Any]:
+def _summary(groups: Sequence[ScoredGroup], judge: str, threshold: float) -> dict[str, Any]:
     """A completion passes if the reward called `judge` gives it at least `threshold`."""
     totals = [[s.total for s in group.scores if s.total is not None] for group in groups]
     means, metrics = [fmean(each) for each in totals if each], reward_metrics(groups)

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -16,10 +16,12 @@ from forge_rl.config import Config
 from forge_rl.launch.blueprint import Blueprint
 from forge_rl.launch.cluster.generator import RemoteGenerator
 from forge_rl.launch.cluster.placement import bundle_sizes, by_node, check_size, reserve
+from forge_rl.launch.cluster.replica import Replica
 from forge_rl.launch.cluster.session import ray_session
+from forge_rl.launch.cluster.sync import BroadcastSync
 from forge_rl.launch.cluster.trainer import RemoteTrainer
 from forge_rl.launch.cluster.waiting import Call, error_of, explanation, first_finished
-from forge_rl.launch.cluster.workers import GeneratorWorker, RewardWorker, TrainerWorker
+from forge_rl.launch.cluster.workers import GeneratorWorker, Report, RewardWorker, TrainerWorker
 from forge_rl.records import Metrics, Sample
 from forge_rl.rollout.build import choose_engine
 from forge_rl.system.hardware import Hardware
@@ -32,7 +34,7 @@ class Cluster:
 
     def __init__(self, config: Config, cleanup: ExitStack) -> None:
         assert config.cluster is not None
-        self._config, self._sizes = config, config.cluster
+        self._config, self._sizes, self._cleanup = config, config.cluster, cleanup
         if config.device == "cuda" and self._sizes.address is None:
             check_size(config, "GPU", [torch.cuda.device_count()])
         cleanup.enter_context(ray_session(self._sizes.address, sum(bundle_sizes(config))))
@@ -60,9 +62,14 @@ class Cluster:
         building = trainer.start("build", blueprint, compiler)
         scorers = list(zip(blueprint.reward_models, self._scorers, strict=True))
         scorers_building = [actor.build.remote(blueprint, spec, compiler) for spec, actor in scorers]
-        generator = RemoteGenerator(self._generators, self._spawn_generator, trainer, blueprint, compiler)
-        report = generator.build()
-        trainer_report, generator.manifest = trainer.results(building)[0]
+        report = self._build_generators(blueprint, compiler)
+        trainer_report, manifest = trainer.results(building)[0]
+        replicas = [
+            self._cleanup.enter_context(closing(Replica(index, actor, sizes.timeout)))
+            for index, actor in enumerate(self._generators)
+        ]
+        sync = BroadcastSync(trainer, replicas, manifest, self._spawn_generator, blueprint, compiler)
+        generator = RemoteGenerator(replicas, sync, trainer, sizes.timeout)
         for each in (trainer_report, *map(self._from_scorer, scorers_building)):
             report |= each
 
@@ -86,7 +93,17 @@ class Cluster:
         rewards: dict[str, ScoringModel] = {
             s.config.label: partial(self._score, actor) for s, actor in scorers
         }
-        return Models(generator, trainer, blueprint.dtype, report, worker_stats, start_tracing, rewards)
+        return Models(generator, trainer, sync, blueprint.dtype, report, worker_stats, start_tracing, rewards)
+
+    def _build_generators(self, blueprint: Blueprint, compiler: Compiler) -> Report:
+        calls = [actor.build.remote(blueprint, compiler) for actor in self._generators]
+        for index, call in enumerate(calls):
+            if error := error_of(
+                first_finished([call], "the generator", self._sizes.timeout, self.trainer.watch)
+            ):
+                raise explanation(error, f"generator replica {index}")
+        report: Report = ray.get(calls[0])
+        return report
 
     def _score(self, actor: Any, samples: Sequence[Sample]) -> list[float]:
         return list(self._from_scorer(actor.score.remote([replace(sample, row={}) for sample in samples])))

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any
 
 import ray
 import safetensors.torch
@@ -12,7 +12,7 @@ from torch import Tensor
 from forge_rl.errors import RunError, SetupError
 from forge_rl.launch.cluster.waiting import Call, NoAnswer, error_of, explanation, first_finished
 from forge_rl.models.weights import Tensors, in_buckets
-from forge_rl.records import Group, Metrics, Prompt
+from forge_rl.records import Group, LogRatios, Metrics, Prompt, TrainingGroup
 from forge_rl.weights.transfer import BUCKET_BYTES
 
 _GRACE = 2.0  # seconds for Ray to notice a death that the other ranks felt first
@@ -42,20 +42,13 @@ class RemoteTrainer:
                 key="cluster",
             ) from error
 
-    def with_log_ratios(self, groups: Sequence[Group]) -> list[Group]:
-        if not self.kl_in_reward:
-            return list(groups)
-        found = self.results(self.start("log_ratios", _bare(groups)))[0]
-        return [replace(group, log_ratios=each) for group, each in zip(groups, found, strict=True)]
+    def log_ratios(self, groups: Sequence[Group]) -> list[LogRatios] | None:
+        return self.results(self.start("log_ratios", _bare(groups)))[0] if self.kl_in_reward else None
 
-    def step(self, groups: Sequence[Group], step: int) -> Metrics:
+    def step(self, groups: Sequence[TrainingGroup], step: int) -> Metrics:
         metrics: Metrics = self.results(self.start("step", _bare(groups), step))[0]
         self.version = step
         return metrics
-
-    def weights(self) -> Self:
-        """The weights never pass through the driver. A `RemoteGenerator` asks the workers to send them."""
-        return self
 
     def policy_weights(self) -> Iterator[tuple[str, Tensor]]:
         return self._export("policy_weights")

@@ -1,6 +1,8 @@
 """What runs inside the Ray actors."""
 
+import time
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import ExitStack
 from datetime import timedelta
 from pathlib import Path
@@ -20,7 +22,7 @@ from forge_rl.launch.cluster import gloo
 from forge_rl.launch.local import worker_stats
 from forge_rl.models import lora
 from forge_rl.models.weights import export_weights, full_tensor, in_buckets
-from forge_rl.records import Completion, Group, Metrics, Prompt, Sample
+from forge_rl.records import Group, LogRatios, Metrics, Request, Sample, Slice, TrainingGroup
 from forge_rl.rewards.model import RewardModelSpec
 from forge_rl.system.hardware import Hardware, explain_out_of_memory, select_device, tune_allocator
 from forge_rl.system.profiling import Profiler
@@ -29,6 +31,8 @@ from forge_rl.weights import rendezvous, transfer
 from forge_rl.weights.sharded_loading import empty_model
 
 Report = dict[str, dict[str, Any]]
+# For how long a replica samples between two calls from the driver. A call costs about a millisecond.
+EXCHANGE_SECONDS = 0.1
 
 
 class _Worker:
@@ -94,11 +98,11 @@ class TrainerWorker(_Worker):
         self.trainer = blueprint.trainer(model, architecture, layout, compiler)
         return compiler.report(), transfer.manifest_of(weights, self._dtypes)
 
-    def log_ratios(self, groups: Sequence[Group]) -> list[Any]:
+    def log_ratios(self, groups: Sequence[Group]) -> list[LogRatios] | None:
         with self._compiler.explain_failures(), explain_out_of_memory():
-            return [group.log_ratios for group in self.trainer.with_log_ratios(groups)]
+            return self.trainer.log_ratios(groups)
 
-    def step(self, groups: Sequence[Group], step: int) -> Metrics:
+    def step(self, groups: Sequence[TrainingGroup], step: int) -> Metrics:
         with self._compiler.explain_failures(), explain_out_of_memory():
             return self.trainer.step(groups, step)
 
@@ -138,16 +142,21 @@ class GeneratorWorker(_Worker):
     def build(self, blueprint: Blueprint, compiler: Compiler) -> Report:
         self._prepare(blueprint.config.model, compiler)
         self.generator = blueprint.generator_alone(compiler, ExitStack())  # it ends with the process
+        self._running: dict[int, Future[Slice]] = {}
         return compiler.report()
 
     def load_weights(self, weights: transfer.Incoming, version: int) -> None:
         self.generator.load_weights(weights, version)
 
-    def complete(
-        self, batch: str, prompts: Mapping[int, Prompt], samples: int, temperature: float
-    ) -> dict[int, tuple[Completion, ...]]:
+    def exchange(self, requests: Mapping[int, Request]) -> dict[int, Slice]:
+        """Take new requests, sample for a moment, and answer all that have ended."""
+        self._running |= {key: self.generator.submit(request) for key, request in requests.items()}
+        deadline = time.monotonic() + EXCHANGE_SECONDS
         with self._compiler.explain_failures(), explain_out_of_memory():
-            return self.generator.complete(batch, prompts, samples, temperature)
+            while self.generator.busy and time.monotonic() < deadline:
+                self.generator.step()
+        ended = [key for key, answer in self._running.items() if answer.done()]
+        return {key: self._running.pop(key).result() for key in ended}
 
 
 class RewardWorker(_Worker):

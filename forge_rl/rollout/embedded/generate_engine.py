@@ -1,6 +1,6 @@
 """The embedded engine for a model that keeps its own attention and cache, such as a recurrent one."""
 
-import random
+from array import array
 from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -11,9 +11,10 @@ from transformers import GenerationConfig, PreTrainedModel
 
 from forge_rl.compilation import CompileScope
 from forge_rl.models.architecture import blocks_of
+from forge_rl.records import Request
 from forge_rl.rollout.embedded.base import Embedded
-from forge_rl.rollout.embedded.sampler import sample
-from forge_rl.rollout.engine import Output, Request, Sampling
+from forge_rl.rollout.embedded.sampler import random_numbers, sample
+from forge_rl.rollout.engine import Output, Sampling
 from forge_rl.sizing.memory import MemoryPlan
 
 
@@ -28,6 +29,8 @@ class GenerateEngine(Embedded):
     ) -> None:
         super().__init__(model)
         self._sampling, self._slots = sampling, plan.sequences
+        self._invariant = sampling.batch_invariant and model.device.type == "cpu"
+        self._waiting: dict[int, Request] = {}
         model.generation_config = GenerationConfig()
         scope.name_engine("torch")
         scope.without_cuda_graph("its own cache changes shape at every token", model.device)
@@ -37,31 +40,47 @@ class GenerateEngine(Embedded):
         scope.modules(layers, "feed-forward layers")
         self._sample = scope.function(sample, "sampler")
         with scope.warm_up():
-            self._generate_batch([((0,), 0, 1)], temperature=1.0, min_tokens=2)
+            self._generate_batch([Request(array("i", [0]), seed=0, limit=1)], min_tokens=2)
 
-    def generate(self, requests: Sequence[Request], temperature: float) -> list[Output]:
-        sequences = [(request.prompt, seed, request.limit) for request in requests for seed in request.seeds]
-        starts = range(0, len(sequences), self._slots)
-        return [o for i in starts for o in self._generate_batch(sequences[i : i + self._slots], temperature)]
+    def add(self, key: int, request: Request) -> None:
+        self._waiting[key] = request
 
-    def _generate_batch(
-        self, sequences: list[tuple[tuple[int, ...], int, int]], temperature: float, min_tokens: int = 1
-    ) -> list[Output]:
-        device, outputs = self._model.device, [Output() for _ in sequences]
+    def step(self) -> dict[int, Output]:
+        """A whole batch, as no sequence can join one that is under way."""
+        keys = sorted(self._waiting, key=lambda key: self._waiting[key].priority)
+        if self._invariant:
+            width = self._width([self._waiting[keys[0]]])
+            keys = [key for key in keys if self._width([self._waiting[key]]) == width]
+        keys = keys[: self._slots]
+        return dict(zip(keys, self._generate_batch([self._waiting.pop(key) for key in keys]), strict=True))
+
+    def _width(self, requests: Sequence[Request]) -> int:
+        """The padded length. Padding changes the rounding, so for invariance it is the next power of two.
+
+        That leaves every prompt some padding: for a batch with none, transformers takes another kernel.
+        """
+        longest = max(len(request.prompt) for request in requests)
+        return 1 << longest.bit_length() if self._invariant else longest
+
+    def _generate_batch(self, requests: list[Request], min_tokens: int = 1) -> list[Output]:
+        device, outputs = self._model.device, [Output() for _ in requests]
         running = dict(enumerate(outputs))
-        sequences = sequences + sequences[:1] * (self._slots - len(sequences))
-        randoms = [random.Random(seed) for _, seed, _ in sequences]
-        longest = max(len(prompt) for prompt, *_ in sequences)
-        padded = torch.tensor([[-1] * (longest - len(p)) + list(p) for p, *_ in sequences], device=device)
-        temperature_ = torch.tensor(float(temperature), device=device)
+        requests = requests + requests[:1] * (self._slots - len(requests))
+        randoms, longest = list(map(random_numbers, requests)), self._width(requests)
+        padded = torch.tensor(
+            [[-1] * (longest - len(r.prompt)) + list(r.prompt) for r in requests], device=device
+        )
+        temperatures = torch.tensor([[float(request.temperature)] for request in requests], device=device)
         prefill = ExitStack()
 
         def choose(_: Tensor, logits: Tensor) -> Tensor:
             prefill.close()
             uniforms = torch.tensor([r.random() for r in randoms], device=device)
-            tokens, logprobs = self._sample(logits, uniforms, temperature_, self._sampling.top_p)
+            tokens, logprobs = self._sample(logits, uniforms, temperatures, self._sampling.top_p)
             for slot, (token, logprob) in enumerate(zip(tokens.tolist(), logprobs.tolist(), strict=True)):
-                if slot in running and running[slot].add(token, logprob, self._sampling, sequences[slot][2]):
+                if slot in running and running[slot].add(
+                    token, logprob, self._sampling, requests[slot].limit
+                ):
                     del running[slot]
             return torch.zeros_like(logits).scatter_(1, tokens[:, None], 1.0)  # `generate` takes the largest
 
@@ -75,7 +94,7 @@ class GenerateEngine(Embedded):
             self._model.generate(  # type: ignore[operator]
                 input_ids=padded.clamp(min=0),
                 attention_mask=(padded >= 0).long(),
-                max_new_tokens=max(min_tokens, *(limit for *_, limit in sequences)),
+                max_new_tokens=max(min_tokens, *(request.limit for request in requests)),
                 do_sample=False,
                 use_cache=True,
                 logits_processor=[choose],

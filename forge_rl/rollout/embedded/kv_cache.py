@@ -13,6 +13,7 @@ from forge_rl.compilation import CompileScope
 from forge_rl.models.attention import Attend, Scoring, masked_attention
 from forge_rl.models.flex import has_roomy_shared_memory
 from forge_rl.rollout.embedded.flex_decoding import BLOCK, SeenBlocks, flex_decode, seen_blocks
+from forge_rl.rollout.embedded.invariant_decoding import attend_each_slot
 from forge_rl.system.hardware import upload
 
 # Keys and values [key heads, T, D] of one prompt: k, v of the first layer, then of the second, and so on.
@@ -35,9 +36,16 @@ class KVCache:
     """
 
     def __init__(
-        self, model: PreTrainedModel, slots: int, length: int, lane: int, scope: CompileScope
+        self,
+        model: PreTrainedModel,
+        slots: int,
+        length: int,
+        lane: int,
+        scope: CompileScope,
+        invariant: bool = False,
     ) -> None:
-        self._lane = lane
+        """With `invariant`, a CPU attends to each slot by itself."""
+        self._lane, self._invariant = lane, invariant
         self._flex: Callable[..., Tensor] | None = None
         if model.device.type == "cuda":
             length += -length % BLOCK
@@ -67,6 +75,8 @@ class KVCache:
         if self._flex is not None:
             blocks = {w: seen_blocks(positions, len(self._offsets), w) for w in self._windows}
             return _FlexDecode(self._slots, positions, blocks, self._flex)
+        if self._invariant:
+            return _InvariantDecode(self._slots, positions)
         masks = {w: _causal(positions, self._offsets[: span.end], w)[:, None, None] for w in self._windows}
         return _Decode(self._slots, positions, masks, self._split(positions, span))
 
@@ -135,6 +145,25 @@ class _Decode:
             mask = self.masks[scoring.window]
             end = mask.shape[-1]
             output = masked_attention(grouped, keys[:, :, :end], values[:, :, :end], mask, scoring)
+        return output.reshape(*query.shape[:3], -1)
+
+
+@dataclass
+class _InvariantDecode:
+    slots: Tensor
+    positions: Tensor
+
+    def __call__(self, layer: Any, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        keys, values = _append(layer, self.slots, self.positions, key, value)
+        output: Tensor = attend_each_slot(
+            _by_key_head(query, key),
+            keys,
+            values,
+            self.positions,
+            scoring.scale,
+            scoring.softcap,
+            scoring.window,
+        )
         return output.reshape(*query.shape[:3], -1)
 
 

@@ -1,15 +1,27 @@
 """Drawing tokens from logits, for the torch engine."""
 
+import random
+
 import torch
 from torch import Tensor
+
+from forge_rl.records import Request
+
+
+def random_numbers(request: Request) -> random.Random:
+    """One number is drawn for each token, so a later slice goes on where the one before has stopped."""
+    numbers = random.Random(request.seed)
+    for _ in range(request.already_sampled):
+        numbers.random()
+    return numbers
 
 
 def sample(logits: Tensor, uniforms: Tensor, temperature: Tensor, top_p: float) -> tuple[Tensor, Tensor]:
     """Logits [B, V] and one number in [0, 1) for each -> tokens [B] and the log-probs that they had [B].
 
     A search of the cumulative sum is faster than `torch.multinomial`, and lets each sequence bring its
-    own randomness, whatever else is in the batch. The temperature is a tensor so that one graph serves
-    training and evaluation; 0 is greedy.
+    own randomness, whatever else is in the batch. The temperatures [B, 1] are a tensor so that one graph
+    serves training and evaluation; 0 is greedy.
     """
     greedy = temperature == 0
     probabilities = (logits / torch.where(greedy, 1.0, temperature)).softmax(-1)

@@ -1,8 +1,11 @@
 """The embedded engine: a fixed pool of slots, decoded together and refilled as sequences finish."""
 
+import bisect
 import math
 import random
-from collections.abc import Callable, Iterator, Sequence
+from array import array
+from collections import deque
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -13,11 +16,12 @@ from forge_rl.compilation import CompileScope
 from forge_rl.models.architecture import blocks_of
 from forge_rl.models.logits import Projection
 from forge_rl.models.weights import Weights, sharing_weights
+from forge_rl.records import Request
 from forge_rl.rollout.embedded.base import Embedded
 from forge_rl.rollout.embedded.kv_cache import CacheSpan, KVCache, PromptKV, prefill
 from forge_rl.rollout.embedded.packed import PackedWeights
-from forge_rl.rollout.embedded.sampler import sample
-from forge_rl.rollout.engine import Output, Request, Sampling
+from forge_rl.rollout.embedded.sampler import random_numbers, sample
+from forge_rl.rollout.engine import Output, Sampling
 from forge_rl.sizing.memory import MemoryPlan
 from forge_rl.system.hardware import upload
 
@@ -26,14 +30,27 @@ from forge_rl.system.hardware import upload
 BURST = {"cpu": 1, "cuda": 16}
 
 
+@dataclass(eq=False)
+class _Prompt:
+    """Neighbouring requests with the same tokens share one, so it is computed once for them all."""
+
+    ids: Sequence[int]
+    kv: PromptKV | None = None  # from its prefill until its last sequence has a slot
+    waiting: int = 0
+
+
 @dataclass
 class _Sequence:
+    key: int
+    request: Request
+    prompt: _Prompt
     output: Output
     random: random.Random
-    prompt: tuple[int, ...]
-    limit: int
     token: int  # the next input, at `position`
     position: int
+
+
+_NOBODY = _Sequence(-1, Request(array("i"), 0, 0), _Prompt(()), Output(), random.Random(), 0, 0)
 
 
 class TorchEngine(Embedded):
@@ -46,17 +63,23 @@ class TorchEngine(Embedded):
     ) -> None:
         super().__init__(model)
         self._sampling, self._slots, self._prefill_tokens = sampling, plan.sequences, plan.row_tokens
+        self._invariant = sampling.batch_invariant and model.device.type == "cpu"
         self._last_position = plan.sequence_tokens - 1
         # Prompts come in every shape, so they run eager, on `model`. Decoding has one shape.
         self._decoder = sharing_weights(model)
         self._lane = math.gcd(plan.sequences, sampling.group_size)
-        self._cache = KVCache(self._decoder, plan.sequences, plan.sequence_tokens, self._lane, scope)
+        self._cache = KVCache(
+            self._decoder, plan.sequences, plan.sequence_tokens, self._lane, scope, self._invariant
+        )
+        self._waiting: deque[_Sequence] = deque()  # by priority
+        self._running: dict[int, _Sequence] = {}  # by slot
+        self._held = [_NOBODY] * plan.sequences  # the latest sequence of each slot
         # The compiler tunes its kernels for the first sizes that it sees.
         self._span = CacheSpan(plan.sequence_tokens // 3, plan.sequence_tokens // 2 + 1)
         self._packed = PackedWeights(self._decoder, plan.sequences)
         self._inputs = torch.zeros(2, plan.sequences, dtype=torch.long, device=model.device)
         self._uniforms = torch.zeros(plan.sequences, device=model.device)
-        self._temperature = torch.ones((), device=model.device)
+        self._temperature = torch.ones(plan.sequences, 1, device=model.device)
         scope.name_engine("torch")
         scope.modules(list(blocks_of(self._decoder)), "decode blocks")
         self._next_tokens = scope.function(_next_tokens, "sampler")
@@ -72,74 +95,84 @@ class TorchEngine(Embedded):
         """The cache stays, because the CUDA graph holds its addresses."""
         self._packed.release()
 
+    def add(self, key: int, request: Request) -> None:
+        ids = request.prompt
+        place = bisect.bisect(self._waiting, request.priority, key=lambda each: each.request.priority)
+        before = self._waiting[place - 1].prompt if place else _NOBODY.prompt
+        prompt = before if before.ids == ids else _Prompt(ids)
+        prompt.waiting += 1
+        # Decoding starts from the prompt's last token, so every token is sampled in one place.
+        sequence = _Sequence(key, request, prompt, Output(), random_numbers(request), ids[-1], len(ids) - 1)
+        self._waiting.insert(place, sequence)
+
     @torch.no_grad()
-    def generate(self, requests: Sequence[Request], temperature: float) -> list[Output]:
-        self._temperature.fill_(temperature)
-        outputs: list[Output] = []
-        waiting = self._prefilled(requests, outputs)
-        running: dict[int, _Sequence] = {}
-        held = [_Sequence(Output(), random.Random(), (), 0, 0, 0)] * self._slots  # each slot's latest
-        while self._admit(waiting, running):
-            held = [running.get(slot, sequence) for slot, sequence in enumerate(held)]
-            tokens, logprobs = (tensor.T.tolist() for tensor in self._burst(running, held))
-            for slot, sequence in list(running.items()):
-                pairs = zip(tokens[slot], logprobs[slot], strict=True)
-                if any(sequence.output.add(*pair, self._sampling, sequence.limit) for pair in pairs):
-                    del running[slot]
-                else:
-                    sequence.token = tokens[slot][-1]
-                    sequence.position += len(tokens[slot])
-        return outputs
+    def step(self) -> dict[int, Output]:
+        self._admit()
+        ended = {}
+        tokens, logprobs = (tensor.T.tolist() for tensor in self._burst())
+        for slot, sequence in list(self._running.items()):
+            pairs = zip(tokens[slot], logprobs[slot], strict=True)
+            if any(sequence.output.add(*pair, self._sampling, sequence.request.limit) for pair in pairs):
+                ended[sequence.key] = self._running.pop(slot).output
+            else:
+                sequence.token = tokens[slot][-1]
+                sequence.position += len(tokens[slot])
+        if not (self._running or self._waiting):
+            self._held = [_NOBODY] * self._slots  # so that the next batch owes nothing to this one
+        return ended
 
-    def _prefilled(
-        self, requests: Sequence[Request], outputs: list[Output]
-    ) -> Iterator[tuple[_Sequence, PromptKV]]:
-        """Each prompt is computed once for all its sequences, about a row's worth of prompts at a time."""
-        count = max(1, self._prefill_tokens // max((len(r.prompt) for r in requests), default=1))
-        for start in range(0, len(requests), count):
-            batch = requests[start : start + count]
-            for request, kv in zip(batch, prefill(self._model, [r.prompt for r in batch]), strict=True):
-                for seed in request.seeds:
-                    outputs.append(Output())
-                    # Decoding starts from the prompt's last token, so every token is sampled in one place.
-                    prompt, draws = request.prompt, random.Random(seed)
-                    yield (
-                        _Sequence(outputs[-1], draws, prompt, request.limit, prompt[-1], len(prompt) - 1),
-                        kv,
-                    )
-
-    def _admit(self, waiting: Iterator[tuple[_Sequence, PromptKV]], running: dict[int, _Sequence]) -> bool:
-        """Fill the free slots, and say whether anything is left to decode."""
-        free = [slot for slot in range(self._slots) if slot not in running]
-        siblings: dict[int, tuple[list[int], PromptKV]] = {}
-        for slot, (sequence, kv) in zip(free, waiting, strict=False):
-            running[slot] = sequence
-            siblings.setdefault(id(kv), ([], kv))[0].append(slot)
-        for slots, kv in siblings.values():
+    def _admit(self) -> None:
+        """Fill the free slots."""
+        free = deque(slot for slot in range(self._slots) if slot not in self._running)
+        while free and self._waiting:
+            prompt, slots = self._waiting[0].prompt, []
+            kv = prompt.kv or self._prefill()
+            while free and self._waiting and self._waiting[0].prompt is prompt:
+                slots.append(slot := free.popleft())
+                self._running[slot] = self._held[slot] = self._waiting.popleft()
             self._cache.write(slots, kv)
-        return bool(running)
+            prompt.waiting -= len(slots)
+            if not prompt.waiting:
+                prompt.kv = None
 
-    def _burst(self, running: dict[int, _Sequence], held: list[_Sequence]) -> tuple[Tensor, Tensor]:
+    def _prefill(self) -> PromptKV:
+        """Compute the first waiting prompt, and with it those that fit a row without much padding."""
+        batch = [self._waiting[0].prompt]
+        for sequence in () if self._invariant else self._waiting:
+            if sequence.prompt.kv is None and sequence.prompt not in batch:
+                lengths = [len(prompt.ids) for prompt in (*batch, sequence.prompt)]
+                padded = len(lengths) * max(lengths)
+                if padded > self._prefill_tokens or padded - sum(lengths) > self._prefill_tokens // 8:
+                    break
+                batch.append(sequence.prompt)
+        kvs = prefill(self._model, [prompt.ids for prompt in batch])
+        for prompt, kv in zip(batch, kvs, strict=True):
+            prompt.kv = kv
+        return kvs[0]
+
+    def _burst(self) -> tuple[Tensor, Tensor]:
         """Tokens and log-probs [steps, slots].
 
-        On a CPU a free slot repeats its last step, which spares the prompt that its lane still reads. On a
-        GPU it starts again from position 0, so that it reads next to nothing.
+        Where a lane reads its prompt once, a free slot repeats its last step, which spares that prompt.
+        Otherwise it starts again from position 0, so that it reads next to nothing.
         """
-        left = max(s.limit - len(s.output.token_ids) for s in running.values())
+        running, held = self._running, self._held
+        left = max(s.request.limit - len(s.output.token_ids) for s in running.values())
         steps, device = min(left, BURST[self._inputs.device.type]), self._inputs.device
         uniforms = [[0.0] * steps] * self._slots
         for slot, sequence in running.items():
             uniforms[slot] = [sequence.random.random() for _ in range(steps)]
         inputs = [(s.token, s.position) for s in held]
-        if device.type == "cuda":
+        if device.type == "cuda" or self._invariant:
             inputs = [pair if slot in running else (0, 0) for slot, pair in enumerate(inputs)]
         else:
             pairs = ((s.prompt, held[slot - slot % self._lane].prompt) for slot, s in running.items())
-            shared = min(len(prompt) - 1 if prompt is first else 0 for prompt, first in pairs)
+            shared = min(len(prompt.ids) - 1 if prompt is first else 0 for prompt, first in pairs)
             self._span = CacheSpan(
                 shared, min(max(s.position for s in held) + steps, self._last_position + 1)
             )
         self._inputs.copy_(upload(torch.tensor(inputs), device).T)
+        self._temperature.copy_(upload(torch.tensor([[float(s.request.temperature)] for s in held]), device))
         results = []
         for draws in upload(torch.tensor(uniforms), device).T:
             self._uniforms.copy_(draws)

@@ -72,8 +72,8 @@ class Server:
             "returned no pair of a reply (text or None) and a finite reward", reprlib.repr(result)
         )
 
-    def forget(self) -> None:
-        self._episodes.clear()
+    def forget(self, episode: int) -> None:
+        self._episodes.pop(episode, None)
 
     def _add_tool(self, spec: str) -> None:
         from transformers.utils.chat_template_utils import get_json_schema

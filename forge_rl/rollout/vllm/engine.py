@@ -4,7 +4,8 @@ import difflib
 import gc
 import inspect
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from array import array
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict
 from typing import Any
@@ -16,8 +17,10 @@ from forge_rl.compilation import CompileScope
 from forge_rl.errors import RunError, SetupError
 from forge_rl.models.loading import commit_of
 from forge_rl.models.weights import Weights
-from forge_rl.rollout.engine import Output, Request, Sampling
+from forge_rl.records import Request
+from forge_rl.rollout.engine import Output, Sampling
 from forge_rl.sizing.memory import MemoryPlan
+from forge_rl.system.seeds import seed_of
 from forge_rl.weights.transfer import Incoming
 
 # vLLM reads these as it is imported. All but the first yield to a value that the user has set.
@@ -82,28 +85,31 @@ class VllmEngine:
                 raise
         self.sleep()
 
-    def generate(self, requests: Sequence[Request], temperature: float) -> list[Output]:
+    def add(self, key: int, request: Request) -> None:
+        """vLLM's `n` would count seeds up, so it is the prefix cache that shares a group's prompt."""
         from vllm import SamplingParams
+        from vllm.inputs import tokens_input
+        from vllm.sampling_params import RequestOutputKind
 
-        sampling = self._sampling
-        # A request for each completion, as `n` would count seeds up. The prefix cache shares the prompt.
-        prompts = [{"prompt_token_ids": list(r.prompt)} for r in requests for _ in r.seeds]
-        parameters = [
-            SamplingParams(
-                temperature=temperature,
-                top_p=sampling.top_p,
-                max_tokens=request.limit,
-                seed=seed,
-                stop_token_ids=sorted(sampling.end_token_ids),
-                stop=list(sampling.stop),
-                detokenize=bool(sampling.stop),
-                logprobs=0,
-                flat_logprobs=True,
-            )
-            for request in requests
-            for seed in request.seeds
-        ]
-        return [_output(r.outputs[0]) for r in self._llm.generate(prompts, parameters, use_tqdm=False)]
+        sampling, offset = self._sampling, request.already_sampled
+        parameters = SamplingParams(
+            temperature=request.temperature,
+            top_p=sampling.top_p,
+            max_tokens=request.limit,
+            # vLLM may start a seed's random numbers afresh, and a later slice must not repeat the first's.
+            seed=seed_of(request.seed, offset) if offset else request.seed,
+            stop_token_ids=sorted(sampling.end_token_ids),
+            stop=list(sampling.stop),
+            detokenize=bool(sampling.stop),
+            logprobs=0,
+            flat_logprobs=True,
+            output_kind=RequestOutputKind.FINAL_ONLY,
+        )
+        prompt = tokens_input(request.prompt.tolist())
+        self._llm.llm_engine.add_request(str(key), prompt, parameters, priority=request.priority)
+
+    def step(self) -> dict[int, Output]:
+        return {int(r.request_id): _output(r.outputs[0]) for r in self._llm.llm_engine.step() if r.finished}
 
     def load_weights(self, weights: Weights) -> None:
         self._wake("weights")
@@ -174,6 +180,7 @@ def _arguments(
         "logprobs_mode": "processed_logprobs",  # after temperature and top-p
         "generation_config": "vllm",  # not the model's own sampling defaults
         "enable_prefix_caching": True,
+        "scheduling_policy": "priority",
         "worker_extension_cls": "forge_rl.rollout.vllm.worker.WorkerExtension",
     }
     # A size in bytes would silently overrule the user's fraction.
@@ -211,7 +218,9 @@ def _output(completion: Any) -> Output:
     if completion.finish_reason not in ("stop", "length"):
         raise RunError(f"vLLM gave up on a completion ({completion.finish_reason}); see its log above.")
     return Output(
-        list(completion.token_ids), list(completion.logprobs.logprobs), completion.finish_reason == "stop"
+        array("i", completion.token_ids),
+        array("f", completion.logprobs.logprobs),
+        completion.finish_reason == "stop",
     )
 
 

@@ -3,6 +3,7 @@
 import gzip
 import json
 import os
+import random
 import signal
 import time
 from dataclasses import replace
@@ -20,10 +21,10 @@ from forge_rl.errors import RunError, SetupError
 from forge_rl.launch.cluster import build
 from forge_rl.launch.cluster.trainer import RemoteTrainer
 from forge_rl.launch.cluster.workers import GeneratorWorker, TrainerWorker
-from forge_rl.records import Completion, Group, Prompt
+from forge_rl.records import Group, Prompt
 from forge_rl.runs.checkpoints import Checkpoints
 from forge_rl.weights import transfer
-from tests import tiny
+from tests import streaming, tiny
 
 pytestmark = [pytest.mark.cluster, pytest.mark.usefixtures("private_ray", "aot_eager")]
 
@@ -66,11 +67,14 @@ def test_a_cluster_run_with_a_lag_equals_the_run_in_one_process(folder_of, tmp_p
     class Meeting(GeneratorWorker):
         """Neither batch k + 1 nor step k can finish unless the other has begun."""
 
-        def complete(self, batch, *args):
-            if batch.startswith("step") and (k := int(batch.split()[1]) - 1):
-                (tmp_path / f"generating {k}").touch()
-                await_file(tmp_path / f"training {k}")
-            return super().complete(batch, *args)
+        def exchange(self, requests):
+            self.held, released = getattr(self, "held", {}) | requests, {}
+            for key, request in list(self.held.items()):
+                (tmp_path / f"generating {request.priority - 1}").touch()
+                if request.priority < 2 or (tmp_path / f"training {request.priority - 1}").exists():
+                    released[key] = self.held.pop(key)
+            time.sleep(0.01)
+            return super().exchange(released)
 
     class Met(TrainerWorker):
         def step(self, groups, step):
@@ -128,13 +132,47 @@ def test_a_checkpoint_goes_from_two_ranks_to_one_and_back(folder_of, tmp_path):
     assert tiny.worst_relative_error(found, wanted) < 1e-4
 
 
+def test_partial_episodes_go_on_beside_training_and_no_delay_changes_a_weight(tmp_path, use):
+    class Uneven(GeneratorWorker):
+        def exchange(self, requests):
+            time.sleep(random.SystemRandom().uniform(0, 0.03))
+            return super().exchange(requests)
+
+    class Waiting(TrainerWorker):
+        """Step 2 cannot end unless an environment answers, and a reward is called, while it runs."""
+
+        def step(self, groups, step):
+            if step == 2:
+                (tmp_path / "training").touch()
+                await_file(tmp_path / "answered"), await_file(tmp_path / "scored")
+            return super().step(groups, step)
+
+    class Late(Uneven):
+        def load_weights(self, weights, version):
+            self.version = version
+            super().load_weights(weights, version)
+
+        def exchange(self, requests):
+            if self.version == 1:
+                await_file(tmp_path / "training")
+            return super().exchange(requests)
+
+    def weights(name, **changes):
+        forge_rl.train(streaming.config(tmp_path, name, **changes))
+        return (tmp_path / name / "model/model.safetensors").read_bytes()
+
+    with patch.object(build, "GeneratorWorker", Late), patch.object(build, "TrainerWorker", Waiting):
+        first = weights("first", cluster={"generator": {"replicas": 2}, "timeout": 300.0})
+    use(Uneven)
+    assert weights("second", cluster={"timeout": 300.0}) == first
+
+
 def gaps_by_version(run, source, samples):
-    """For each recorded share of a batch, its gap to the exported weights of each step."""
+    """For each replica's share of each batch, its gap to the exported weights of each step."""
     models = [tiny.plain(source), *map(tiny.plain, sorted((run / "exports").iterdir()))]
-    for path in sorted(samples.glob("*.json")):
+    for path in sorted(samples.glob("*.share")):
         groups = [
-            Group(Prompt(tuple(prompt), ""), tuple(Completion(tuple(c[0]), *c[1:]) for c in completions))
-            for prompt, completions in json.loads(path.read_text())
+            Group(Prompt(tuple(prompt), ""), (tiny.completion(*rest),)) for prompt, *rest in lines(path)
         ]
         yield path.stem, groups, [tiny.sampler_gap(model, groups) for model in models]
 
@@ -150,11 +188,13 @@ def gaps_by_version(run, source, samples):
 )
 def test_every_replica_gets_every_update(engine, generator, tied, staleness, folder_of, tmp_path, use):
     class Recording(GeneratorWorker):
-        def complete(self, batch, prompts, *args):
-            found = super().complete(batch, prompts, *args)
-            record = [(prompts[i].token_ids, [list(vars(c).values()) for c in found[i]]) for i in prompts]
-            (tmp_path / f"{batch.split()[1]} {min(prompts)}.json").write_text(json.dumps(record))
-            return found
+        def exchange(self, requests):
+            self.asked, answers = getattr(self, "asked", {}) | requests, super().exchange(requests)
+            for key, (tokens, _) in answers.items():
+                record = [list(each) for each in (self.asked[key].prompt, tokens.ids, tokens.logprobs)]
+                with (tmp_path / f"{self.asked[key].priority} {os.getpid()}.share").open("a") as file:
+                    print(json.dumps(record), file=file)
+            return answers
 
     class SlowSync(TrainerWorker):
         def send_weights(self, replicas):
@@ -181,16 +221,18 @@ def test_every_replica_gets_every_update(engine, generator, tied, staleness, fol
         version = max(0, int(name[0]) - 1 - staleness)
         assert [gap < 1e-4 for gap in gaps] == [v == version for v in range(4)]
         assert sorted(gaps)[1] > 0.1
-    samples = [c.token_ids for _, groups, _ in shares for group in groups for c in group.completions]
+    samples = [tuple(c.tokens.ids) for _, groups, _ in shares for group in groups for c in group.completions]
     assert len(set(samples)) > 0.9 * len(samples)
 
 
 def test_a_generator_killed_while_it_samples_or_receives_is_replaced(folder_of, tmp_path, use, capsys):
     class Dying(GeneratorWorker):
-        def complete(self, batch, *args):
-            if batch == "step 2" and first_time(tmp_path / "sampling"):
+        def exchange(self, requests):
+            if any(request.priority == 2 for request in requests.values()) and first_time(
+                tmp_path / "sampling"
+            ):
                 os.kill(os.getpid(), signal.SIGKILL)
-            return super().complete(batch, *args)
+            return super().exchange(requests)
 
         def load_weights(self, weights, version):
             def items():

@@ -13,6 +13,7 @@ from forge_rl.launch.blueprint import Blueprint
 from forge_rl.launch.cluster.trainer import RemoteTrainer
 from forge_rl.launch.cluster.workers import TrainerWorker
 from forge_rl.models.weights import full_tensor
+from forge_rl.records import TrainingGroup
 from forge_rl.system.hardware import Hardware
 from forge_rl.weights.sharded_loading import allocate
 from tests import tiny
@@ -202,7 +203,7 @@ def test_a_rank_with_no_rows(build, folder_of):
     one_row = tiny.groups(count=1, size=2)
     assert ask(remote, "rows", one_row) == [1, 0]
     assert gradient_error(remote, alone, one_row) < 1e-4
-    unscored = [replace(group, advantages=(None,) * 8) for group in BATCH]
+    unscored = [TrainingGroup.unscored(group, advantages=(None,) * 8) for group in BATCH]
     assert remote.step(unscored, 1) == alone.step(unscored, 1) == {"loss": 0, "grad_norm": 0, "lr": 1e-3}
 
 

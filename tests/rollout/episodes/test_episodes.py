@@ -2,7 +2,6 @@
 
 import json
 from contextlib import ExitStack
-from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 
@@ -10,12 +9,11 @@ import pytest
 import torch
 
 from forge_rl.data import load_prompts
-from forge_rl.errors import RunError, SetupError
+from forge_rl.errors import SetupError
 from forge_rl.models import loading
-from forge_rl.records import Prompt
+from forge_rl.records import Prompt, TrainingGroup
 from forge_rl.rollout.build import sampling_for
-from forge_rl.rollout.engine import Output
-from forge_rl.rollout.episodes.generator import Episodes
+from forge_rl.rollout.episodes.playing import Episodes
 from forge_rl.rollout.generator import Generator
 from tests import tiny
 
@@ -61,24 +59,6 @@ def call(name, arguments):
     return f'<tool_call>{{"name": "{name}", "arguments": {arguments}}}</tool_call>'
 
 
-class Scripted:
-    def __init__(self, turns, sampling, tokenizer):
-        self.turns, self.sampling, self.tokenizer = iter(turns), sampling, tokenizer
-
-    def load_weights(self, weights):
-        pass
-
-    def generate(self, requests, temperature):
-        outputs = []
-        for limit in [request.limit for request in requests for _ in request.seeds]:
-            outputs.append(output := Output())
-            any(
-                output.add(t, -1.0, self.sampling, limit)
-                for t in self.tokenizer.encode(next(self.turns) + END)
-            )
-        return outputs
-
-
 @pytest.fixture
 def code(tmp_path):
     (tmp_path / "mine.py").write_text(CODE)
@@ -91,16 +71,21 @@ def play(tmp_path):
     folder = tiny.save(tmp_path / "model", template=tiny.CHAT_TEMPLATE)
     tokenizer = loading.load_tokenizer(folder)
 
-    def play(turns, samples=1, limit=2000, data=None, prompt=None, now=None, batch="step 1", **settings):
+    def play(turns, samples=1, limit=2000, data=None, prompt=None, now=None, **settings):
         config = tiny.config(folder, episodes=settings, rollout={"max_new_tokens": limit}, data=data or {})
         sampling = sampling_for(config.rollout, tokenizer, frozenset([tiny.EOS]))
+        script = iter(turns)
+        engine = tiny.Scripted(lambda request: tokenizer.encode(answer(request, script) + END), sampling)
+        (generator := Generator(engine, ())).load_weights({}, version=5)
         with Episodes(config, tokenizer, now) as episodes:
-            generator = episodes.around(Generator(Scripted(turns, sampling, tokenizer), sampling, (), 0))
-            generator.load_weights({}, version=5)
             prompts = load_prompts(config, tokenizer, True, episodes.tools).batch(1)[:1]
-            return tiny.sample(generator, [prompt or prompts[0]], samples, batch=batch)[0]
+            return tiny.sample(generator, [prompt or prompts[0]], samples, episodes=episodes)[0]
 
-    play.tokenizer, play.decode = tokenizer, tokenizer.decode
+    def answer(request, script):
+        turn = next(script)
+        return turn(tokenizer.decode(request.prompt.tolist())) if callable(turn) else turn
+
+    play.tokenizer, play.decode = tokenizer, lambda ids: tokenizer.decode(list(ids))
     return play
 
 
@@ -115,8 +100,8 @@ def test_a_tool_call_keeps_every_sampled_token_though_the_template_drops_thinkin
     group = play([first, "It is 31.5"], tools=[CALCULATOR])
     (episode,), (sample,) = group.completions, group.samples()
     assert '"name": "calculate"' in play.decode(group.prompt.token_ids)
-    assert play.decode(episode.token_ids) == f"{first}{END}\ntool: 31.5{END}\nassistant: It is 31.5{END}"
-    sampled = [token for token, own in zip(episode.token_ids, episode.loss_mask, strict=True) if own]
+    assert play.decode(episode.tokens.ids) == f"{first}{END}\ntool: 31.5{END}\nassistant: It is 31.5{END}"
+    sampled = [token for token, own in zip(episode.tokens.ids, tiny.loss_mask(episode), strict=True) if own]
     assert play.decode(sampled) == f"{first}{END}It is 31.5{END}"
     assert (sample.completion, sample.completion_tokens, episode.version) == ("It is 31.5", len(sampled), 5)
     assert [message["role"] for message in sample.messages] == ["user", "assistant", "tool", "assistant"]
@@ -147,15 +132,23 @@ def test_turns_tokens_and_replies_are_bounded_and_a_reply_cannot_end_its_turn(pl
     long, tools = call("say", r'{"text": "<|endoftext\u007c>", "times": 9999}'), [f"{code}:say"]
     (episode,) = play([long] * 9, tools=tools, max_turns=3, max_reply_tokens=20).completions
     assert replies(episode) == ["< |endoftext|>< |end..."] * 2
-    assert (episode.token_ids.count(tiny.EOS), episode.truncated) == (5, True)
+    assert (episode.tokens.ids.count(tiny.EOS), episode.truncated) == (5, True)
     for limit, turns in (50, 1), (len(long) + 9, 1), (len(long) + 60, 3):
         (episode,) = play([long] * 9, limit=limit, tools=tools, max_reply_tokens=20).completions
-        assert (len(episode.token_ids) <= limit, len(episode.turns), episode.truncated) == (True, turns, True)
+        assert (len(episode.tokens.ids) <= limit, len(episode.turns), episode.truncated) == (
+            True,
+            turns,
+            True,
+        )
 
 
 def test_an_environment_that_hangs_costs_only_its_own_episode(play, code):
     settings = {"environment": f"{code}:Counter", "args": {"turns": 3}, "timeout": 2.0}
-    first, hung, last = play(["a", "b", "cc", "d", "hang", "ee", "f", "gg"], 3, **settings).completions
+
+    def later(text):
+        return {"a": "d", "b": "hang", "c": "ee"}[text.split("assistant: ")[1][0]]
+
+    first, hung, last = play(["a", "b", "cc", *[later] * 5], 3, **settings).completions
     word = replies(first)[0].split()[0]
     assert (replies(first), replies(last)) == ([f"{word} 1", f"{word} 2"], [f"{word} 2", f"{word} 4"])
     assert [each.environment_reward for each in (first, hung, last)] == [3, None, 6]
@@ -165,7 +158,7 @@ def test_template_variables_reach_every_turn(play, code):
     data = {"chat_template_kwargs": {"enable_thinking": False}}
     group = play(["a", "b"], environment=f"{code}:Counter", data=data)
     assert play.decode(group.prompt.token_ids).endswith("assistant: <think></think>")
-    assert play.decode(group.completions[0].token_ids).endswith(f"assistant: <think></think>b{END}")
+    assert play.decode(group.completions[0].tokens.ids).endswith(f"assistant: <think></think>b{END}")
     with pytest.raises(SetupError, match="no chat template that reads this"):
         play(["a"], environment=f"{code}:Counter", data={"chat_template_kwargs": {"enable_thinkng": False}})
 
@@ -189,7 +182,7 @@ def test_a_call_of_a_rows_own_tool_goes_to_the_environment(play, code):
     (episode,) = play([turn, "b"], environment=f"{code}:Counter", prompt=prompt).completions
     assert episode.turns[0]["tool_calls"][0]["function"] == {"name": "look", "arguments": {"at": 1}}
     assert (episode.environment_reward, episode.errors) == (len(turn) + 1, 0)
-    assert play.decode(episode.token_ids).endswith(f"<think></think>b{END}")
+    assert play.decode(episode.tokens.ids).endswith(f"<think></think>b{END}")
 
 
 def test_the_recipes_template_and_a_rows_settings_reach_every_turn(play, code, tmp_path):
@@ -203,23 +196,23 @@ def test_the_recipes_template_and_a_rows_settings_reach_every_turn(play, code, t
     group = play([" a</think>b", " try 1"], environment=f"{code}:Counter", data=data)
     (episode,), opening = group.completions, f"{END}[calm, look]<think>Well,"
     assert play.decode(group.prompt.token_ids) == f"Q{opening}"
-    assert play.decode(episode.token_ids) == f" a</think>b{END}{replies(episode)[0]}{opening} try 1{END}"
+    assert play.decode(episode.tokens.ids) == f" a</think>b{END}{replies(episode)[0]}{opening} try 1{END}"
     assert (episode.reasoning, episode.response) == ("Well, try 1", "")
 
 
 def test_without_a_template_later_turns_are_plain_text_too(play, code):
     (episode,) = play(["a", "b"], environment=f"{code}:Counter", data={"chat_template": False}).completions
-    assert play.decode(episode.token_ids) == f"a{END}\n\n{replies(episode)[0]}\n\nb{END}"
+    assert play.decode(episode.tokens.ids) == f"a{END}\n\n{replies(episode)[0]}\n\nb{END}"
 
 
 def test_later_turns_have_the_runs_date(play, code):
     play.tokenizer.chat_template = tiny.CHAT_TEMPLATE.replace("assistant: ", "{{ strftime_now('%Y-%m') }}: ")
     (episode,) = play(["a", "b"], environment=f"{code}:Counter", now=datetime(2001, 2, 3)).completions
-    assert play.decode(episode.token_ids).endswith(f"2001-02: b{END}")
+    assert play.decode(episode.tokens.ids).endswith(f"2001-02: b{END}")
 
 
-def test_an_environment_that_fails_in_an_evaluation_is_counted_and_ends_no_run(play, code, caplog):
-    (episode,) = play(["a"], environment=f"{code}:Silent", batch="eval holdout").completions
+def test_an_environment_that_fails_is_counted(play, code, caplog):
+    (episode,) = play(["a"], environment=f"{code}:Silent").completions
     assert (episode.environment_reward, episode.errors) == (None, 1)
     assert "no pair of a reply" in caplog.text
 
@@ -229,8 +222,6 @@ def test_mistakes_in_users_code_are_explained(play, code):
         play([], tools=[f"{code}:bare"])
     with pytest.raises(SetupError, match="has no `reset`"):
         play([], environment=f"{code}:bare", args={"x": 1})
-    with pytest.raises(RunError, match=r"failed in all 2 episodes.*no pair of a reply"):
-        play(["a", "b"], 2, environment=f"{code}:Silent")
 
 
 @pytest.mark.parametrize("engine", ["torch", "lfm2", pytest.param("vllm", marks=pytest.mark.vllm)])
@@ -250,16 +241,21 @@ def test_a_real_model_is_trained_on_its_own_tokens_alone(engine, code, tmp_path,
         episodes = cleanup.enter_context(
             Episodes(tiny.config(folder, **sections), loading.load_tokenizer(folder))
         )
-        groups = tiny.sample(episodes.around(generator), [*tiny.prompts(2), Prompt((5,) * 40, "")])
-    model, groups = tiny.plain(folder), [replace(g, advantages=(1.0, -2.0, 0.5, 3.0)) for g in groups]
+        groups = tiny.sample(generator, [*tiny.prompts(2), Prompt((5,) * 40, "")], episodes=episodes)
+    model, groups = (
+        tiny.plain(folder),
+        [TrainingGroup.unscored(g, advantages=(1.0, -2.0, 0.5, 3.0)) for g in groups],
+    )
     for group in groups:
         for episode, advantage in zip(group.completions, group.advantages, strict=True):
-            own = torch.tensor(episode.loss_mask)
+            own = torch.tensor(tiny.loss_mask(episode))
             logprobs = tiny.solo_logprobs(model, group.prompt, episode)[own]
-            torch.testing.assert_close(logprobs, torch.tensor(episode.logprobs)[own], atol=1e-3, rtol=0)
+            torch.testing.assert_close(
+                logprobs, torch.tensor(episode.tokens.logprobs)[own], atol=1e-3, rtol=0
+            )
             (-advantage * logprobs.mean() / 12).backward()
     expected = {name: parameter.grad for name, parameter in model.named_parameters()}
     assert tiny.worst_relative_error(tiny.gradients(trainer, groups), expected) < 1e-4
     assert max(len(c.turns) for g in groups for c in g.completions) == 5
-    assert max(len(c.token_ids) for g in groups for c in g.completions) <= 80
+    assert max(len(c.tokens.ids) for g in groups for c in g.completions) <= 80
     assert compiler.new_graphs() == 0

@@ -1,0 +1,125 @@
+"""From prompts to groups. Each completion is a coroutine, and waits for no other.
+
+The coroutines run on an event loop in a thread of their own, so they go on while a cluster trains.
+"""
+
+import asyncio
+import threading
+from array import array
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Self, TypeVar
+
+from forge_rl.components import Generator
+from forge_rl.records import Completion, Group, Members, Prompt, TokenArrays, Unfinished
+from forge_rl.rollout.engine import Sampling
+from forge_rl.rollout.episodes.playing import Episodes
+from forge_rl.rollout.turns import Rollout, Turns
+
+T = TypeVar("T")
+OnGroup = Callable[[int, Group], None]  # gets a group's place in its batch, and the group
+
+
+@dataclass(frozen=True)
+class Batch:
+    name: str  # which seeds its samples
+    prompts: Mapping[int, Prompt]  # by place. A part of a batch has the samples that the whole would
+    samples: int  # for each prompt
+    temperature: float
+    priority: int = 0  # the lowest is served first
+
+    def unstarted(self) -> list[Members]:
+        return [(Unfinished(),) * self.samples] * len(self.prompts)
+
+
+class Sampler:
+    def __init__(
+        self, generator: Generator, sampling: Sampling, seed: int, episodes: Episodes | None = None
+    ) -> None:
+        self._generator, self._episodes, self._limit = generator, episodes, sampling.max_new_tokens
+        self._turns, self._loop = Turns(generator, sampling, seed), asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, name="rollouts", daemon=True)
+        self._thread.start()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        asyncio.run_coroutine_threadsafe(_cancel_others(), self._loop).result()
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._loop.close()
+
+    def sample(self, batch: Batch, on_group: OnGroup = lambda place, group: None) -> list[Group]:
+        """Whole completions, all by the current weights."""
+        members = self.result(self.start(batch, batch.unstarted(), self._limit, on_group))
+        pairs = zip(batch.prompts.values(), members, strict=True)
+        return [group for prompt, each in pairs if (group := _group(prompt, each))]
+
+    def start(
+        self, batch: Batch, members: Sequence[Members], allowance: int, on_group: OnGroup
+    ) -> Future[list[Members]]:
+        """Take each unfinished completion on to its end, or to `allowance` tokens.
+
+        When this returns, the generator has the first request of each, in order. So an engine in this
+        process has the same schedule in every run.
+        """
+        begun: Future[None] = Future()
+
+        async def advance() -> list[Members]:
+            groups = []
+            try:
+                for (place, prompt), group in zip(batch.prompts.items(), members, strict=True):
+                    ids, tasks = array("i", prompt.token_ids), []
+                    for n, member in enumerate(group):
+                        rollout = Rollout(
+                            prompt, ids, batch.name, place, n, batch.temperature, batch.priority, allowance
+                        )
+                        tasks.append(asyncio.create_task(self._advance(rollout, member)))
+                    groups.append(_gather_group(place, prompt, tasks, on_group))
+            finally:
+                self._loop.call_soon(begun.set_result, None)  # after the first step of each task
+            return await asyncio.gather(*groups)
+
+        done = asyncio.run_coroutine_threadsafe(advance(), self._loop)
+        begun.result()
+        return done
+
+    def result(self, done: Future[T]) -> T:
+        self._generator.wait(done)
+        return done.result()
+
+    def refuse_total_failure(self, batch: Batch, members: Sequence[Members]) -> None:
+        if self._episodes is not None:
+            self._episodes.refuse_total_failure(batch.name, [each for group in members for each in group])
+
+    async def _advance(self, rollout: Rollout, member: Completion | Unfinished) -> Completion | Unfinished:
+        if isinstance(member, Completion):
+            return member
+        if self._episodes is not None:
+            return await self._episodes.play(self._turns, rollout, member)
+        turn = await self._turns.sample(rollout, TokenArrays(), member.turn)
+        return turn if isinstance(turn, Completion) else Unfinished(turn)
+
+
+async def _gather_group(
+    place: int, prompt: Prompt, tasks: Sequence[asyncio.Task[Completion | Unfinished]], on_group: OnGroup
+) -> Members:
+    members = tuple(await asyncio.gather(*tasks))
+    if group := _group(prompt, members):
+        on_group(place, group)
+    return members
+
+
+def _group(prompt: Prompt, members: Members) -> Group | None:
+    """None while a completion is unfinished."""
+    completions = tuple(member for member in members if isinstance(member, Completion))
+    return Group(prompt, completions) if len(completions) == len(members) else None
+
+
+async def _cancel_others() -> None:
+    others = asyncio.all_tasks() - {asyncio.current_task()}
+    for task in others:
+        task.cancel()
+    await asyncio.gather(*others, return_exceptions=True)

@@ -1,0 +1,32 @@
+"""Where a step's time goes."""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+
+class Timers:
+    def __init__(self) -> None:
+        self._seconds: dict[str, float] = defaultdict(float)
+        self._running: dict[str, float] = {}  # since when
+
+    @contextmanager
+    def phase(self, name: str) -> Iterator[None]:
+        self._running[name] = time.perf_counter()
+        yield
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+        self._seconds[name] += time.perf_counter() - self._running.pop(name)
+
+    def metrics(self) -> dict[str, float]:
+        """The seconds of each phase since `restart`. One that is still running counts up to now."""
+        seconds = defaultdict(float, {"sync": 0.0} | self._seconds)
+        for name, start in self._running.items():
+            seconds[name] += time.perf_counter() - start
+        return {"time/step": sum(seconds.values())} | {f"time/{name}": each for name, each in seconds.items()}
+
+    def restart(self) -> None:
+        self._seconds.clear()
