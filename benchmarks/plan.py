@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from benchmarks.contenders import FORGE, TRL, default_contenders, default_engine
 from benchmarks.records import Record
-from benchmarks.workloads import GROWTH, WORKLOADS, Workload
+from benchmarks.workloads import GROWTH, LONG_TAIL, WORKLOADS, Workload
 
-PARTS = ("warm-up", "steps", "trainer", "growth")
+PARTS = ("warm-up", "steps", "trainer", "streaming", "growth")
 LONG_ROW, GROWTH_ROW = 2048, 1536
 
 
@@ -33,6 +33,7 @@ def plan(options: Namespace, device: str) -> list[Job]:
         ("warm-up", _warm_up(options, device)),
         ("steps", first),
         ("trainer", _trainer(options, device)),
+        ("streaming", _streaming(options, device)),
         ("growth", _growth(options, device)),
         ("steps", last),
     ]
@@ -77,6 +78,14 @@ def _trainer(options: Namespace, device: str) -> Iterator[Job]:
         for flag, name in ((True, "compiled"), (False, "eager")):
             task = {"engine": "torch", "compile": flag, "steps": 2, "row_tokens": rows, "measures": [measure]}
             yield Job(f"trainer/{measure}/{name}", "trainer_memory", _task(options, device, "gsm8k") | task)
+
+
+def _streaming(options: Namespace, device: str) -> Iterator[Job]:
+    task = _task(options, device, "gsm8k", LONG_TAIL) | FORGE[default_engine(device)]
+    sizes = {"mean_tokens": 64, "staleness": 4, "steps": 1 + 2 * options.steps}
+    yield Job("streaming/long-tail", "long_tail", task | sizes)
+    yield Job("streaming/episodes", "uneven_episodes", task | FORGE["torch"] | {"steps": options.steps})
+    yield Job("streaming/host", "host", {})
 
 
 def _growth(options: Namespace, device: str) -> Iterator[Job]:

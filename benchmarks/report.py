@@ -25,6 +25,7 @@ def report(results: Record) -> str:
         "Whole steps": [*_whole_steps(jobs, setting["device"])],
         "Compile warm-up": [*_warm_up(jobs)],
         "The trainer alone": [*_trainer(jobs)],
+        "Streaming": [*_streaming(jobs)],
         "Growth": [*_growth(jobs)],
         "Failed": ["\n".join(failures)] if failures else [],
     }
@@ -168,6 +169,30 @@ def _trainer(jobs: Jobs) -> Iterator[str]:
             rows.append([name, *sizes, _less(figures.saving(both[0], both[1], measure))])
     if rows:
         yield table(["MiB", "compile: true", "compile: false", "Change"], rows)
+
+
+def _streaming(jobs: Jobs) -> Iterator[str]:
+    rows = []
+    if job := jobs.get("streaming/long-tail"):
+        whole, sliced = (
+            sum(step["tokens"] for step in job[name]) / sum(step["seconds"] for step in job[name])
+            for name in ("whole", "partial")
+        )
+        name = (
+            f"long-tailed tokens/s, `partial` at staleness {job['task']['staleness']} against whole batches"
+        )
+        rows.append([name, f"{sliced:,.0f} against {whole:,.0f}: {sliced / whole:.2f}x"])
+    if job := jobs.get("streaming/episodes"):
+        batch, alone = median(job["batch"]), median(job["alone"])
+        name = f"seconds for {job['episodes']} episodes with uneven delays, against one alone"
+        rows.append([name, f"{batch:.2f} against {alone:.2f}: {batch / alone:.2f}x"])
+    if job := jobs.get("streaming/host"):
+        rows.append(["bytes of host memory for each sampled token", f"{job['bytes'] / job['tokens']:.1f}"])
+        rows += [
+            [f"seconds to {verb} {job['tokens']:,} tokens", f"{job[verb]:.2f}"] for verb in ("pack", "save")
+        ]
+    if rows:
+        yield table(["Figure", "Measured"], rows)
 
 
 def _growth(jobs: Jobs) -> Iterator[str]:

@@ -26,6 +26,7 @@ WORKLOADS = {
     "long-prompt": Workload(2, 64, prompt_tokens=512),
     "long-completion": Workload(2, 384),
 }
+LONG_TAIL = Workload(4, 384)
 GROWTH = Workload(8, 32)
 
 

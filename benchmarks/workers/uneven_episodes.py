@@ -1,0 +1,48 @@
+"""A batch of episodes whose environments each wait equally long, at different turns, against one alone."""
+
+import time
+from contextlib import ExitStack
+from pathlib import Path
+
+import transformers
+
+from benchmarks import environment
+from benchmarks.records import Record
+from benchmarks.workers import serve
+from benchmarks.workers.recipe import recipe
+from forge_rl.commands.doctor.random_model import save_random_model
+from forge_rl.compilation import Compiler
+from forge_rl.config import EpisodesConfig
+from forge_rl.launch.devices import claim_devices
+from forge_rl.launch.task import Task
+from forge_rl.rollout.sampler import Batch
+
+TURNS, SECONDS, GROUPS, GROUP_SIZE = 4, 2.0, 8, 2
+
+
+def measure(task: Record) -> Record:
+    model = save_random_model(Path(task["folder"], "model"))
+    transformers.GenerationConfig(eos_token_id=list(range(256, 300))).save_pretrained(model)  # short turns
+    episodes = EpisodesConfig(
+        environment=f"{environment.__file__}:Uneven",
+        args={"turns": TURNS, "seconds": SECONDS},
+        max_turns=TURNS,
+        concurrency=GROUPS * GROUP_SIZE,
+    )
+    config = recipe(task | {"model": model}).model_copy(update={"episodes": episodes})
+    seconds: dict[str, list[float]] = {"alone": [], "batch": []}
+    with ExitStack() as cleanup:
+        inputs = Task(config, cleanup)
+        models = claim_devices(config, Compiler(config.compile), cleanup)(inputs.prompts.longest)
+        models.weight_sync.publish(0)
+        sampler, prompt = inputs.sampler(models.generator), inputs.prompts.batch(1)[0]
+        for step in range(task["steps"]):
+            for name, groups, size in ("alone", 1, 1), ("batch", GROUPS, GROUP_SIZE):
+                start = time.perf_counter()
+                sampler.sample(Batch(f"step {step}", dict.fromkeys(range(groups), prompt), size, 1.0))
+                seconds[name].append(time.perf_counter() - start)
+    return seconds | {"episodes": GROUPS * GROUP_SIZE}
+
+
+if __name__ == "__main__":
+    serve(measure)
