@@ -6,6 +6,8 @@ takes linear time.
 
 import re
 import unicodedata
+from fractions import Fraction
+from typing import NamedTuple
 
 from forge_rl.models.thinking import split_thinking
 from forge_rl.rewards.notation import LONGEST, MATH, NUMBER, OR, TIME, choice, plain_number, trimmed
@@ -49,12 +51,28 @@ _SECOND_THOUGHT = re.compile(r"\W{0,9}(?:or|maybe|perhaps)\b[^\n]{0,99}", re.IGN
 # Neither the option "B. 42" nor the name "St. Louis" is two sentences.
 _SENTENCE_END = re.compile(r"\n|(?<!\b[A-Z][a-z])(?:(?<!^[A-J])\. |\. [A-Za-z])")
 # What follows an answer to back it up, as opposed to more of the working.
-_REMARK = re.compile(r"\W{0,9}(?:check|verif|expla|reason|because|indeed|note|this agrees|\()", re.IGNORECASE)
-_QUESTION = re.compile(r"\W{0,9}(?:question|problem|q)\W{0,2}:", re.IGNORECASE)
+_REMARK = re.compile(
+    r"\W{0,9}(?:(?:let me |let's |to |we can )?(?:double.)?(?:check|verif|confirm)|expla|reason|because"
+    r"|indeed|note|see\b|(?:this|that|it) (?:agrees|matches|took)|(?:an?|my) (?:first|earlier) (?:try|attempt)"
+    r"|(?:I )?hope|\()",
+    re.IGNORECASE,
+)
+# Not the verb of "they wait 5 minutes", nor the adverb of "she actually has 6".
+_RETRACTION = re.compile(
+    r"\b(?:(?<![a-z] )(?:(?:but |no |oh )?(?:wait|actually)\b|no[,!]|correction\b|sorry\b)|oops|scratch that"
+    r"|on second thought|I (?:was wrong|made an? (?:error|mistake))"
+    r"|(?:that|this)(?:.s| is| was) (?:wrong|incorrect|not (?:right|correct)))",
+    re.IGNORECASE,
+)
 _PROOF = re.compile(
     r"\b(?:proof|prove[dns]?|q\.?e\.?d|as (?:desired|required|claimed))\b|\\(?:blacksquare|qed)|∎",
     re.IGNORECASE,
 )
+
+
+class _Conclusion(NamedTuple):
+    value: Fraction
+    end: int  # of its sentence
 
 
 def gold_answer(answer: str) -> str:
@@ -125,8 +143,9 @@ def _marked(text: str) -> list[str]:
 
 
 def _labelled(text: str, numeric: bool) -> list[str]:
-    """What follows each `Answer:`, unless that is the start of the working. A `Final answer:` overrules."""
-    labels = list(_ANSWER_LABEL.finditer(text))
+    """What follows each `Answer:`, unless it starts the working or is taken back. `Final answer:` wins."""
+    labels = list(_ANSWER_LABEL.finditer(text, _after_retractions(text)))
+    conclusion = _conclusion(text) if numeric else None
     last_equation, last_digit, marks = text.rfind("="), max(map(text.rfind, "0123456789")), []
     for label in [label for label in labels if label["final"]] or labels:
         sentence = _sentence(text, label.end())
@@ -136,10 +155,15 @@ def _labelled(text: str, numeric: bool) -> list[str]:
         if "\n" in label["gap"] and text.startswith(("1. ", "1) ", "- "), label.end()):
             continue
         end = label.end() + len(sentence)
-        comes_first = label.start() == 0 or _QUESTION.match(text)
-        opens_with_words = comes_first and _is_prose(mark) and last_digit >= end
-        more_sums_follow = last_equation > end and ("=" in sentence or _is_prose(sentence))
-        is_working = opens_with_words or more_sums_follow or sentence.endswith(":")
+        if (
+            conclusion
+            and conclusion.end > end
+            and conclusion.value not in map(plain_number, _last_value(mark))
+        ):
+            continue
+        is_step = _is_prose(mark) or len(_NUMBER_IN_TEXT.findall(sentence)) > 1
+        more_follows = last_equation > end or (is_step and last_digit >= end)
+        is_working = (more_follows and ("=" in sentence or _is_prose(sentence))) or sentence.endswith(":")
         if label["final"] or _REMARK.match(text, end) or not is_working:
             marks.append(mark)
     return marks
@@ -147,12 +171,23 @@ def _labelled(text: str, numeric: bool) -> list[str]:
 
 def _up_to_conclusion(text: str) -> str:
     """Drops the remarks after "The answer is 42."."""
-    starts = [phrase.end() for phrase in _ANSWER_IS.finditer(text)]
-    if starts:
-        sentence = _sentence(text, starts[-1])
-        if plain_number(trimmed(_without_comment(sentence))) is not None:
-            return text[: starts[-1] + len(sentence)]
-    return text
+    conclusion = _conclusion(text)
+    return text[: conclusion.end] if conclusion and _REMARK.match(text, conclusion.end) else text
+
+
+def _conclusion(text: str) -> _Conclusion | None:
+    """The last "The answer is 42.", unless it is taken back."""
+    starts = [phrase.end() for phrase in _ANSWER_IS.finditer(text, _after_retractions(text))]
+    if not starts:
+        return None
+    sentence = _sentence(text, starts[-1])
+    value = plain_number(trimmed(_without_comment(sentence)))
+    return None if value is None else _Conclusion(value, starts[-1] + len(sentence))
+
+
+def _after_retractions(text: str) -> int:
+    """Where the last "No, wait" ends. What was said before it no longer stands."""
+    return max((retraction.end() for retraction in _RETRACTION.finditer(text)), default=0)
 
 
 def _sentence(text: str, start: int) -> str:

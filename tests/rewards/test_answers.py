@@ -24,6 +24,7 @@ MARKUP = r"\boxed{ \boxed \fbox{ { } \ $ $$ \( \) \[ \] #### <answer> </answer> 
 TEXT = "\\frac \\text{ 1 0 234 , . - / ^ % e or = * x answer \N{ARABIC-INDIC DIGIT THREE} \N{SUPERSCRIPT TWO}"
 PIECES = [*MARKUP.split(), *TEXT.split(), "\N{VULGAR FRACTION ONE HALF}", "\N{EN DASH}", " ", "\n"]
 PIECES += ["\nAnswer: ", "the answer is ", "(B)", "\\boxed{\\phantom{", "<|channel>", "<|end|>", "\\,"]
+PIECES += ["\nWait, "]
 soup = st.lists(st.sampled_from(PIECES), max_size=20).map("".join)
 numbers = st.integers(-(10**9), 10**9)
 

@@ -156,6 +156,11 @@ RIGHT = [
     ("The answer is option C.", "C"),
     ("Answer: Choice (C) 42", "42"),
     ("Answer: True", "true"),
+    ("Answer: A\nWait, that is wrong. The answer is B.", "B"),
+    ("Answer: 42\nThey wait 5 minutes, and actually need 2.", "42"),
+    ("Answer: 42\nExplanation: the answer is 42 because there are 6 sevens.", "42"),
+    ("Answer: 42 eggs\nI counted them 2 times.", "42"),
+    ("The answer is 42. Let me verify: 42 / 7 = 6.", "42"),
 ]
 WRONG = [
     ("Answer: option A or C", "C"),
@@ -246,12 +251,32 @@ LISTS = [
     "<answer>71 or 72</answer>",
     "Answer: 71\nIt might be otherwise, so here is another.\nAnswer: 72",
     "Answer: 71 or 72",
+    "Answer: 71\nThe answer is 72.",
     "Answer: 71 (or 72)",
     "Answer: 71\nOr maybe 72.",
     "The answer is 71. Or 72.",
     "Answer: (A) 71 (B) 72",
     r"\boxed{\textbf{(A)}\ 71 \textbf{(B)}\ 72}",
     r"\boxed{\text{71 or 72}}",
+]
+
+# Each ends on 42, and has 7 where an answer might be taken to stand.
+SUPERSEDED = [
+    "Here is the answer:\nShe has 6 boxes of 7 eggs.\nSo she has 42 eggs.",
+    "Here's my answer:\n\nTom starts with 7 apples. He buys 35. He has 42 now.",
+    "To find the answer: multiply 6 by 7.\nThat gives 42.",
+    "Here is the answer:\n7 eggs are in each of 6 boxes.\nSo she has 42 eggs.",
+    "Here is the answer:\n3 + 4 = 7\nSix times that makes 42.",
+    "The answer is 7. No wait, 42.",
+    "The answer is 7. Actually, it is 42.",
+    "The answer is 7.\nCheck: 6 * 7 = 42. Oops, so it is 42.",
+    "For part one the answer is 7. Adding 35 gives 42",
+    "Answer: 7\nWait, that is wrong. The answer is 42.",
+    "Answer: 7, no wait, 42",
+    "Answer: 7\nI made a mistake: it is 42.",
+    "Answer: 7\nWait, 6 * 7 is 42.\nAnswer: 42\nSee step 2.",
+    "Answer: 7\nCheck: there are 6 such boxes, so the answer is 42.",
+    "Final answer: 7\nThat's wrong.\nAnswer: 42",
 ]
 
 
@@ -269,6 +294,12 @@ def test_right(completion, answer):
 @pytest.mark.parametrize(("completion", "answer"), WRONG, ids=lambda text: str(text)[:40])
 def test_wrong(completion, answer):
     assert math_equal(completion, answer) is False
+
+
+@pytest.mark.parametrize("completion", SUPERSEDED)
+def test_a_step_or_a_retracted_answer_is_not_the_answer(completion):
+    assert math_equal(completion, "42")
+    assert not math_equal(completion, "7")
 
 
 @pytest.mark.parametrize("completion", LISTS)
