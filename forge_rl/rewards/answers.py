@@ -77,7 +77,7 @@ class _Conclusion(NamedTuple):
 
 def gold_answer(answer: str) -> str:
     """The answer itself, or the last one in a worked solution."""
-    text = _normalised(answer)
+    text = _normalised(split_thinking(answer).response)
     found = (_marked(text) or _labelled(text, numeric=True) or [text])[-1]
     if _is_prose(found) and not choice(found).letter:
         clock = [time for time in _last_time(found) if ":" in time]  # "at 4 pm" may well mean the number 4
@@ -87,15 +87,15 @@ def gold_answer(answer: str) -> str:
 
 def looks_like_proof(answer: str) -> bool:
     """Whether a gold answer is an argument that states no result, so that any number in it is chance."""
-    text = _normalised(answer)
+    text = _normalised(split_thinking(answer).response)
     if _marked(text) or _labelled(text, numeric=False) or not _is_prose(text):
         return False
     return bool(_PROOF.search(text)) or (len(text.split()) > 40 and not _NUMBER_IN_TEXT.search(text[-60:]))
 
 
-def final_answers(completion: str, numeric: bool = True) -> list[str]:
-    """Each different answer that a completion puts forward. `numeric`: the gold answer is a number."""
-    text = _normalised(completion)
+def final_answers(response: str, numeric: bool = True) -> list[str]:
+    """Each different answer that a response puts forward. `numeric`: the gold answer is a number."""
+    text = _normalised(response)
     marked = _marked(text)
     if not marked and re.search(_BOX + r" ?\{", text):
         found = []  # a cut-off \boxed{72 may have been going to say 720
@@ -112,7 +112,7 @@ def final_answers(completion: str, numeric: bool = True) -> list[str]:
 
 
 def _normalised(text: str) -> str:
-    text = _BLANK_BOX.sub(" ", split_thinking(text).response)
+    text = _BLANK_BOX.sub(" ", text.strip())
     text = re.sub(r"(?<=\d)(?:,\\! ?|\{,\}|\\,|[\xa0\u2009\u202f])(?=\d{3})", ",", text)
     text = re.sub(r"(?<![\w)%])\N{EN DASH}(?=\d)", "-", _LIST_NUMBER.sub("- ", text))
     text = re.sub(r"(?<=\d)(?: x | ?\xd7 ?)10\^(-?\d{1,3})\b", r"e\1", text)

@@ -10,6 +10,7 @@ import threading
 from collections.abc import Callable, Sequence
 from fractions import Fraction
 
+from forge_rl.models.thinking import split_thinking
 from forge_rl.plugins.process import CallError, Worker, off_the_clock
 from forge_rl.plugins.worker import call
 from forge_rl.rewards.answers import final_answers, gold_answer
@@ -34,7 +35,7 @@ def math_equal(completion: str, answer: str | Sequence[str]) -> bool:
     A list of gold answers means any of them. LaTeX is compared in another process; a comparison that takes
     over 5 seconds is logged and is False.
     """
-    comparisons = read(completion, alternatives(answer))
+    comparisons = read(split_thinking(completion).response, alternatives(answer))
     verdict = plain_verdict(comparisons)
     if verdict is not None:
         return verdict
@@ -48,12 +49,12 @@ def math_equal(completion: str, answer: str | Sequence[str]) -> bool:
             return False
 
 
-def read(completion: str, answers: Sequence[str]) -> list[Comparison]:
+def read(response: str, answers: Sequence[str]) -> list[Comparison]:
     """One comparison for each gold answer."""
     golds = list(filter(None, map(gold_answer, answers)))
     if not golds:
         raise ValueError("The gold answer is empty. Check `data.answer_field`, or remove this row.")
-    return [_comparison(completion, gold) for gold in golds]
+    return [_comparison(response, gold) for gold in golds]
 
 
 def plain_verdict(comparisons: Sequence[Comparison]) -> bool | None:
@@ -73,14 +74,14 @@ def _serve_latex() -> Callable[[Sequence[Comparison]], bool]:
     return functools.partial(call, latex_verdict)
 
 
-def _comparison(completion: str, gold: str) -> Comparison:
+def _comparison(response: str, gold: str) -> Comparison:
     """An option such as "(B) 42" is compared by what both sides give: the letter, the value or both."""
     gold_letter, gold_value = choice(gold)
     target = gold_answer(gold_value) if gold_letter and gold_value else gold
-    answers = final_answers(completion, numeric=False) if gold_letter else []
+    answers = final_answers(response, numeric=False) if gold_letter else []
     if not any(choice(answer).letter for answer in answers):
         numeric = plain_number(target) is not None and not times_of_day(target)
-        answers = final_answers(completion, numeric)
+        answers = final_answers(response, numeric)
     values = []
     for answer in answers:
         letter, value = choice(answer)

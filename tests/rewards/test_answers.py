@@ -16,7 +16,6 @@ FRAMES = [
     "3 steps give \\boxed{{{}}}, not 4",
     "3 steps\n#### {}\n4 more",
     "<answer>{}</answer> 4",
-    "<think>\\boxed{{1}}</think>{}",
     "3 steps.\nAnswer: {}\nSee step 2.",
     "\\boxed{{\\phantom{{2}}}} is \\boxed{{{} \\text{{ cm}}^2}}",
 ]
@@ -66,7 +65,7 @@ def test_every_listed_candidate_is_found(values, frame, separator):
 @given(soup, soup)
 def test_thinking_never_changes_the_answer(thought, reply):
     reply = reply.replace("think>", "").replace("channel>", "")
-    assert final_answers(f"<think>{thought}</think>{reply}") == final_answers(reply)
+    assert gold_answer(f"<think>{thought}</think>{reply}") == gold_answer(reply)
 
 
 @settings(seeded, max_examples=300)

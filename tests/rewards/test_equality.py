@@ -342,6 +342,11 @@ def test_numbers_are_alternatives_where_the_row_holds_a_list_and_an_interval_whe
     assert not builtin.exact(Sample(prompt="", completion="7", answer="[3, 7]", row={"answer": "[3, 7]"}))
 
 
+@pytest.mark.parametrize("text", [r"No <think> tag here: \boxed{42}", r"\boxed{42}, and no </think> tag"])
+def test_a_response_may_spell_a_marker_of_thinking(text):
+    assert builtin.math(Sample(prompt="", completion=text, response=text, answer="<think>7</think>42"))
+
+
 def test_no_public_answer_is_taken_for_a_proof():
     answers = [row["answer"] for row in rows("gsm8k/test.jsonl")]
     answers += [row["ground_truth"] for row in rows("gsm8k/example_model_solutions.jsonl")]
