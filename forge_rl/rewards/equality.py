@@ -15,7 +15,7 @@ from forge_rl.plugins.process import CallError, Worker, off_the_clock
 from forge_rl.plugins.worker import call
 from forge_rl.rewards.answers import final_answers, gold_answer
 from forge_rl.rewards.gold import alternatives
-from forge_rl.rewards.notation import LONGEST, choice, plain_number, times_of_day
+from forge_rl.rewards.notation import LONGEST, choice, plain_number, time_of_day
 
 log = logging.getLogger(__name__)
 
@@ -80,7 +80,7 @@ def _comparison(response: str, gold: str) -> Comparison:
     target = gold_answer(gold_value) if gold_letter and gold_value else gold
     answers = final_answers(response, numeric=False) if gold_letter else []
     if not any(choice(answer).letter for answer in answers):
-        numeric = plain_number(target) is not None and not times_of_day(target)
+        numeric = plain_number(target) is not None and not time_of_day(target)
         answers = final_answers(response, numeric)
     values = []
     for answer in answers:
@@ -117,8 +117,8 @@ def _plain_equal(answer: str, gold: str) -> bool | None:
         return True
     if _DATE.fullmatch(answer) and _DATE.fullmatch(gold):
         return False  # math-verify would subtract the month and the day from the year
-    if (times := times_of_day(answer)) and (gold_times := times_of_day(gold)):
-        return bool(times & gold_times)  # math-verify would divide 4 by 30, and drop "p.m." as a unit
+    if (time := time_of_day(answer)) and (gold_time := time_of_day(gold)):
+        return time.equals(gold_time)  # math-verify would divide 4 by 30, and drop "p.m." as a unit
     value, target = plain_number(answer), plain_number(gold)
     if target is not None and value is None and _SECOND_VALUE.search(answer):
         return False  # math-verify would drop the end of "72 \text{ or 73}" as a unit

@@ -37,6 +37,21 @@ class Choice(NamedTuple):
     value: str  # empty if it is only a letter
 
 
+class Time(NamedTuple):
+    hour: int
+    minute: int
+    half: str  # "a", "p", or empty
+
+    def equals(self, other: "Time") -> bool:
+        """4:30 may be 4:30 p.m., but it is not 16:30: without a.m. or p.m., both may be ratios."""
+        return self._minutes(other.half) == other._minutes(self.half)
+
+    def _minutes(self, usual_half: str) -> int:
+        half = self.half or (usual_half if 1 <= self.hour <= 12 else "")
+        hour = self.hour % 12 + (12 if half == "p" else 0) if half else self.hour
+        return 60 * hour + self.minute
+
+
 def choice(answer: str) -> Choice:
     """The B and the 42 of `\\textbf{(B)}\\ 42`."""
     if len(answer) > LONGEST:
@@ -51,19 +66,14 @@ def choice(answer: str) -> Choice:
     return Choice(option["enclosed"] or option["bare"], trimmed(option["value"]))
 
 
-def times_of_day(answer: str) -> set[int]:
-    """The minutes after midnight that an answer such as `4:30 \\text{ p.m.}` can mean, if it is a time."""
+def time_of_day(answer: str) -> Time | None:
+    """That of an answer such as `4:30 \\text{ p.m.}`."""
     if len(answer) > LONGEST:
-        return set()
+        return None
     text = re.sub(rf"(?:{_STYLE}|[{{}}$]|{_SPACE})+", " ", answer)
     if not (time := TIME.fullmatch(re.sub(r" ?: ?", ":", text).strip())):
-        return set()
-    hour = int(time["hour"])
-    if time["half"]:
-        hours = {hour % 12 + (12 if time["half"] in "pP" else 0)}
-    else:
-        hours = {hour % 12, hour % 12 + 12} if 1 <= hour <= 12 else {hour}
-    return {60 * each + int(time["minute"] or 0) for each in hours}
+        return None
+    return Time(int(time["hour"]), int(time["minute"] or 0), (time["half"] or "").lower())
 
 
 def plain_number(text: str) -> Fraction | None:
