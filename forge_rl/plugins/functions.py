@@ -4,6 +4,7 @@ import contextlib
 import importlib
 import importlib.util
 import inspect
+import reprlib
 import sys
 import traceback
 from collections.abc import Callable, Sequence
@@ -88,6 +89,21 @@ def own_traceback(error: BaseException) -> str:
     ours = (str(Path(__file__).parent), importlib.__file__, contextlib.__file__, "<frozen importlib")
     report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(ours)]
     return "".join(report.format()).rstrip()
+
+
+class _UncutRepr(reprlib.Repr):
+    def repr_instance(self, x: Any, level: int) -> str:
+        with contextlib.suppress(Exception):  # a user's `__repr__` may raise
+            if len(text := repr(x)) <= 300:
+                return text
+        return f"<{type(x).__name__}, not shown>"
+
+    repr_str = repr_int = repr_instance
+
+
+def brief(value: object) -> str:
+    """A short `repr`. Each text in it is whole or left out, as a part of a secret would escape redaction."""
+    return _UncutRepr().repr(value)
 
 
 def _import(source: str) -> ModuleType:

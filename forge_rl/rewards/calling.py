@@ -5,11 +5,10 @@ Functions that were written for TRL or verl are called by peers.py.
 
 import contextlib
 import math
-import reprlib
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from forge_rl.plugins.functions import check_call, load
+from forge_rl.plugins.functions import brief, check_call, load
 from forge_rl.plugins.process import CallError
 from forge_rl.plugins.worker import call
 from forge_rl.records import Completion, Prompt, Sample
@@ -49,7 +48,7 @@ def term_of(result: Any, key: str) -> Term:
     if not isinstance(result, Mapping):
         return Term(number_of(result), {})
     if key not in result:
-        raise CallError(f"returned a dict without the key `{key}`", reprlib.repr(result))
+        raise CallError(f"returned a dict without the key `{key}`", brief(result))
     return Term(number_of(result[key]), extras_of({k: value for k, value in result.items() if k != key}))
 
 
@@ -58,7 +57,7 @@ def number_of(result: Any) -> float | None:
         return None
     number = as_float(result)
     if number is None or not math.isfinite(number):
-        raise CallError("returned neither a finite number nor None", reprlib.repr(result))
+        raise CallError("returned neither a finite number nor None", brief(result))
     return number
 
 

@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from fractions import Fraction
 
 from forge_rl.models.thinking import split_thinking
+from forge_rl.plugins.functions import brief
 from forge_rl.plugins.process import CallError, Worker, off_the_clock
 from forge_rl.plugins.worker import call
 from forge_rl.rewards.answers import final_answers, gold_answer
@@ -45,7 +46,7 @@ def math_equal(completion: str, answer: str | Sequence[str]) -> bool:
         try:
             return bool(worker.call(comparisons, _TIMEOUT))
         except CallError as error:
-            log.warning("math_equal counts ...%r as wrong: the check %s", completion[-80:], error)
+            log.warning("math_equal counts %s as wrong: the check %s", brief(comparisons[0][0]), error)
             return False
 
 

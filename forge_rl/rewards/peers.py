@@ -4,14 +4,13 @@ import inspect
 import itertools
 import math
 import re
-import reprlib
 from collections.abc import Callable, Mapping, Sequence
 from statistics import fmean
 from types import SimpleNamespace
 from typing import Any
 
 from forge_rl.errors import SetupError
-from forge_rl.plugins.functions import check_call, load, taken_by
+from forge_rl.plugins.functions import brief, check_call, load, taken_by
 from forge_rl.plugins.process import CallError
 from forge_rl.plugins.worker import call
 from forge_rl.records import Message
@@ -85,7 +84,7 @@ class Trl:
             call(list, result) if hasattr(result, "__iter__") and not isinstance(result, Mapping) else []
         )
         if len(rewards) != len(items):
-            raise CallError("returned no list with one reward for each completion", reprlib.repr(result))
+            raise CallError("returned no list with one reward for each completion", brief(result))
         return [_outcome(reward, logged.of(index)) for index, reward in enumerate(rewards)]
 
 
@@ -127,7 +126,7 @@ def _from_factory(spec: str, factory: Callable[..., Any], args: dict[str, Any]) 
     except CallError as error:
         raise SetupError(f"Correct the `args` of {spec}. Called with them, it {error}") from None
     if not callable(function):
-        raise SetupError(f"{spec} returned {reprlib.repr(function)}. {form}")
+        raise SetupError(f"{spec} returned {brief(function)}. {form}")
     return function
 
 

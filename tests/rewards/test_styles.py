@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 from forge_rl.config import RewardConfig
+from forge_rl.config.secrets import Secrets
 from forge_rl.errors import RunError, SetupError
 from forge_rl.records import Completion, Group, Prompt
 from forge_rl.rewards.scorer import Scorer, reward_metrics
@@ -213,3 +214,23 @@ def test_trls_own_rewards_run_on_text_prompts(tmp_path, monkeypatch):
         assert not any(score.failed for score in found)
         if name == "accuracy_reward":
             assert found[0].extras["accuracy_reward/solution"] == "$57$"
+
+
+@pytest.mark.parametrize("result", ["key", "{'error': key}", "ValueError(key)", "'x' * 280 + key"])
+@pytest.mark.parametrize(
+    ("style", "source"),
+    [
+        ("verl", "def f(key, **_): return {}"),
+        ("trl", "def f(completions, key, **_): return {}"),
+        ("trl", "def f(key): return {}"),
+    ],
+)
+def test_a_bad_result_is_never_cut_inside_a_secret(scored, monkeypatch, caplog, style, source, result):
+    monkeypatch.setenv("KEY", key := "sk-0123456789abcdefghijklmnopqr")
+    secrets = Secrets()
+    secrets.add(("args", "key"), "${oc.env:KEY}", key)
+    with pytest.raises((RunError, SetupError), match="returned") as caught:
+        scored(source.format(result), style, args={"key": key})
+    shown = secrets.redact(f"{caught.value} {caplog.text}")
+    assert ("not shown" if "280" in result else "${oc.env:KEY}") in shown
+    assert key[:6] not in shown and key[-6:] not in shown

@@ -3,7 +3,6 @@
 import json
 import math
 import numbers
-import reprlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -11,7 +10,7 @@ from pydantic import ValidationError, validate_call
 
 from forge_rl.config import EpisodesConfig
 from forge_rl.errors import SetupError
-from forge_rl.plugins.functions import check_call, load
+from forge_rl.plugins.functions import brief, check_call, load
 from forge_rl.plugins.process import CallError
 from forge_rl.plugins.worker import call
 
@@ -57,9 +56,7 @@ class Server:
     def reset(self, episode: int, row: Mapping[str, Any], seed: int) -> None:
         environment = self._episodes[episode] = call(self._environment, **self._config.args)
         if (result := call(environment.reset, row, seed)) is not None:
-            raise CallError(
-                "returned something from `reset`; the prompt comes from the data", reprlib.repr(result)
-            )
+            raise CallError("returned something from `reset`; the prompt comes from the data", brief(result))
 
     def step(self, episode: int, message: str) -> tuple[str | None, float] | None:
         """None if this process does not know the episode."""
@@ -68,9 +65,7 @@ class Server:
         match result := call(self._episodes[episode].step, message):
             case (str() | None as reply, numbers.Real() as reward) if math.isfinite(reward):
                 return reply, float(reward)
-        raise CallError(
-            "returned no pair of a reply (text or None) and a finite reward", reprlib.repr(result)
-        )
+        raise CallError("returned no pair of a reply (text or None) and a finite reward", brief(result))
 
     def forget(self) -> None:
         self._episodes.clear()
