@@ -8,8 +8,12 @@ import chardet
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 _ENCODINGS = (
     *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"),
-    *("cp1250", "cp1251", "cp1252", "cp1253", "cp932", "cp949", "gb18030"),
+    *("cp1250", "cp1252", "cp932", "cp949", "gb18030"),
 )
+# Signs and lone accents favour cp1250 by up to 0.02, and a Polish or Czech word by 0.03 or more.
+_WESTERN_LEAD = 0.025
+# A character in UTF-8, or a whole word beyond ASCII.
+_NOT_LATIN = re.compile(rb"[\xc2-\xdf][\x80-\xbf]|[\xe0-\xf4][\x80-\xbf]{2}|[\x80-\xff]{5}")
 
 
 def encoding_of(data: bytes, max_bytes: int = 1 << 20) -> str:
@@ -17,8 +21,11 @@ def encoding_of(data: bytes, max_bytes: int = 1 << 20) -> str:
     guesses = chardet.detect_all(
         data, ignore_threshold=True, max_bytes=max_bytes, compat_names=False, include_encodings=_ENCODINGS
     )
-    # A lone £ or ï fits several code pages about equally, and Windows-1252 is by far the commonest.
-    best = max(guesses, key=lambda guess: guess["confidence"] * (2 if guess["encoding"] == "cp1252" else 1))
+    best = max(
+        guesses, key=lambda guess: guess["confidence"] + _WESTERN_LEAD * (guess["encoding"] == "cp1252")
+    )
+    if best["encoding"] in ("cp1250", "cp1252") and _NOT_LATIN.search(data):
+        return "utf-8"  # which refuses the first stray byte, where these two would read nearly any bytes
     return (best["encoding"] or "utf-8").replace("ascii", "utf-8")
 
 

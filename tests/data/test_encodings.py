@@ -20,6 +20,17 @@ def test_unicode_and_western_files_are_read_however_little_shows_the_encoding(re
     assert ("set `data.encoding`" in caplog.text) == (encoding == "cp1252")
 
 
+@pytest.mark.parametrize("count", [3, 30])
+@pytest.mark.parametrize(
+    "form",
+    ["@ × 1 =", "@ ÷ 2 =", "@² + @³ =", "¼ + ¾", "@½ + @¼", "£@ + £2", "@ à 9", "@ º 3", "você @", "@ m³"],
+)
+def test_windows_1252_with_signs_and_few_words(read, write, form, count):
+    prompts = [form.replace("@", str(number)) for number in range(count)]
+    text = "prompt,answer\n" + "".join(f"{prompt},1\n" for prompt in prompts)
+    assert [prompt.text for prompt in read(write(text.encode("cp1252"), "data.csv"))] == prompts
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
 @pytest.mark.parametrize("chunk", range(60, 68))
 def test_the_first_accent_may_come_late_and_across_a_chunks_end(read, write, monkeypatch, encoding, chunk):
@@ -27,9 +38,7 @@ def test_the_first_accent_may_come_late_and_across_a_chunks_end(read, write, mon
     assert read(write(table("€€€ or £", 10).encode(encoding), "data.csv"))[-1].text == "€€€ or £"
 
 
-@pytest.mark.parametrize(
-    ("prompt", "encoding"), [("pięć", "cp1250"), ("Kolik je čtyři a tři?", "cp1250"), ("Сколько", "cp1251")]
-)
+@pytest.mark.parametrize(("prompt", "encoding"), [("pięć", "cp1250"), ("Kolik je čtyři a tři?", "cp1250")])
 def test_another_code_page_is_detected_and_named(read, write, caplog, prompt, encoding):
     assert read(write(table(prompt).encode(encoding), "data.csv"))[0].text == prompt
     assert f"is read as {encoding}" in caplog.text
@@ -37,7 +46,13 @@ def test_another_code_page_is_detected_and_named(read, write, caplog, prompt, en
 
 @pytest.mark.parametrize(
     ("prompt", "encoding"),
-    [("pięć", "cp1250"), ("Größe", "cp850"), ("二たす三", "shift_jis"), ("é", "mac_roman")],
+    [
+        ("pięć", "cp1250"),
+        ("Größe", "cp850"),
+        ("二たす三", "shift_jis"),
+        ("é", "mac_roman"),
+        ("Сколько", "cp1251"),
+    ],
 )
 def test_the_recipe_may_name_the_encoding(read, write, caplog, prompt, encoding):
     csv = write(table(prompt, 50).encode(encoding), "data.csv")
@@ -52,12 +67,22 @@ def test_a_named_encoding_that_does_not_fit_is_refused(load, write, encoding, li
         load(write(table("é", 2).encode("cp1252"), "data.csv"), encoding=encoding)
 
 
-def test_a_stray_byte_in_utf_8_is_warned_of_and_found_once_the_encoding_is_named(load, write, caplog):
-    path = write(table("Café").encode() + b"\xe9,1\n", "data.csv")
-    load(path)
-    assert "is not UTF-8, and is read as" in caplog.text
-    with pytest.raises(SetupError, match=r"data\.csv:3: the encoding is mixed"):
-        load(path, encoding="utf-8")
+@pytest.mark.parametrize(
+    "prompt", ["Café", "What’s 3 × 2?", "Wie groß?", "Сколько", "一共有多少个苹果", "🙂"]
+)
+@pytest.mark.parametrize(("before", "after"), [(200, 0), (1, 0), (0, 200)])
+def test_a_stray_byte_in_utf_8_is_refused_with_its_line(load, write, prompt, before, after):
+    row = f"{prompt},1\n".encode()
+    path = write(b"prompt,answer\n" + row * before + b"caf\xe9,1\n" + row * after, "data.csv")
+    with pytest.raises(SetupError, match=rf"data\.csv:{before + 2}: the encoding is mixed"):
+        load(path)
+
+
+@pytest.mark.parametrize(("prompt", "encoding"), [("Сколько", "cp1251"), ("Πόσο κάνει", "cp1253")])
+@pytest.mark.parametrize("before", [0, 50])
+def test_another_alphabet_is_refused_with_the_key_that_reads_it(load, write, prompt, encoding, before):
+    with pytest.raises(SetupError, match=rf"data\.csv:{before + 2}: .*`data\.encoding`"):
+        load(write(table(prompt, before).encode(encoding), "data.csv"))
 
 
 @pytest.mark.parametrize(
