@@ -13,12 +13,9 @@ from forge_rl.sizing.size import ModelSize
 
 def check_disk(config: Config, size: ModelSize, width: int, folder: Path) -> None:
     """`width` is the bytes of a number in the policy. What a resumed run has written counts as room."""
-    saving = config.checkpoint
-    if saving.every and not saving.every_minutes:  # a short run never has `keep` + 1 checkpoints
-        saves = math.ceil(config.steps / saving.every)
-        saving = saving.model_copy(update={"keep": min(saving.keep, saves - 1)})
-    needed = disk_bytes(config.model_copy(update={"checkpoint": saving}), size, width)
-    written = [*newest_first(folder), *folder.glob("exports/*"), *folder.glob("checkpoints/.*.partial")]
+    checkpoints = newest_first(folder)
+    needed = disk_bytes(config, size, width, _most_checkpoints(config, checkpoints))
+    written = [*checkpoints, *folder.glob("exports/*"), *folder.glob("checkpoints/.*.partial")]
     needed -= sum(file.stat().st_size for part in written for file in part.glob("*.safetensors"))
     disk = shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists()))
     if disk.total and disk.free < needed:  # a mounted bucket reports no size
@@ -28,6 +25,19 @@ def check_disk(config: Config, size: ModelSize, width: int, folder: Path) -> Non
             "that is on disk during a save), raise checkpoint.export_every, or use another disk.",
             key="output_dir",
         )
+
+
+def _most_checkpoints(config: Config, present: list[Path]) -> int:
+    """On disk at once. After an error, or with a lower `keep`, a run resumes with more than it keeps."""
+    saving, done = config.checkpoint, int(present[0].name.removeprefix("step_")) if present else 0
+    if done >= config.steps:
+        return len(present)
+    saves = 1  # that of a signal or an error
+    if saving.every_minutes:
+        saves = config.steps - done
+    elif saving.every:
+        saves = math.ceil(config.steps / saving.every) - done // saving.every
+    return min(len(present) + saves, max(len(present), saving.keep) + 1)
 
 
 def _in_units(size: int) -> str:

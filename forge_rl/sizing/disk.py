@@ -4,13 +4,17 @@ from forge_rl.config import Config
 from forge_rl.sizing.size import ModelSize
 
 
-def disk_bytes(config: Config, size: ModelSize, width: int) -> int:
-    """For checkpoints, exports and the final model. `width` is the bytes of a number in the policy."""
+def disk_bytes(config: Config, size: ModelSize, width: int, checkpoints: int | None = None) -> int:
+    """For checkpoints, exports and the final model. `width` is the bytes of a number in the policy.
+
+    `checkpoints` is the most that are on disk at once, by default in a run that is never resumed.
+    """
     lora, saving = config.trainer.lora, config.checkpoint
     trained = lora.rank * size.adapter_width if lora else size.parameters
-    checkpoints = 1  # that of a signal or an error
-    if saving.every or saving.every_minutes:
-        checkpoints = min(saving.keep + 1, config.steps)  # the oldest goes only once the newest is whole
+    if checkpoints is None:
+        checkpoints = 1  # that of a signal or an error
+        if saving.every or saving.every_minutes:
+            checkpoints = min(saving.keep + 1, config.steps)  # the oldest goes only once the newest is whole
     exports = config.steps // saving.export_every if saving.export_every else 0
     adapter = 4 * trained if lora else 0
     # A checkpoint holds three fp32 numbers for each trained one: the master weight and Adam's two moments.
