@@ -1,11 +1,14 @@
 """Multiple-choice rows: a list as in MMLU, `text` and `label` as in ARC, or a mapping from letters."""
 
+from itertools import combinations
 from string import ascii_uppercase
 from typing import Any
 
 from forge_rl.data.cells import as_text
+from forge_rl.errors import SetupError
 
 USUAL_COLUMNS = ("choices", "options", "endings")
+WAYS = ("label", "index", "text")
 
 
 def labelled(value: Any) -> dict[str, str] | None:
@@ -25,6 +28,11 @@ def labelled(value: Any) -> dict[str, str] | None:
     return {as_text(label): as_text(text) for label, text in pairs} if len(pairs) > 1 else None
 
 
+def are_text(value: Any) -> bool:
+    """Whether these choices are a plain list of text, in which an integer can only be an index."""
+    return isinstance(value, list) and all(isinstance(each, str) for each in value)
+
+
 def listing(choices: dict[str, str]) -> str:
     return "\n".join(f"{label}. {text}" for label, text in choices.items())
 
@@ -33,10 +41,48 @@ def is_index(answer: str, choices: dict[str, str]) -> bool:
     return answer not in choices and answer in map(str, range(len(choices)))
 
 
-def label_of(answer: str, choices: dict[str, str]) -> str | None:
-    """The label that a gold answer names by itself, by its index from 0, or by the choice's text."""
-    if answer.upper() in choices:
-        return answer.upper()
-    if is_index(answer, choices):
-        return list(choices)[int(answer)]
-    return next((label for label, text in choices.items() if answer in (label, text.strip())), None)
+class Answers:
+    """How one table's gold answers name their choices. Among 2, 3, 4 and 5, a 3 is B by text and D by index."""
+
+    def __init__(self, way: str, key: str) -> None:
+        self._key, self._ways = key, WAYS if way == "auto" else (way,)
+        self._fit_all = list(self._ways)
+        self._typed = True  # every answer is an integer, among choices that are text
+        self._clashes: dict[tuple[str, str], str] = {}  # two ways, and the first row on which they disagree
+
+    def label(self, place: str, answer: str, choices: dict[str, str], typed: bool) -> str:
+        """Of the choice that `answer` names. Until `settle`, it may be by the wrong way."""
+        found = {way: label for way in self._ways if (label := self._read(way, answer, choices)) is not None}
+        if not found:
+            raise SetupError(
+                f"{place}: the answer {answer[:60]!r} is none of the {len(choices)} choices by "
+                f"{' or '.join(self._ways)}. Give a choice's letter, its index from 0, or its text.",
+                self._key,
+            )
+        self._fit_all = [way for way in self._fit_all if way in found]
+        self._typed &= typed
+        for one, other in combinations(found, 2):
+            if found[one] != found[other] and (one, other) not in self._clashes:
+                self._clashes[one, other] = (
+                    f"{place}: the answer {answer[:60]!r} is choice {found[one]} by {one}, and {found[other]} "
+                    f"by {other}, and the other rows do not settle it. Set `choices_answer: {one}` or "
+                    f"`choices_answer: {other}`."
+                )
+        return next(iter(found.values()))
+
+    def settle(self) -> None:
+        """Once every row is read, keeps to the ways that fit them all. Refuses ways that disagree."""
+        ways = ("index",) if self._typed and "index" in self._fit_all else tuple(self._fit_all or self._ways)
+        for pair, message in self._clashes.items():
+            if set(pair) <= set(ways):
+                raise SetupError(message, self._key)
+        self._ways = ways
+
+    def _read(self, way: str, answer: str, choices: dict[str, str]) -> str | None:
+        if way == "label":
+            return next((label for label in (answer, answer.upper()) if label in choices), None)
+        if way == "text":
+            return next((label for label, text in choices.items() if text.strip() == answer), None)
+        if "label" in self._ways and "1" in choices:
+            return None  # the row numbers its choices itself, as some of ARC's do
+        return {str(index): label for index, label in enumerate(choices)}.get(answer)

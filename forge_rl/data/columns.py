@@ -49,6 +49,7 @@ class Columns:
         self.data, self.key, self.needs_answer, self.format_1 = data, key, needs_answer, format_1
         self.placeholders = list(dict.fromkeys(_PLACEHOLDER.findall(data.prompt_template or "")))
         self._choices_field = data.choices_field if isinstance(data.choices_field, str) else None
+        self.choice_answers = choices.Answers(data.choices_answer, f"{key}.choices_answer")
         paths = [
             data.prompt_field,
             data.answer_field,
@@ -165,17 +166,12 @@ class Columns:
 
     def _choices(self, place: str, row: Row, field: str, answer: str | None) -> tuple[str, str | None]:
         """The choices as lines of the prompt, and the label of the right one."""
-        key = f"{self.key}.choices_field"
-        options = choices.labelled(structure(place, self._value(place, row, field, "choices_field")))
-        if options is None:
-            raise SetupError(f"{place}: {field!r} is not a list of 2 to 26 choices. Make it one.", key)
-        label = None if answer is None else choices.label_of(answer, options)
-        if answer is not None and label is None:
-            raise SetupError(
-                f"{place}: the answer {answer[:60]!r} is none of the {len(options)} choices. Give a choice's "
-                "letter, its index from 0, or its text.",
-                key,
-            )
+        value = structure(place, self._value(place, row, field, "choices_field"))
+        if (options := choices.labelled(value)) is None:
+            message = f"{place}: {field!r} is not a list of 2 to 26 choices. Make it one."
+            raise SetupError(message, f"{self.key}.choices_field")
+        typed = type(self._gold(place, row)) is int and choices.are_text(value)
+        label = None if answer is None else self.choice_answers.label(place, answer, options, typed)
         return choices.listing(options), label
 
     def _filled(self, question: str, values: dict[str, str]) -> str:

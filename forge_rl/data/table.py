@@ -86,6 +86,7 @@ class Table:
                 identities.append(hash(tuple(map(str.strip, own))))
             self._rows.append(row)
         self._rows.flush()
+        columns.choice_answers.settle()
         notes = [f"{count:,} with {cause} (first: {first[cause]})" for cause, count in dropped.items()]
         if not self:
             why = f"only {' and '.join(notes)}" if notes else "it is empty"

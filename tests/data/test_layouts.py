@@ -154,6 +154,52 @@ def test_a_template_may_place_the_choices(read, write, template, text):
     assert (prompt.text, prompt.answer, prompt.row) == (text, "B", MMLU)
 
 
+DIGITS, ARTICLES = ["2", "3", "4", "5"], ["an", "a", "the"]
+NUMBERED = {"text": ["w", "x", "y", "z"], "label": ["1", "2", "3", "4"]}
+
+
+def questions(pairs):
+    return [{"prompt": "q", "choices": choices, "answer": answer} for choices, answer in pairs]
+
+
+@pytest.mark.parametrize(
+    ("pairs", "labels"),
+    [
+        ([(DIGITS, "3"), (DIGITS, "5")], "BD"),
+        ([(DIGITS, "3"), (DIGITS, "0")], "DA"),  # as in HellaSwag
+        ([(DIGITS, 3)], "D"),  # as in MMLU
+        ([(DIGITS, 3), (DIGITS, 5)], "BD"),
+        ([(ARTICLES, "a"), (ARTICLES, "the")], "BC"),
+        ([(ARTICLES, "a"), (ARTICLES, "c")], "AC"),
+        ([(["0", "1"], "1")], "B"),
+        ([(NUMBERED, "2")], "2"),
+        ([(NUMBERED | {"text": DIGITS}, "2"), (ARC["choices"], "B")], "2B"),
+        ([(ARTICLES, "C"), (ARTICLES, "an"), (ARTICLES, 1)], "CAB"),
+    ],
+)
+def test_the_whole_table_shows_how_answers_name_their_choices(read, write, pairs, labels):
+    for order in (1, -1):
+        prompts = read(write(questions(pairs)[::order]), choices_field="choices")
+        assert "".join(prompt.answer for prompt in prompts) == labels[::order]
+
+
+@pytest.mark.parametrize(
+    ("pairs", "ways"),
+    [
+        ([(DIGITS, "3"), (DIGITS, "2")], {"index": "D", "text": "B"}),
+        ([([2, 3, 4, 5], 3)], {"index": "D", "text": "B"}),
+        ([(ARTICLES, "a")], {"label": "A", "text": "B"}),
+        ([(DIGITS, "3"), (DIGITS, "0"), (DIGITS, "5")], {}),
+    ],
+)
+def test_an_answer_that_could_be_two_choices_is_refused_until_the_recipe_says(read, write, pairs, ways):
+    path = write(questions(pairs))
+    with pytest.raises(SetupError, match=r":1: the answer .* is choice .* Set `choices_answer: "):
+        read(path, choices_field="choices")
+    for way, label in ways.items():
+        assert read(path, choices_field="choices", choices_answer=way)[0].answer == label
+
+
 def test_an_index_as_gold_is_refused_with_the_key_that_reads_it(read, save, caplog):
     with pytest.raises(SetupError, match="Set `choices_field: choices`"):
         read(save([MMLU]), prompt_template="{question} {choices}")
