@@ -49,7 +49,7 @@ class DataConfig(Section):
     choices_field: Text | bool | None = None
     """The column that holds multiple choices, which are listed as A, B, C. False says that none does."""
     choices_answer: Literal["auto", "label", "index", "text"] = "auto"
-    """How the gold answer names a choice: by its label, its index from 0 or its text. `auto` asks the rows."""
+    """Whether gold answers are a choice's label, index from 0 or text. `auto` goes by the rows."""
     last_assistant_message: Literal["auto", "reply", "prefill"] = "auto"
     """If it ends a row's messages, whether it is a reference reply or the start of the model's."""
     prompt_template: Text | None = None

@@ -42,7 +42,7 @@ def is_index(answer: str, choices: dict[str, str]) -> bool:
 
 
 class Answers:
-    """How one table's gold answers name their choices. Among 2, 3, 4 and 5, a 3 is B by text and D by index."""
+    """How a table's answers name their choices. Among 2, 3, 4 and 5, a 3 is B by text and D by index."""
 
     def __init__(self, way: str, key: str) -> None:
         self._key, self._ways = key, WAYS if way == "auto" else (way,)
@@ -64,9 +64,9 @@ class Answers:
         for one, other in combinations(found, 2):
             if found[one] != found[other] and (one, other) not in self._clashes:
                 self._clashes[one, other] = (
-                    f"{place}: the answer {answer[:60]!r} is choice {found[one]} by {one}, and {found[other]} "
-                    f"by {other}, and the other rows do not settle it. Set `choices_answer: {one}` or "
-                    f"`choices_answer: {other}`."
+                    f"{place}: the answer {answer[:60]!r} is choice {found[one]} by {one} but "
+                    f"{found[other]} by {other}, and the other rows do not settle it. "
+                    f"Set `choices_answer: {one}` or `choices_answer: {other}`."
                 )
         return next(iter(found.values()))
 

@@ -53,8 +53,8 @@ _SENTENCE_END = re.compile(r"\n|(?<!\b[A-Z][a-z])(?:(?<!^[A-J])\. |\. [A-Za-z])"
 # What follows an answer to back it up, as opposed to more of the working.
 _REMARK = re.compile(
     r"\W{0,9}(?:(?:let me |let's |to |we can )?(?:double.)?(?:check|verif|confirm)|expla|reason|because"
-    r"|indeed|note|see\b|(?:this|that|it) (?:agrees|matches|took)|(?:an?|my) (?:first|earlier) (?:try|attempt)"
-    r"|(?:I )?hope|\()",
+    r"|indeed|note|see\b|(?:this|that|it) (?:agrees|matches|took)"
+    r"|(?:an?|my) (?:first|earlier) (?:try|attempt)|(?:I )?hope|\()",
     re.IGNORECASE,
 )
 # Not the verb of "they wait 5 minutes", nor the adverb of "she actually has 6".
