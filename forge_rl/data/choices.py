@@ -45,7 +45,8 @@ class Answers:
     """How a table's answers name their choices. Among 2, 3, 4 and 5, a 3 is B by text and D by index."""
 
     def __init__(self, way: str, key: str) -> None:
-        self._key, self._ways = key, WAYS if way == "auto" else (way,)
+        self._key = key
+        self._ways: tuple[str, ...] = WAYS if way == "auto" else (way,)
         self._fit_all = list(self._ways)
         self._typed = True  # every answer is an integer, among choices that are text
         self._clashes: dict[tuple[str, str], str] = {}  # two ways, and the first row on which they disagree
