@@ -6,6 +6,8 @@ takes linear time.
 
 import re
 import unicodedata
+from fractions import Fraction
+from typing import NamedTuple
 
 from forge_rl.models.thinking import split_thinking
 from forge_rl.rewards.notation import LONGEST, MATH, NUMBER, OR, TIME, choice, plain_number, trimmed
@@ -49,17 +51,33 @@ _SECOND_THOUGHT = re.compile(r"\W{0,9}(?:or|maybe|perhaps)\b[^\n]{0,99}", re.IGN
 # Neither the option "B. 42" nor the name "St. Louis" is two sentences.
 _SENTENCE_END = re.compile(r"\n|(?<!\b[A-Z][a-z])(?:(?<!^[A-J])\. |\. [A-Za-z])")
 # What follows an answer to back it up, as opposed to more of the working.
-_REMARK = re.compile(r"\W{0,9}(?:check|verif|expla|reason|because|indeed|note|this agrees|\()", re.IGNORECASE)
-_QUESTION = re.compile(r"\W{0,9}(?:question|problem|q)\W{0,2}:", re.IGNORECASE)
+_REMARK = re.compile(
+    r"\W{0,9}(?:(?:let me |let's |to |we can )?(?:double.)?(?:check|verif|confirm)|expla|reason|because"
+    r"|indeed|note|see\b|(?:this|that|it) (?:agrees|matches|took)"
+    r"|(?:an?|my) (?:first|earlier) (?:try|attempt)|(?:I )?hope|\()",
+    re.IGNORECASE,
+)
+# Not the verb of "they wait 5 minutes", nor the adverb of "she actually has 6".
+_RETRACTION = re.compile(
+    r"\b(?:(?<![a-z] )(?:(?:but |no |oh )?(?:wait|actually)\b|no[,!]|correction\b|sorry\b)|oops|scratch that"
+    r"|on second thought|I (?:was wrong|made an? (?:error|mistake))"
+    r"|(?:that|this)(?:.s| is| was) (?:wrong|incorrect|not (?:right|correct)))",
+    re.IGNORECASE,
+)
 _PROOF = re.compile(
     r"\b(?:proof|prove[dns]?|q\.?e\.?d|as (?:desired|required|claimed))\b|\\(?:blacksquare|qed)|∎",
     re.IGNORECASE,
 )
 
 
+class _Conclusion(NamedTuple):
+    value: Fraction
+    end: int  # of its sentence
+
+
 def gold_answer(answer: str) -> str:
     """The answer itself, or the last one in a worked solution."""
-    text = _normalised(answer)
+    text = _normalised(split_thinking(answer).response)
     found = (_marked(text) or _labelled(text, numeric=True) or [text])[-1]
     if _is_prose(found) and not choice(found).letter:
         clock = [time for time in _last_time(found) if ":" in time]  # "at 4 pm" may well mean the number 4
@@ -69,15 +87,15 @@ def gold_answer(answer: str) -> str:
 
 def looks_like_proof(answer: str) -> bool:
     """Whether a gold answer is an argument that states no result, so that any number in it is chance."""
-    text = _normalised(answer)
+    text = _normalised(split_thinking(answer).response)
     if _marked(text) or _labelled(text, numeric=False) or not _is_prose(text):
         return False
     return bool(_PROOF.search(text)) or (len(text.split()) > 40 and not _NUMBER_IN_TEXT.search(text[-60:]))
 
 
-def final_answers(completion: str, numeric: bool = True) -> list[str]:
-    """Each different answer that a completion puts forward. `numeric`: the gold answer is a number."""
-    text = _normalised(completion)
+def final_answers(response: str, numeric: bool = True) -> list[str]:
+    """Each different answer that a response puts forward. `numeric`: the gold answer is a number."""
+    text = _normalised(response)
     marked = _marked(text)
     if not marked and re.search(_BOX + r" ?\{", text):
         found = []  # a cut-off \boxed{72 may have been going to say 720
@@ -94,7 +112,7 @@ def final_answers(completion: str, numeric: bool = True) -> list[str]:
 
 
 def _normalised(text: str) -> str:
-    text = _BLANK_BOX.sub(" ", split_thinking(text).response)
+    text = _BLANK_BOX.sub(" ", text.strip())
     text = re.sub(r"(?<=\d)(?:,\\! ?|\{,\}|\\,|[\xa0\u2009\u202f])(?=\d{3})", ",", text)
     text = re.sub(r"(?<![\w)%])\N{EN DASH}(?=\d)", "-", _LIST_NUMBER.sub("- ", text))
     text = re.sub(r"(?<=\d)(?: x | ?\xd7 ?)10\^(-?\d{1,3})\b", r"e\1", text)
@@ -125,8 +143,9 @@ def _marked(text: str) -> list[str]:
 
 
 def _labelled(text: str, numeric: bool) -> list[str]:
-    """What follows each `Answer:`, unless that is the start of the working. A `Final answer:` overrules."""
-    labels = list(_ANSWER_LABEL.finditer(text))
+    """What follows each `Answer:`, unless it starts the working or is taken back. `Final answer:` wins."""
+    labels = list(_ANSWER_LABEL.finditer(text, _after_retractions(text)))
+    conclusion = _conclusion(text) if numeric else None
     last_equation, last_digit, marks = text.rfind("="), max(map(text.rfind, "0123456789")), []
     for label in [label for label in labels if label["final"]] or labels:
         sentence = _sentence(text, label.end())
@@ -136,10 +155,15 @@ def _labelled(text: str, numeric: bool) -> list[str]:
         if "\n" in label["gap"] and text.startswith(("1. ", "1) ", "- "), label.end()):
             continue
         end = label.end() + len(sentence)
-        comes_first = label.start() == 0 or _QUESTION.match(text)
-        opens_with_words = comes_first and _is_prose(mark) and last_digit >= end
-        more_sums_follow = last_equation > end and ("=" in sentence or _is_prose(sentence))
-        is_working = opens_with_words or more_sums_follow or sentence.endswith(":")
+        if (
+            conclusion
+            and conclusion.end > end
+            and conclusion.value not in map(plain_number, _last_value(mark))
+        ):
+            continue
+        is_step = _is_prose(mark) or len(_NUMBER_IN_TEXT.findall(sentence)) > 1
+        more_follows = last_equation > end or (is_step and last_digit >= end)
+        is_working = (more_follows and ("=" in sentence or _is_prose(sentence))) or sentence.endswith(":")
         if label["final"] or _REMARK.match(text, end) or not is_working:
             marks.append(mark)
     return marks
@@ -147,12 +171,23 @@ def _labelled(text: str, numeric: bool) -> list[str]:
 
 def _up_to_conclusion(text: str) -> str:
     """Drops the remarks after "The answer is 42."."""
-    starts = [phrase.end() for phrase in _ANSWER_IS.finditer(text)]
-    if starts:
-        sentence = _sentence(text, starts[-1])
-        if plain_number(trimmed(_without_comment(sentence))) is not None:
-            return text[: starts[-1] + len(sentence)]
-    return text
+    conclusion = _conclusion(text)
+    return text[: conclusion.end] if conclusion and _REMARK.match(text, conclusion.end) else text
+
+
+def _conclusion(text: str) -> _Conclusion | None:
+    """The last "The answer is 42.", unless it is taken back."""
+    starts = [phrase.end() for phrase in _ANSWER_IS.finditer(text, _after_retractions(text))]
+    if not starts:
+        return None
+    sentence = _sentence(text, starts[-1])
+    value = plain_number(trimmed(_without_comment(sentence)))
+    return None if value is None else _Conclusion(value, starts[-1] + len(sentence))
+
+
+def _after_retractions(text: str) -> int:
+    """Where the last "No, wait" ends. What was said before it no longer stands."""
+    return max((retraction.end() for retraction in _RETRACTION.finditer(text)), default=0)
 
 
 def _sentence(text: str, start: int) -> str:

@@ -10,11 +10,13 @@ import threading
 from collections.abc import Callable, Sequence
 from fractions import Fraction
 
+from forge_rl.models.thinking import split_thinking
+from forge_rl.plugins.functions import brief
 from forge_rl.plugins.process import CallError, Worker, off_the_clock
 from forge_rl.plugins.worker import call
 from forge_rl.rewards.answers import final_answers, gold_answer
 from forge_rl.rewards.gold import alternatives
-from forge_rl.rewards.notation import LONGEST, choice, plain_number, times_of_day
+from forge_rl.rewards.notation import LONGEST, choice, plain_number, time_of_day
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +36,7 @@ def math_equal(completion: str, answer: str | Sequence[str]) -> bool:
     A list of gold answers means any of them. LaTeX is compared in another process; a comparison that takes
     over 5 seconds is logged and is False.
     """
-    comparisons = read(completion, alternatives(answer))
+    comparisons = read(split_thinking(completion).response, alternatives(answer))
     verdict = plain_verdict(comparisons)
     if verdict is not None:
         return verdict
@@ -44,16 +46,16 @@ def math_equal(completion: str, answer: str | Sequence[str]) -> bool:
         try:
             return bool(worker.call(comparisons, _TIMEOUT))
         except CallError as error:
-            log.warning("math_equal counts ...%r as wrong: the check %s", completion[-80:], error)
+            log.warning("math_equal counts %s as wrong: the check %s", brief(comparisons[0][0]), error)
             return False
 
 
-def read(completion: str, answers: Sequence[str]) -> list[Comparison]:
+def read(response: str, answers: Sequence[str]) -> list[Comparison]:
     """One comparison for each gold answer."""
     golds = list(filter(None, map(gold_answer, answers)))
     if not golds:
         raise ValueError("The gold answer is empty. Check `data.answer_field`, or remove this row.")
-    return [_comparison(completion, gold) for gold in golds]
+    return [_comparison(response, gold) for gold in golds]
 
 
 def plain_verdict(comparisons: Sequence[Comparison]) -> bool | None:
@@ -73,14 +75,14 @@ def _serve_latex() -> Callable[[Sequence[Comparison]], bool]:
     return functools.partial(call, latex_verdict)
 
 
-def _comparison(completion: str, gold: str) -> Comparison:
+def _comparison(response: str, gold: str) -> Comparison:
     """An option such as "(B) 42" is compared by what both sides give: the letter, the value or both."""
     gold_letter, gold_value = choice(gold)
     target = gold_answer(gold_value) if gold_letter and gold_value else gold
-    answers = final_answers(completion, numeric=False) if gold_letter else []
+    answers = final_answers(response, numeric=False) if gold_letter else []
     if not any(choice(answer).letter for answer in answers):
-        numeric = plain_number(target) is not None and not times_of_day(target)
-        answers = final_answers(completion, numeric)
+        numeric = plain_number(target) is not None and not time_of_day(target)
+        answers = final_answers(response, numeric)
     values = []
     for answer in answers:
         letter, value = choice(answer)
@@ -116,8 +118,8 @@ def _plain_equal(answer: str, gold: str) -> bool | None:
         return True
     if _DATE.fullmatch(answer) and _DATE.fullmatch(gold):
         return False  # math-verify would subtract the month and the day from the year
-    if (times := times_of_day(answer)) and (gold_times := times_of_day(gold)):
-        return bool(times & gold_times)  # math-verify would divide 4 by 30, and drop "p.m." as a unit
+    if (time := time_of_day(answer)) and (gold_time := time_of_day(gold)):
+        return time.equals(gold_time)  # math-verify would divide 4 by 30, and drop "p.m." as a unit
     value, target = plain_number(answer), plain_number(gold)
     if target is not None and value is None and _SECOND_VALUE.search(answer):
         return False  # math-verify would drop the end of "72 \text{ or 73}" as a unit
