@@ -7,9 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from forge_rl.models.weights import Tensors
-from forge_rl.records import Group, LogRatios, Metrics, Request, Sample, Slice, TrainingGroup
-
-ScoringModel = Callable[[Sequence[Sample]], list[float]]
+from forge_rl.records import Group, LogRatios, Metrics, Request, ScoringModel, Slice, TrainingGroup
 
 
 class Generator(Protocol):

@@ -1,7 +1,7 @@
 """The plain records that flow between components."""
 
 from array import array
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -149,6 +149,9 @@ class Sample:
             for name in ("reasoning", "response"):
                 if getattr(self, name) == _UNSET:
                     object.__setattr__(self, name, getattr(parts, name))
+
+
+ScoringModel = Callable[[Sequence[Sample]], list[float]]  # a reward model, wherever it runs
 
 
 @dataclass(frozen=True)

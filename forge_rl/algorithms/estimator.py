@@ -12,7 +12,7 @@ from forge_rl.algorithms import advantages as maths
 from forge_rl.algorithms.loss import kl_estimate
 from forge_rl.config import AlgorithmConfig, RolloutConfig
 from forge_rl.errors import RunError
-from forge_rl.plugins.functions import by_keywords
+from forge_rl.plugins.functions import brief, by_keywords
 from forge_rl.records import LogRatios, ScoredGroup, TrainingGroup
 
 
@@ -112,6 +112,6 @@ def _checked(result: object, rewards: maths.Rewards) -> list[list[float]]:
     except (TypeError, ValueError):
         pass
     raise RunError(
-        f"algorithm.advantage_function returned {result!r:.200}. Return a finite number for each of "
+        f"algorithm.advantage_function returned {brief(result)}. Return a finite number for each of "
         "`rewards`, in a list for each group."
     )

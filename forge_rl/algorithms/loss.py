@@ -8,7 +8,7 @@ from torch import Tensor
 
 from forge_rl.config import AlgorithmConfig
 from forge_rl.errors import RunError
-from forge_rl.plugins.functions import by_keywords
+from forge_rl.plugins.functions import brief, by_keywords
 
 # exp() of a larger log-ratio says nothing more, and one infinite term would spoil the whole gradient.
 MAX_LOG_RATIO = 20.0
@@ -94,7 +94,7 @@ def own_policy_loss(config: AlgorithmConfig) -> PolicyLoss | None:
         if not (isinstance(loss, Tensor) and loss.shape == tokens.logprobs.shape and loss.requires_grad):
             raise RunError(
                 "algorithm.loss_function must return a tensor with the shape of `logprobs`, that depends on "
-                f"them: one loss for each token, not their mean. It returned {loss!r:.200}"
+                f"them: one loss for each token, not their mean. It returned {brief(loss)}"
             )
         return loss
 

@@ -102,7 +102,7 @@ def _explain(key: Key, entry: ErrorDetails) -> str:
         return "must not be empty. Give it a value, or remove it."
     if kind in _BOUNDS:
         return f"{entry['msg'].replace('Input should', 'must')}, not {value}."
-    shown = {dict: "a mapping", list: "a list", type(None): "null"}.get(type(value)) or repr(value)[:80]
+    shown = {dict: "a mapping", list: "a list", type(None): "null"}.get(type(value)) or repr(value)
     remedy = keys.suggest(value, keys.choices(key)) if isinstance(value, str) else ""
     if str in keys.expected(key) and isinstance(value, dict | list):
         remedy = " If it is text, put it in single quotes."

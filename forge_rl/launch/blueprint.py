@@ -8,12 +8,12 @@ import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from forge_rl.compilation import Compiler, CompileScope
-from forge_rl.components import ScoringModel
 from forge_rl.config import Config
 from forge_rl.errors import SetupError
 from forge_rl.models import loading
 from forge_rl.models.architecture import Architecture
 from forge_rl.models.weights import export_weights, frozen_copy
+from forge_rl.records import ScoringModel
 from forge_rl.rewards.model import RewardModel, RewardModelSpec
 from forge_rl.rollout.build import embedded_engine, load_sampling
 from forge_rl.rollout.engine import Engine, Sampling

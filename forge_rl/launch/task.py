@@ -4,10 +4,11 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from datetime import datetime
 
-from forge_rl.components import Generator, ScoringModel
+from forge_rl.components import Generator
 from forge_rl.config import Config
 from forge_rl.data import load_prompts
 from forge_rl.models import loading
+from forge_rl.records import ScoringModel
 from forge_rl.rewards.scorer import Rewards, Scorer
 from forge_rl.rollout.build import load_sampling
 from forge_rl.rollout.episodes.playing import Episodes

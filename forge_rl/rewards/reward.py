@@ -9,11 +9,11 @@ from concurrent.futures import Future
 from dataclasses import replace
 from typing import Any
 
-from forge_rl.components import ScoringModel
 from forge_rl.config.schema import RewardConfig
 from forge_rl.errors import RunError
 from forge_rl.plugins.pool import Pool
 from forge_rl.plugins.process import CallError, LoadError, Worker
+from forge_rl.records import ScoringModel
 from forge_rl.rewards import calling, peers
 from forge_rl.rewards.calling import Item, Outcome, Term
 

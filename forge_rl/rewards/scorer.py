@@ -7,10 +7,9 @@ from itertools import islice
 from statistics import fmean
 from typing import NamedTuple, Self
 
-from forge_rl.components import ScoringModel
 from forge_rl.config.schema import RewardConfig
 from forge_rl.plugins.process import CallError
-from forge_rl.records import Group, Metrics, Score, ScoredGroup
+from forge_rl.records import Group, Metrics, Score, ScoredGroup, ScoringModel
 from forge_rl.rewards.answers import looks_like_proof
 from forge_rl.rewards.builtin import NEED_ANSWER
 from forge_rl.rewards.calling import Item, Outcome, Term

@@ -11,7 +11,7 @@ import ray
 import torch
 
 from forge_rl.compilation import Compiler
-from forge_rl.components import Models, ScoringModel
+from forge_rl.components import Models
 from forge_rl.config import Config
 from forge_rl.launch.blueprint import Blueprint
 from forge_rl.launch.cluster.generator import RemoteGenerator
@@ -22,7 +22,7 @@ from forge_rl.launch.cluster.sync import BroadcastSync
 from forge_rl.launch.cluster.trainer import RemoteTrainer
 from forge_rl.launch.cluster.waiting import Call, error_of, explanation, first_finished
 from forge_rl.launch.cluster.workers import GeneratorWorker, Report, RewardWorker, TrainerWorker
-from forge_rl.records import Metrics, Sample
+from forge_rl.records import Metrics, Sample, ScoringModel
 from forge_rl.rollout.build import choose_engine
 from forge_rl.system.hardware import Hardware
 
