@@ -15,6 +15,7 @@ from forge_rl.data.csv_files import Sheet
 from forge_rl.data.json_files import read_json
 from forge_rl.data.rows import CHUNK, MAX_ROW, Rows, check_arrow_rows, too_large
 from forge_rl.errors import SetupError
+from forge_rl.plugins.functions import brief
 from forge_rl.system.text import encoding_of
 
 log = logging.getLogger(__name__)
@@ -81,8 +82,12 @@ def _encoding(path: Path) -> str:
         sample = next((chunk + file.read(8) for chunk in chunks if not chunk.isascii()), first)
     encoding = encoding_of(sample, CHUNK + 4)
     if not encoding.startswith("utf"):
+        words = sample.decode(encoding, "replace").split()
+        example = next((word for word in words if not word.isascii()), "")
         log.warning(
-            "%s is not UTF-8, and is read as %s. If that is wrong, set `data.encoding`.", path, encoding
+            f"{path} is not UTF-8 throughout, and is read as {encoding}, which gives {brief(example)}. "
+            "If that is garbled, set `data.encoding` to the file's encoding, such as cp1250. With utf-8 "
+            "there, an error names the line of a stray byte."
         )
     return encoding
 

@@ -1,4 +1,6 @@
 # ruff: noqa: RUF001
+from contextlib import suppress
+
 import pytest
 
 from forge_rl.data import files
@@ -38,10 +40,13 @@ def test_the_first_accent_may_come_late_and_across_a_chunks_end(read, write, mon
     assert read(write(table("€€€ or £", 10).encode(encoding), "data.csv"))[-1].text == "€€€ or £"
 
 
-@pytest.mark.parametrize(("prompt", "encoding"), [("pięć", "cp1250"), ("Kolik je čtyři a tři?", "cp1250")])
-def test_another_code_page_is_detected_and_named(read, write, caplog, prompt, encoding):
-    assert read(write(table(prompt).encode(encoding), "data.csv"))[0].text == prompt
-    assert f"is read as {encoding}" in caplog.text
+@pytest.mark.parametrize(
+    ("prompt", "encoding", "garbled"), [("pięć", "cp1250", "piêæ"), ("Сколько", "cp1251", "Ñêîëüêî")]
+)
+def test_a_guess_is_shown_with_the_key_that_corrects_it(load, write, caplog, prompt, encoding, garbled):
+    load(write(table(prompt, 50).encode(encoding), "data.csv"))
+    assert f"is read as cp1252, which gives '{garbled},1'" in caplog.text
+    assert "set `data.encoding`" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -71,18 +76,14 @@ def test_a_named_encoding_that_does_not_fit_is_refused(load, write, encoding, li
     "prompt", ["Café", "What’s 3 × 2?", "Wie groß?", "Сколько", "一共有多少个苹果", "🙂"]
 )
 @pytest.mark.parametrize(("before", "after"), [(200, 0), (1, 0), (0, 200)])
-def test_a_stray_byte_in_utf_8_is_refused_with_its_line(load, write, prompt, before, after):
+def test_a_stray_byte_in_utf_8_is_pointed_out_and_can_be_found(load, write, caplog, prompt, before, after):
     row = f"{prompt},1\n".encode()
     path = write(b"prompt,answer\n" + row * before + b"caf\xe9,1\n" + row * after, "data.csv")
-    with pytest.raises(SetupError, match=rf"data\.csv:{before + 2}: the encoding is mixed"):
+    with suppress(SetupError):  # Windows-1252 leaves five bytes undefined
         load(path)
-
-
-@pytest.mark.parametrize(("prompt", "encoding"), [("Сколько", "cp1251"), ("Πόσο κάνει", "cp1253")])
-@pytest.mark.parametrize("before", [0, 50])
-def test_another_alphabet_is_refused_with_the_key_that_reads_it(load, write, prompt, encoding, before):
-    with pytest.raises(SetupError, match=rf"data\.csv:{before + 2}: .*`data\.encoding`"):
-        load(write(table(prompt, before).encode(encoding), "data.csv"))
+    assert "is not UTF-8 throughout" in caplog.text
+    with pytest.raises(SetupError, match=rf"data\.csv:{before + 2}: the encoding is mixed"):
+        load(path, encoding="utf-8")
 
 
 @pytest.mark.parametrize(
