@@ -59,6 +59,21 @@ def aot_eager(monkeypatch):
     monkeypatch.setattr("forge_rl.compilation.flag.BACKEND", "aot_eager")
 
 
+@pytest.fixture
+def recipe(tmp_path, monkeypatch):
+    """Makes a `Config`, and makes `tmp_path` the working folder."""
+    from forge_rl.config import Config
+
+    monkeypatch.chdir(tmp_path)
+    required = {
+        "compile": True,
+        "model": "org/model",
+        "data": {"task": "arithmetic"},
+        "rewards": [{"builtin": "math"}],
+    }
+    return lambda **keys: Config(**required | keys)
+
+
 class Hub(NamedTuple):
     old: str  # the commit of a Qwen3 model, whose chat template shows the year
     new: str  # the commit of a GPT-2 model

@@ -166,10 +166,10 @@ def test_the_row_and_decode_loops_never_wait_for_the_device(device, folder_of, m
     assert len(rows) > 2
     looks, burst = [], generator._engine._burst
 
-    def watched(running, held):
-        looks.append(len(running))
+    def watched():
+        looks.append(len(generator._engine._running))
         with never_waiting(device):
-            return burst(running, held)
+            return burst()
 
     monkeypatch.setitem(torch_engine.BURST, device, torch_engine.BURST["cuda"])
     monkeypatch.setattr(generator._engine, "_burst", watched)

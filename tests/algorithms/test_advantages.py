@@ -58,8 +58,8 @@ def test_unscored_completions_leave_the_baseline(name):
 
 
 def test_the_overlong_penalty_rises_over_the_last_fifth():
-    found = advantages(group([1, 1, 1, 1], [1, 8, 9, 10]), name="dapo", baseline="none", scale="none")
-    assert found == pytest.approx([1, 1, 0.5, 0])
+    found = advantages(group([2, 1, 1, 1], [1, 8, 9, 10]), name="dapo", baseline="none", scale="none")
+    assert found == pytest.approx([2, 1, 0.5, 0])
 
 
 def test_rloo_takes_the_kl_of_the_whole_completion_from_its_reward():

@@ -105,9 +105,7 @@ def test_dropout_in_the_models_config_stays_off(folder_of, tmp_path):
 
 def test_a_sampler_that_disagrees_stops_the_run(folder_of, tmp_path, monkeypatch):
     submit = Generator.submit
-    monkeypatch.setattr(
-        Generator, "submit", lambda g, batch, prompts, n, _: submit(g, batch, prompts, n, 0.2)
-    )
+    monkeypatch.setattr(Generator, "submit", lambda g, request: submit(g, request._replace(temperature=0.2)))
     with pytest.raises(RunError, match=r"logprob_gap.*rollout\.vllm\.compilation_config"):
         train(folder_of(), tmp_path / "a", steps=1)
     assert lines(tmp_path / "a" / "metrics.jsonl")[0]["rollout/logprob_gap"] > 0.5

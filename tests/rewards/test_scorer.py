@@ -69,7 +69,7 @@ def function(tmp_path):
 def test_terms_are_weighted_and_summed():
     form = RewardConfig(builtin="regex", name="form", args={"pattern": r"^<think>"}, weight=0.25)
     with tiny.scorer([RewardConfig(builtin="math"), RewardConfig(builtin="exact", weight=2), form]) as scorer:
-        assert scorer.needs_answer
+        assert scorer._rewards.needs_answer
         assert scorer.score([]) == []
         groups = scorer.score([group("12 + 45 = 57", "<think>5</think> 57\n", "5"), group("5", answer="5")])
     assert [[score.total for score in each.scores] for each in groups] == [[1, 3.25, 0], [3]]
@@ -86,7 +86,7 @@ def test_terms_are_weighted_and_summed():
 
 def test_none_omits_a_term(function):
     with tiny.scorer([function(EVALUATE)]) as scorer:
-        assert not scorer.needs_answer
+        assert not scorer._rewards.needs_answer
         some, none = scorer.score([group("1", "None", "False"), group("None", "None")])
     assert [score.total for score in some.scores] == [1, None, 0]
     counts = {"reward/unscored": 1, "reward/errors": 0}

@@ -1,21 +1,7 @@
 import pytest
 
-from forge_rl.config.schema import Config
 from forge_rl.records import Prompt, Score, TrainingGroup
 from tests import tiny
-
-
-@pytest.fixture
-def recipe(tmp_path, monkeypatch):
-    """Makes a `Config`, and makes `tmp_path` the working folder."""
-    monkeypatch.chdir(tmp_path)
-    required = {
-        "compile": True,
-        "model": "org/model",
-        "data": {"task": "arithmetic"},
-        "rewards": [{"builtin": "math"}],
-    }
-    return lambda **keys: Config(**required | keys)
 
 
 @pytest.fixture

@@ -8,6 +8,7 @@ import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from packaging.version import Version
+from torch.nn.utils import parameters_to_vector
 
 from forge_rl.errors import SetupError
 from forge_rl.records import Prompt
@@ -116,8 +117,10 @@ def test_tree_rows_and_flat_rows_give_the_same_gradients(kind, folder_of):
             )
             for pieces, ids in trees
         ]
-        found = tiny.gradients(trainer, groups)
+        # All parameters together: where a sequence repeats one token, queries and keys have no gradient.
+        tree = parameters_to_vector(tiny.gradients(trainer, groups).values())
         with patch.object(trainer, "_share_rows", False):
-            assert tiny.worst_relative_error(found, tiny.gradients(trainer, groups)) < 1e-4
+            flat = parameters_to_vector(tiny.gradients(trainer, groups).values())
+        assert (tree - flat).norm() < 1e-5 * flat.norm()
 
     check()

@@ -177,7 +177,7 @@ def test_fp8_is_near_bf16_and_keeps_sequences_apart(folder_of, aot_eager):
 
 def test_the_padding_metric_leaves_out_the_last_row(folder_of):
     _, trainer, _ = tiny.build(folder_of())
-    prompts = [Prompt((1,) * length, "") for length in (30, 20, 10)]
+    prompts = [Prompt((length,) * length, "") for length in (30, 20, 10)]
     groups = [tiny.group(p, (tiny.completion([2] * 21),) * 4, advantages=(1.0,) * 4) for p in prompts]
     assert trainer.step(groups, 1)["tokens/padding_share"] == pytest.approx(1 - (110 + 100) / 256)
     assert "tokens/padding_share" not in trainer.step(groups[:1], 2)
