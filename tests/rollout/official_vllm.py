@@ -138,7 +138,7 @@ def gap_with_patched_classes(folder):
     support_torch_compile(dynamic_arg_dims={"input_ids": 1})(type(tiny.plain(folder).base_model))
     generator, trainer, _ = tiny.build(folder)
     groups = [
-        dataclasses.TrainingGroup.unscored(g, advantages=(1.0,) * 4)
+        tiny.group(g.prompt, g.completions, advantages=(1.0,) * 4)
         for g in tiny.sample(generator, tiny.prompts())
     ]
     return trainer.step(groups, 1)["rollout/logprob_gap"]
