@@ -254,7 +254,7 @@ def test_a_generator_killed_while_it_samples_or_receives_is_replaced(folder_of, 
     _, rollouts = train(folder_of(), tmp_path / "cluster", profile=True, **sections)
     assert [path.name for path in (tmp_path / "cluster" / "profile").iterdir()] == ["trainer.json.gz"]
     assert capsys.readouterr().err.count("Restarting it") == 2
-    assert rollouts == train(folder_of(), tmp_path / "alone", cluster=None, **sections)[1]
+    assert rollouts == train(folder_of(), tmp_path / "undisturbed", **sections)[1]
 
 
 @pytest.mark.slow
