@@ -23,8 +23,8 @@ def check_cubins(name, head, window, dtype, monkeypatch):
     # As in Gemma 2, whose heads are this wide.
     scoring = Scoring(head**-0.5, 50.0 if head == 256 and window else None, window)
 
-    offsets = {k: torch.zeros(TOKENS, dtype=torch.long, device=CUDA) for k in ("positions", "tree", "branch")}
-    attend = RowAttention([window], scope, CUDA).for_row(SimpleNamespace(**offsets))
+    positions = torch.zeros(TOKENS, dtype=torch.long, device=CUDA)
+    attend = RowAttention([window], scope, CUDA).for_row(SimpleNamespace(positions=positions, ends=positions.int()))
     inputs = [
         torch.empty(1, TOKENS, n, head, dtype=dtype, device=CUDA, requires_grad=True) for n in (8, 2, 2)
     ]
