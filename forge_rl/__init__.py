@@ -1,7 +1,6 @@
 """RL post-training of language models from one YAML recipe."""
 
 import logging
-import os
 from importlib import import_module
 from typing import TYPE_CHECKING
 
@@ -15,10 +14,6 @@ __all__ = ["Sample", "load_config", "train"]
 
 # Every reward worker imports this package for `Sample`, and must not wait for torch.
 _LAZY = {"load_config": "forge_rl.config", "train": "forge_rl.commands.train"}
-
-# OpenMP's idle threads spin by default, and on a busy machine take the core from the one they wait for.
-# It reads this once, when torch is imported.
-os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 # transformers imports torchao wherever it is installed, and it then warns about parts that we never use.
 logging.getLogger("torchao").addFilter(lambda record: not str(record.msg).startswith("Failed to load"))

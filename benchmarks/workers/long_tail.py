@@ -39,13 +39,15 @@ def measure(task: Record) -> Record:
     configs = {"whole": whole, "partial": whole.model_copy(update={"rollout": sliced})}
     steps: dict[str, list[Record]] = defaultdict(list)
     with ExitStack() as cleanup:
-        inputs = Task(whole, cleanup)
-        models = claim_devices(configs["partial"], Compiler(whole.compile), cleanup)(inputs.prompts.longest)
-        parts = inputs.prompts, inputs.sampler(models.generator), inputs.scorer({}), Timers()
-        schedules = {name: Rollouts(config, *parts, {}) for name, config in configs.items()}
+        syncs, schedules = {}, {}
+        for name, config in configs.items():
+            inputs = Task(config, cleanup)
+            models = claim_devices(config, Compiler(config.compile), cleanup)(inputs.prompts.longest)
+            parts = inputs.prompts, inputs.sampler(models.generator), inputs.scorer({}), Timers()
+            syncs[name], schedules[name] = models.weight_sync, Rollouts(config, *parts, {})
         for step in range(1, task["steps"] + 1):
-            models.weight_sync.publish(step - 1)
             for name, rollouts in schedules.items():
+                syncs[name].publish(step - 1)
                 start, groups = time.perf_counter(), rollouts.collect(step)
                 tokens = sum(completion.sampled for group in groups for completion in group.completions)
                 steps[name].append({"seconds": time.perf_counter() - start, "tokens": tokens})

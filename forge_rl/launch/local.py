@@ -19,6 +19,7 @@ from forge_rl.rollout.engine import Engine
 from forge_rl.sizing.memory import GIB
 from forge_rl.system.hardware import peak_bytes, tune_allocator
 from forge_rl.system.profiling import Profiler
+from forge_rl.system.spinning import spin_only_while_quiet
 from forge_rl.training.layout import Layout
 from forge_rl.weights.sharded_loading import empty_model
 from forge_rl.weights.sync import LocalSync
@@ -48,6 +49,7 @@ def build_here(blueprint: Blueprint, compiler: Compiler, cleanup: ExitStack) -> 
     rewards = blueprint.scoring_models(compiler)
     generator = blueprint.generator(engine)
     tune_allocator(device)
+    spin_only_while_quiet(device)
     return Models(
         generator,
         trainer,

@@ -51,7 +51,8 @@ def load_sampling(config: Config, model_config: PreTrainedConfig) -> Sampling:
         config.rollout, tokenizer, loading.end_token_ids(config.model, model_config, tokenizer)
     )
     # In these runs, timing decides which requests meet in an engine.
-    return replace(sampling, batch_invariant=config.episodes is not None or config.cluster is not None)
+    invariant = config.episodes is not None or config.cluster is not None
+    return replace(sampling, batch_invariant=invariant, sliced=config.rollout.partial)
 
 
 def sampling_for(config: RolloutConfig, tokenizer: PreTrainedTokenizerBase, ends: frozenset[int]) -> Sampling:

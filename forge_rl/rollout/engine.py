@@ -22,6 +22,7 @@ class Sampling:
     group_size: int = 1  # the usual number of completions for a prompt; it shapes no sample
     reader: ReplyReader | None = None  # without one, a completion's text is what `decode` gives
     batch_invariant: bool = False  # on a CPU, no bit of a sample may depend on the requests beside it
+    sliced: bool = False  # completions come in slices, so those beside each other differ in length
 
     def ends(self, token_ids: Sequence[int]) -> bool:
         """Whether the newest token ends the completion."""

@@ -24,7 +24,9 @@ def check_cubins(name, head, window, dtype, monkeypatch):
     scoring = Scoring(head**-0.5, 50.0 if head == 256 and window else None, window)
 
     positions = torch.zeros(TOKENS, dtype=torch.long, device=CUDA)
-    attend = RowAttention([window], scope, CUDA).for_row(SimpleNamespace(positions=positions, ends=positions.int()))
+    attend = RowAttention([window], scope, CUDA).for_row(
+        SimpleNamespace(positions=positions, ends=positions.int())
+    )
     inputs = [
         torch.empty(1, TOKENS, n, head, dtype=dtype, device=CUDA, requires_grad=True) for n in (8, 2, 2)
     ]

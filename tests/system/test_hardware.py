@@ -1,7 +1,3 @@
-import os
-import re
-import subprocess
-import sys
 from types import SimpleNamespace
 
 import pytest
@@ -77,17 +73,3 @@ def test_a_control_groups_limit_is_the_memory(groups, files, tmp_path, monkeypat
     monkeypatch.setattr(hardware, "_OWN_CGROUPS", tmp_path / "own")
     monkeypatch.setattr(hardware, "_CGROUP_ROOT", tmp_path)
     assert hardware.Hardware.of(torch.device("cpu")).capacity_bytes == 1000
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="it reads the settings of GNU's OpenMP")
-@pytest.mark.parametrize(("policy", "spins"), [({}, False), ({"OMP_WAIT_POLICY": "ACTIVE"}, True)])
-def test_idle_threads_spin_only_if_the_user_asks(policy, spins):
-    variables = {name: value for name, value in os.environ.items() if "OMP_" not in name}
-    shown = subprocess.run(
-        [sys.executable, "-c", "import forge_rl.main, torch"],
-        env=variables | policy | {"OMP_DISPLAY_ENV": "VERBOSE"},
-        capture_output=True,
-        text=True,
-        check=True,
-    ).stderr
-    assert (int(re.search(r"GOMP_SPINCOUNT = '(\d+)'", shown)[1]) > 0) == spins

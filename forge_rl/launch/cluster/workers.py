@@ -26,6 +26,7 @@ from forge_rl.records import Group, LogRatios, Metrics, Request, Sample, Slice, 
 from forge_rl.rewards.model import RewardModelSpec
 from forge_rl.system.hardware import Hardware, explain_out_of_memory, select_device, tune_allocator
 from forge_rl.system.profiling import Profiler
+from forge_rl.system.spinning import spin_only_while_quiet
 from forge_rl.training.mesh import MeshLayout
 from forge_rl.weights import rendezvous, transfer
 from forge_rl.weights.sharded_loading import empty_model
@@ -65,6 +66,7 @@ class _Worker:
         self._compiler = compiler
         compiler.preflight(self._device)
         tune_allocator(self._device, sharded=isinstance(self, TrainerWorker))
+        spin_only_while_quiet(self._device)
 
 
 class TrainerWorker(_Worker):

@@ -12,8 +12,8 @@ from transformers import PreTrainedModel
 from forge_rl.compilation import CompileScope
 from forge_rl.models.attention import Attend, Scoring, masked_attention
 from forge_rl.models.flex import has_roomy_shared_memory
+from forge_rl.rollout.embedded import block_decoding
 from forge_rl.rollout.embedded.flex_decoding import BLOCK, SeenBlocks, flex_decode, seen_blocks
-from forge_rl.rollout.embedded.invariant_decoding import attend_each_slot
 from forge_rl.system.hardware import upload
 
 # Keys and values [key heads, T, D] of one prompt: k, v of the first layer, then of the second, and so on.
@@ -42,15 +42,17 @@ class KVCache:
         length: int,
         lane: int,
         scope: CompileScope,
-        invariant: bool = False,
+        by_block: bool = False,
     ) -> None:
-        """With `invariant`, a CPU attends to each slot by itself."""
-        self._lane, self._invariant = lane, invariant
+        """With `by_block`, a CPU attends to each slot by itself, and reads no prompt once for a lane."""
+        self._lane, self._by_block = lane, by_block
         self._flex: Callable[..., Tensor] | None = None
         if model.device.type == "cuda":
             length += -length % BLOCK
             kernel = scope.inner_kernel(flex_decode, "FlexAttention kernel")
             self._flex = partial(kernel, roomy=has_roomy_shared_memory(model.device))
+        elif by_block:
+            length += -length % block_decoding.BLOCK
         else:
             length += 1  # a slice of all the columns would be compiled apart
         self._offsets = torch.arange(length, device=model.device)
@@ -75,8 +77,11 @@ class KVCache:
         if self._flex is not None:
             blocks = {w: seen_blocks(positions, len(self._offsets), w) for w in self._windows}
             return _FlexDecode(self._slots, positions, blocks, self._flex)
-        if self._invariant:
-            return _InvariantDecode(self._slots, positions)
+        if self._by_block:
+            filled = {
+                w: block_decoding.filled_blocks(positions, len(self._offsets), w) for w in self._windows
+            }
+            return _BlockDecode(self._slots, positions, filled)
         masks = {w: _causal(positions, self._offsets[: span.end], w)[:, None, None] for w in self._windows}
         return _Decode(self._slots, positions, masks, self._split(positions, span))
 
@@ -149,21 +154,15 @@ class _Decode:
 
 
 @dataclass
-class _InvariantDecode:
+class _BlockDecode:
     slots: Tensor
     positions: Tensor
+    blocks: dict[int | None, block_decoding.FilledBlocks]  # by window
 
     def __call__(self, layer: Any, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         keys, values = _append(layer, self.slots, self.positions, key, value)
-        output: Tensor = attend_each_slot(
-            _by_key_head(query, key),
-            keys,
-            values,
-            self.positions,
-            scoring.scale,
-            scoring.softcap,
-            scoring.window,
-        )
+        filled = self.blocks[scoring.window]
+        output = block_decoding.attend_by_block(_by_key_head(query, key), keys, values, filled, scoring)
         return output.reshape(*query.shape[:3], -1)
 
 

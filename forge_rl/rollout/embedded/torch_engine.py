@@ -64,12 +64,13 @@ class TorchEngine(Embedded):
         super().__init__(model)
         self._sampling, self._slots, self._prefill_tokens = sampling, plan.sequences, plan.row_tokens
         self._invariant = sampling.batch_invariant and model.device.type == "cpu"
+        self._by_block = self._invariant or sampling.sliced
         self._last_position = plan.sequence_tokens - 1
         # Prompts come in every shape, so they run eager, on `model`. Decoding has one shape.
         self._decoder = sharing_weights(model)
         self._lane = math.gcd(plan.sequences, sampling.group_size)
         self._cache = KVCache(
-            self._decoder, plan.sequences, plan.sequence_tokens, self._lane, scope, self._invariant
+            self._decoder, plan.sequences, plan.sequence_tokens, self._lane, scope, self._by_block
         )
         self._waiting: deque[_Sequence] = deque()  # by priority
         self._running: dict[int, _Sequence] = {}  # by slot
@@ -163,7 +164,7 @@ class TorchEngine(Embedded):
         for slot, sequence in running.items():
             uniforms[slot] = [sequence.random.random() for _ in range(steps)]
         inputs = [(s.token, s.position) for s in held]
-        if device.type == "cuda" or self._invariant:
+        if device.type == "cuda" or self._by_block:
             inputs = [pair if slot in running else (0, 0) for slot, pair in enumerate(inputs)]
         else:
             pairs = ((s.prompt, held[slot - slot % self._lane].prompt) for slot, s in running.items())

@@ -1,0 +1,56 @@
+"""Letting OpenMP's idle threads spin on a quiet machine, and sleep on a busy one.
+
+Waking a sleeping thread can take longer than a decode step's operation does. But beside another program, a
+spinning thread takes the core from the thread that it waits for. GNU's OpenMP reads its policy only once. It
+also stops spinning while it has more threads than cores, so a spare team of threads serves as the switch.
+"""
+
+import functools
+import os
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+_INTERVAL = 0.25  # seconds
+_BUSY_SHARE = 0.15  # of the time, for which our threads have waited for a core
+_CALM_INTERVALS = 8  # in a row, after which the machine counts as quiet again
+
+
+@functools.cache
+def spin_only_while_quiet(device: torch.device) -> None:
+    """For the rest of the process. It changes no result, as the work is divided as before."""
+    has_team = device.type == "cpu" and torch.get_num_threads() > 1
+    if has_team and "OMP_WAIT_POLICY" not in os.environ and _seconds_waited():
+        threading.Thread(target=_watch, name="spinning", daemon=True).start()
+
+
+def _watch() -> None:
+    while True:
+        if _is_busy():
+            holder = threading.Thread(target=_hold_a_team_while_busy, name="spare team", daemon=True)
+            holder.start()
+            holder.join()
+
+
+def _hold_a_team_while_busy() -> None:
+    torch.ones(2**16).neg_()  # large enough to start this thread's team, which lives as long as it does
+    while any(_is_busy() for _ in range(_CALM_INTERVALS)):
+        pass
+
+
+def _is_busy() -> bool:
+    before = _seconds_waited()
+    time.sleep(_INTERVAL)
+    return _seconds_waited() - before > _BUSY_SHARE * _INTERVAL
+
+
+def _seconds_waited() -> float:
+    """By all of this process's threads, while they were ready to run. Only Linux tells."""
+    total = 0
+    for path in Path("/proc/self/task").glob("*/schedstat"):
+        with suppress(OSError):  # the thread has ended
+            total += int(path.read_text().split()[1])
+    return total / 1e9
