@@ -18,6 +18,7 @@ pytestmark = pytest.mark.slow
 
 CONFIGS = Path(__file__).parents[1] / "configs"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PARTIAL = "rollout.partial=true rollout.max_staleness=4"
 
 
 def run(config, folder, *overrides):
@@ -64,7 +65,9 @@ def untrained_accuracy():
         "seed=2",
         "compile=false",
         "trainer.precision=fp8",
+        PARTIAL,
         pytest.param("rollout.engine=vllm", marks=pytest.mark.vllm),
+        pytest.param(f"{PARTIAL} rollout.engine=vllm", marks=pytest.mark.vllm),
         pytest.param("cluster.trainer.shards=1 rollout.max_staleness=1", marks=pytest.mark.cluster),
     ],
 )
