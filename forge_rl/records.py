@@ -216,7 +216,8 @@ class TrainingGroup(ScoredGroup):
         )
 
 
-Members = tuple[Completion | Unfinished, ...]  # of a group that is being sampled
+Member = Completion | Unfinished
+Members = tuple[Member, ...]  # of a group that is being sampled
 InFlight = Mapping[int, Sequence[Members]]  # the groups of later steps, by step
 
 

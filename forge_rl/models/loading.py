@@ -46,7 +46,8 @@ def load_model_config(name: str) -> PreTrainedConfig:
 
 def context_of(config: PreTrainedConfig) -> int | None:
     """The most tokens that the model takes, if it has a limit."""
-    context: int = getattr(config.get_text_config(), "max_position_embeddings", None) or 0
+    text = config.get_text_config()
+    context: int = getattr(text, "max_position_embeddings", None) or getattr(text, "max_seq_len", None) or 0
     return context if context > 0 else None
 
 

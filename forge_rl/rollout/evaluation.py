@@ -39,5 +39,7 @@ class Evaluator:
             f"eval {name}", dict(enumerate(self.sets[name])), self.config.samples, self.config.temperature
         )
         scorings: dict[int, Scoring] = {}
-        self.sampler.sample(batch, lambda i, group: scorings.update({i: self.scorer.start(group)}))
+        groups = self.sampler.sample(batch, lambda i, group: scorings.update({i: self.scorer.start(group)}))
+        if must_score:
+            self.sampler.refuse_total_failure([group.completions for group in groups])
         return self.scorer.finish([scorings[place] for place in batch.prompts], must_score)

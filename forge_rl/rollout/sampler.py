@@ -9,10 +9,11 @@ from array import array
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
+from itertools import chain
 from typing import Self, TypeVar
 
 from forge_rl.components import Generator
-from forge_rl.records import Completion, Group, Members, Prompt, TokenArrays, Unfinished
+from forge_rl.records import Completion, Group, Member, Members, Prompt, TokenArrays, Unfinished
 from forge_rl.rollout.engine import Sampling
 from forge_rl.rollout.episodes.playing import Episodes
 from forge_rl.rollout.turns import Rollout, Turns
@@ -90,11 +91,15 @@ class Sampler:
         self._generator.wait(done)
         return done.result()
 
-    def refuse_total_failure(self, batch: Batch, members: Sequence[Members]) -> None:
+    def refuse_total_failure(self, members: Sequence[Members]) -> None:
         if self._episodes is not None:
-            self._episodes.refuse_total_failure(batch.name, [each for group in members for each in group])
+            self._episodes.refuse_total_failure(list(chain(*members)))
 
-    async def _advance(self, rollout: Rollout, member: Completion | Unfinished) -> Completion | Unfinished:
+    def refuse_outage(self, before: Sequence[Members], after: Sequence[Members], least: int) -> None:
+        if self._episodes is not None:
+            self._episodes.refuse_outage(list(chain(*before)), list(chain(*after)), least)
+
+    async def _advance(self, rollout: Rollout, member: Member) -> Member:
         if isinstance(member, Completion):
             return member
         if self._episodes is not None:
@@ -104,7 +109,7 @@ class Sampler:
 
 
 async def _gather_group(
-    place: int, prompt: Prompt, tasks: Sequence[asyncio.Task[Completion | Unfinished]], on_group: OnGroup
+    place: int, prompt: Prompt, tasks: Sequence[asyncio.Task[Member]], on_group: OnGroup
 ) -> Members:
     members = tuple(await asyncio.gather(*tasks))
     if group := _group(prompt, members):

@@ -108,8 +108,14 @@ class Rollouts:
     def _finish_slices(self, steps: list[int]) -> None:
         """They count together or not at all, so a resumed run gives the engine the same work again."""
         ended = {step: self._sampler.result(self._slices.pop(step)) for step in steps if step in self._slices}
-        for step, members in ended.items():
-            self._sampler.refuse_total_failure(self._begun[step].batch, members)
+        for members in ended.values():
+            self._sampler.refuse_total_failure(members)
+        if (rollout := self._config.rollout).partial:  # a batch's episodes then end over several steps
+            before = [group for step in ended for group in self._begun[step].members]
+            after = [group for members in ended.values() for group in members]
+            self._sampler.refuse_outage(
+                before, after, ceil(rollout.prompts_per_step * rollout.group_size / 2)
+            )
         for step, members in ended.items():
             self._begun[step].members = members
 

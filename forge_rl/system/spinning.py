@@ -2,7 +2,7 @@
 
 Waking a sleeping thread can take longer than a decode step's operation does. But beside another program, a
 spinning thread takes the core from the thread that it waits for. GNU's OpenMP reads its policy only once. It
-also stops spinning while it has more threads than cores, so a spare team of threads serves as the switch.
+also stops spinning while it has more threads than cores, so spare teams of threads serve as the switch.
 """
 
 import functools
@@ -10,6 +10,7 @@ import os
 import threading
 import time
 from contextlib import suppress
+from math import ceil
 from pathlib import Path
 
 import torch
@@ -28,17 +29,21 @@ def spin_only_while_quiet(device: torch.device) -> None:
 
 
 def _watch() -> None:
+    # Each team adds all but one of its threads to OpenMP's count.
+    teams = max(1, ceil(len(os.sched_getaffinity(0)) / (torch.get_num_threads() - 1)) - 1)
     while True:
         if _is_busy():
-            holder = threading.Thread(target=_hold_a_team_while_busy, name="spare team", daemon=True)
-            holder.start()
-            holder.join()
+            calm = threading.Event()
+            for _ in range(teams):
+                threading.Thread(target=_hold_a_team, args=(calm,), name="spare team", daemon=True).start()
+            while any(_is_busy() for _ in range(_CALM_INTERVALS)):
+                pass
+            calm.set()
 
 
-def _hold_a_team_while_busy() -> None:
+def _hold_a_team(until: threading.Event) -> None:
     torch.ones(2**16).neg_()  # large enough to start this thread's team, which lives as long as it does
-    while any(_is_busy() for _ in range(_CALM_INTERVALS)):
-        pass
+    until.wait()
 
 
 def _is_busy() -> bool:

@@ -53,6 +53,17 @@ def test_refusals_come_before_any_work_and_lose_nothing(folder_of, tmp_path, cap
     assert list(tmp_path.iterdir()) == [recipe]
 
 
+def test_an_environment_that_is_down_gives_no_score(tmp_path, capsys):
+    (tmp_path / "game.py").write_text(
+        "class Game:\n    def reset(self, row, seed): 1 / 0\n    step = lambda *_: 0"
+    )
+    model = tiny.save(tmp_path / "model", eos_token_id=tuple(range(300)))  # so that no turn is cut off
+    config = tiny.config(model, episodes={"environment": f"{tmp_path}/game.py:Game"}, eval={"holdout": 2})
+    (recipe := tmp_path / "r.yaml").write_text(dump_config(config))
+    assert main(["eval", "--config", str(recipe), f"--output={tmp_path}/e"]) == 1
+    assert "The environment failed in all 2 episodes" in capsys.readouterr().err
+
+
 def test_a_checkpoint_keeps_its_runs_precision_and_naming_the_run_alone_is_pointed_out(
     tmp_path, capsys, monkeypatch
 ):

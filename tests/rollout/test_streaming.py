@@ -8,11 +8,13 @@ import pytest
 import torch
 
 import forge_rl
-from forge_rl.config import RolloutConfig
+from forge_rl.config import EpisodesConfig, RolloutConfig
+from forge_rl.errors import RunError
 from forge_rl.models import loading
 from forge_rl.records import Prompt, Request, Unfinished
 from forge_rl.rollout.build import sampling_for
 from forge_rl.rollout.episodes.playing import Episodes
+from forge_rl.rollout.episodes.serving import Server
 from forge_rl.rollout.generator import Generator
 from forge_rl.rollout.sampler import Batch, Sampler
 from forge_rl.rollout.schedule import allowance
@@ -172,6 +174,57 @@ def test_random_delays_and_kills_with_episodes_in_flight_change_no_bit(kind, tmp
         ]
         assert (sum(length for length, _ in sampled), sampled[0][1]) == (row["tokens"], row["version"])
         assert sampled[-1][1] <= max(0, row["step"] - 2)
+
+
+def test_an_outage_stops_a_partial_run_before_a_failed_episode_is_stored(tmp_path):
+    (tmp_path / "game.py").write_text(
+        "import os\nclass Game:\n    def reset(self, row, seed): pass\n    def step(self, message):\n"
+        f"        return None, len(message) / os.path.exists('{tmp_path}/up')"
+    )
+    episodes = {"environment": f"{tmp_path}/game.py:Game", "concurrency": 1}
+    config = streaming.config(tmp_path, "run", episodes=episodes, rewards=[{"builtin": "environment"}])
+    (tmp_path / "up").touch()
+    stop_after(config, 1)
+    (tmp_path / "up").unlink()
+    with pytest.raises(RunError, match="environment failed in all"):
+        forge_rl.train(config)
+    (tmp_path / "up").touch()
+    forge_rl.train(config)
+    assert [row["episodes/errors"] for row in outcome(config)[0]] == [0] * 5
+
+
+def test_an_episode_has_global_generators_of_its_own(tmp_path):
+    (tmp_path / "game.py").write_text(
+        "import random, numpy\nclass Game:\n    def reset(self, row, seed): random.seed(seed)\n"
+        "    def step(self, message): return str(random.random()), numpy.random.random()"
+    )
+    server = Server(EpisodesConfig(environment=f"{tmp_path}/game.py:Game"))
+
+    def played(order):
+        for episode in (0, 1):
+            server.reset(episode, {}, 7, own_seed=episode)
+        steps = [(episode, server.step(episode, "")) for episode in order]
+        return [step for _, step in sorted(steps, key=lambda pair: pair[0])]
+
+    first, _, other, _ = steps = played([0, 0, 1, 1])
+    assert steps == played([1, 0, 1, 0])
+    assert (first[0] == other[0], first[1] == other[1]) == (True, False)
+
+
+@pytest.mark.parametrize(
+    ("kind", "sizes"),
+    [
+        ("gpt_neo", {"num_layers": 1, "attention_types": [[["global"], 1]], "max_position_embeddings": 64}),
+        ("mpt", {"n_layers": 1, "max_seq_len": 64}),
+    ],
+)
+def test_padding_for_invariance_stays_within_the_context(kind, sizes, tmp_path, monkeypatch):
+    monkeypatch.setitem(tiny.KINDS, kind, {"hidden_size": 32, "num_attention_heads": 2} | sizes)
+    sections = {"episodes": {"environment": "unused.py:Game"}, "rollout": {"max_new_tokens": 16}}
+    generator, _, _ = tiny.build(tiny.save(tmp_path, kind), **sections)
+    answers = [generator.submit(request) for request in tiny.requests([5] * 48, 4, 16)]
+    generator.wait(answers[-1])
+    assert max(len(answer.result().tokens) for answer in answers) == 16
 
 
 def test_dynamic_sampling_asks_only_for_the_groups_that_it_lacks(tmp_path):

@@ -11,6 +11,7 @@ from transformers import GenerationConfig, PreTrainedModel
 
 from forge_rl.compilation import CompileScope
 from forge_rl.models.architecture import blocks_of
+from forge_rl.models.loading import context_of
 from forge_rl.records import Request
 from forge_rl.rollout.embedded.base import Embedded
 from forge_rl.rollout.embedded.sampler import random_numbers, sample
@@ -30,6 +31,7 @@ class GenerateEngine(Embedded):
         super().__init__(model)
         self._sampling, self._slots = sampling, plan.sequences
         self._invariant = sampling.batch_invariant and model.device.type == "cpu"
+        self._context = context_of(model.config)
         self._waiting: dict[int, Request] = {}
         model.generation_config = GenerationConfig()
         scope.name_engine("torch")
@@ -60,7 +62,13 @@ class GenerateEngine(Embedded):
         That leaves every prompt some padding: for a batch with none, transformers takes another kernel.
         """
         longest = max(len(request.prompt) for request in requests)
-        return 1 << longest.bit_length() if self._invariant else longest
+        if not self._invariant:
+            return longest
+        width = 1 << longest.bit_length()
+        if self._context is None:
+            return width
+        # Padding counts towards the context. The last token that is sampled does not.
+        return min(width, self._context + 1 - max(request.limit for request in requests))
 
     def _generate_batch(self, requests: list[Request], min_tokens: int = 1) -> list[Output]:
         device, outputs = self._model.device, [Output() for _ in requests]

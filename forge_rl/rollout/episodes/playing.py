@@ -11,7 +11,7 @@ from forge_rl.config import Config
 from forge_rl.errors import RunError
 from forge_rl.models import loading
 from forge_rl.plugins.process import CallError
-from forge_rl.records import Completion, Message, TokenArrays, Unfinished
+from forge_rl.records import Completion, Member, Message, TokenArrays, Unfinished
 from forge_rl.rollout.episodes.chat import ToolCall
 from forge_rl.rollout.episodes.chats import Chats
 from forge_rl.rollout.episodes.pool import EnvironmentPool, Session
@@ -32,7 +32,7 @@ class Episodes:
         assert config.episodes is not None
         self._recipe, self._config, self._pool = config, config.episodes, EnvironmentPool(config.episodes)
         self._paused: dict[tuple[str, int, int], Session] = {}  # whose environments live on between slices
-        self._failures: dict[str, CallError] = {}  # one of each batch
+        self._failure: CallError | None = None  # the latest
         self._shown: set[str] = set()
         try:
             self.tools = self._pool.start()
@@ -48,12 +48,15 @@ class Episodes:
     def __exit__(self, *_: object) -> None:
         self._pool.close()
 
-    async def play(self, turns: Turns, rollout: Rollout, state: Unfinished) -> Completion | Unfinished:
+    async def play(self, turns: Turns, rollout: Rollout, state: Unfinished) -> Member:
         """Sample, act, and sample again, until the episode ends or has used its allowance."""
         place = rollout.batch, rollout.group, rollout.number
         # A group's episodes share a seed, so that they are attempts at the same task.
         seed = seed_of(self._recipe.seed, rollout.batch, rollout.group) % 2**32
-        session = self._paused.pop(place, None) or Session(rollout.prompt.row, seed, list(state.history))
+        own_seed = seed_of(self._recipe.seed, *place, "environment") % 2**32
+        session = self._paused.pop(place, None) or Session(
+            rollout.prompt.row, seed, own_seed, list(state.history)
+        )
         episode, begun = _Episode(rollout, session, state.episode or _UNPLAYED), state.turn
         while True:
             number = 1 + sum(message["role"] == "assistant" for message in episode.so_far.turns)
@@ -71,15 +74,18 @@ class Episodes:
         await self._pool.end(session)
         return episode.so_far
 
-    def refuse_total_failure(self, batch: str, episodes: Sequence[Completion | Unfinished]) -> None:
-        failure = self._failures.pop(batch, None)
-        if failure and all(
-            isinstance(each, Completion) and each.environment_reward is None for each in episodes
-        ):
+    def refuse_total_failure(self, episodes: Sequence[Member]) -> None:
+        if self._failure and episodes and all(map(_has_failed, episodes)):
             raise RunError(
                 f"The environment failed in all {len(episodes)} episodes. Correct it, or raise "
-                f"episodes.timeout if it is slow. It {failure}"
+                f"episodes.timeout if it is slow. It {self._failure}"
             )
+
+    def refuse_outage(self, before: Sequence[Member], after: Sequence[Member], least: int) -> None:
+        """For one slice: `least` or more episodes have reached the environment, and it has answered none."""
+        reached = [now for then, now in zip(before, after, strict=True) if _has_reached(then, now)]
+        if len(reached) >= least:
+            self.refuse_total_failure(reached)
 
     def _add_turn(self, episode: "_Episode", turn: Completion) -> list[ToolCall]:
         """Returns the calls that are to be made."""
@@ -140,16 +146,27 @@ class Episodes:
         return True
 
     def _note_failure(self, episode: "_Episode", failure: CallError) -> None:
-        self._failures[episode.batch] = failure
+        self._failure = failure
         episode.update(environment_reward=None, errors=episode.so_far.errors + 1)
         if failure.summary not in self._shown:
             self._shown.add(failure.summary)
             log.warning("The environment ended an episode, which episodes/errors counts. It %s", failure)
 
 
+def _has_failed(episode: Member) -> bool:
+    return isinstance(episode, Completion) and episode.environment_reward is None
+
+
+def _has_reached(then: Member, now: Member) -> bool:
+    """Whether the episode is known to have called its environment between these two states."""
+    if isinstance(then, Completion):
+        return False
+    return not now.truncated if isinstance(now, Completion) else len(now.history) > len(then.history)
+
+
 class _Episode:
     def __init__(self, rollout: Rollout, session: Session, so_far: Completion) -> None:
-        self.prompt, self.batch, self.session, self.so_far = rollout.prompt, rollout.batch, session, so_far
+        self.prompt, self.session, self.so_far = rollout.prompt, session, so_far
 
     def append(self, tokens: TokenArrays, messages: Sequence[Message]) -> None:
         self.update(tokens=self.so_far.tokens + tokens, turns=(*self.so_far.turns, *messages))

@@ -21,6 +21,7 @@ class Session:
 
     row: Mapping[str, Any]
     seed: int
+    own_seed: int  # for the global generators, should the environment use them unseeded
     history: list[EnvironmentStep]
     number: int = field(default_factory=itertools.count().__next__)
     worker: int | None = None
@@ -63,7 +64,7 @@ class EnvironmentPool:
         return str(self._call(session, "use_tool", name, arguments))
 
     def reset(self, session: Session) -> None:
-        self._call(session, "reset", session.number, session.row, session.seed)
+        self._call(session, "reset", session.number, session.row, session.seed, session.own_seed)
 
     def step(self, session: Session, message: str) -> EnvironmentStep:
         result = self._call(session, "step", session.number, message)

@@ -3,9 +3,11 @@
 import json
 import math
 import numbers
+import random
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
 from pydantic import ValidationError, validate_call
 
 from forge_rl.config import EpisodesConfig
@@ -15,13 +17,29 @@ from forge_rl.plugins.process import CallError
 from forge_rl.plugins.worker import call
 
 
+class _GlobalGenerators:
+    """One episode's state of `random` and `numpy.random`, as timing decides how episodes interleave."""
+
+    def __init__(self, seed: int) -> None:
+        random.seed(seed)
+        np.random.seed(seed)
+        self.__exit__()
+
+    def __enter__(self) -> None:
+        random.setstate(self._python)
+        np.random.set_state(self._numpy)
+
+    def __exit__(self, *_: object) -> None:
+        self._python, self._numpy = random.getstate(), np.random.get_state()
+
+
 class Server:
     """A message is the name of a method, and its arguments."""
 
     def __init__(self, config: EpisodesConfig) -> None:
         self._config, self._schemas = config, list[dict[str, Any]]()
         self._tools: dict[str, Callable[..., Any]] = {}
-        self._episodes: dict[int, Any] = {}
+        self._episodes: dict[int, tuple[Any, _GlobalGenerators]] = {}
         for spec in config.tools:
             self._add_tool(spec)
         if spec_ := config.environment:
@@ -53,16 +71,23 @@ class Server:
             raise CallError(f"cannot take these arguments. {'; '.join(faults)}") from None
         return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
 
-    def reset(self, episode: int, row: Mapping[str, Any], seed: int) -> None:
-        environment = self._episodes[episode] = call(self._environment, **self._config.args)
-        if (result := call(environment.reset, row, seed)) is not None:
+    def reset(self, episode: int, row: Mapping[str, Any], seed: int, own_seed: int) -> None:
+        generators = _GlobalGenerators(own_seed)
+        with generators:
+            environment = call(self._environment, **self._config.args)
+            self._episodes[episode] = environment, generators
+            result = call(environment.reset, row, seed)
+        if result is not None:
             raise CallError("returned something from `reset`; the prompt comes from the data", brief(result))
 
     def step(self, episode: int, message: str) -> tuple[str | None, float] | None:
         """None if this process does not know the episode."""
         if episode not in self._episodes:
             return None
-        match result := call(self._episodes[episode].step, message):
+        environment, generators = self._episodes[episode]
+        with generators:
+            result = call(environment.step, message)
+        match result:
             case (str() | None as reply, numbers.Real() as reward) if math.isfinite(reward):
                 return reply, float(reward)
         raise CallError("returned no pair of a reply (text or None) and a finite reward", brief(result))
