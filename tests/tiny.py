@@ -52,9 +52,8 @@ KINDS = {
     "qwen3_moe": _LLAMA | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
     "granite": _LLAMA | {"logits_scaling": 4.0, "attention_multiplier": 0.1},
     "phi": _LLAMA,  # its output layer has a bias
-    # These cannot share a row: a convolution, attention that cannot be replaced, attention sinks.
     "lfm2": _LLAMA | {"layer_types": ["conv", "full_attention"]},
-    "bloom": {"hidden_size": 64, "n_layer": 2, "n_head": 2},
+    "bloom": {"hidden_size": 64, "n_layer": 2, "n_head": 2},  # its attention cannot be replaced
     "gpt_oss": _LLAMA | {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 6},
 }
 VARIED_REWARD = [{"builtin": "regex", "args": {"pattern": "^[ -~]"}}]  # met by about a third

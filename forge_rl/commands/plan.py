@@ -19,6 +19,7 @@ from forge_rl.rollout.build import choose_engine
 from forge_rl.sizing.disk import disk_bytes
 from forge_rl.sizing.memory import GIB, USABLE
 from forge_rl.system.hardware import Hardware, select_device
+from forge_rl.weights.starting_point import whole_model
 
 ASSUMED_GPU = 80 * GIB
 _ORDER = (
@@ -57,9 +58,10 @@ def blueprint_for(config: Config, gpu_memory: str | None = None) -> Blueprint:
     else:
         hardware, engine = Hardware.of(select_device(config.device)), config.rollout.engine
         engine = choose_engine(config.rollout, hardware.device) if engine == "auto" else engine
-    config = pin_model(config)
+    config = pin_model(config.model_copy(update={"model": whole_model(config.model, merge=False)}))
     # Shorter prompts may fit a context or a row that the limit on them would not.
-    bounds = loading.context_of(loading.load_model_config(config.model)), config.trainer.row_tokens
+    model = loading.load_model_config(config.model)
+    bounds = loading.context_of(model), loading.rope_switch_of(model), config.trainer.row_tokens
     rooms = [bound - config.rollout.max_new_tokens for bound in bounds if isinstance(bound, int)]
     longest = min([_prompt_limit(config), *(room for room in rooms if room > 0)])
     return Blueprint.draft(config, longest, engine, hardware)

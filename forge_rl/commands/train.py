@@ -35,6 +35,7 @@ from forge_rl.runs.space import check_disk
 from forge_rl.sizing.size import ModelSize
 from forge_rl.system.hardware import Hardware, select_device
 from forge_rl.system.timers import Timers
+from forge_rl.weights.starting_point import whole_model
 from forge_rl.weights.sync import TimedSync
 from forge_rl.weights.trainer_files import TrainerFiles
 
@@ -115,7 +116,7 @@ def _write_report(folder: Path) -> None:
 def _as_begun(config: Config, identity: Identity) -> Config:
     """With the run's commit and precision. Chosen afresh, either could give another policy."""
     check_machine(config)  # before the hub is asked for anything
-    config = pin_model(config, identity.commit)
+    config = pin_model(config.model_copy(update={"model": whole_model(config.model)}), identity.commit)
     if config.trainer.precision != "auto":
         return config
     trainer = config.trainer.model_copy(update={"precision": identity.precision})

@@ -21,6 +21,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T")
 
 COMPILE_ERRORS = (TorchDynamoException, FailOnRecompileLimitHit)
+MAX_GRAPHS = 32  # of one function: each kind of block needs one, in each mode in which it runs
 NO_CUDA_GRAPH = (
     "The torch engine is compiled, but has no CUDA graph for this model, so it is slower: {}. "
     "rollout.engine=vllm may have one."
@@ -142,7 +143,8 @@ class CompileScope:
         """The body runs every part in every mode that the run will use. No graph is expected later."""
         start = time.perf_counter()
         try:
-            yield
+            with torch._dynamo.config.patch(recompile_limit=MAX_GRAPHS):
+                yield
         except COMPILE_ERRORS as error:
             raise self._refusal(cause_of(error)) from error
         except RuntimeError as error:

@@ -15,7 +15,8 @@ from forge_rl.models.architecture import Architecture
 from forge_rl.models.weights import export_weights, frozen_copy
 from forge_rl.records import ScoringModel
 from forge_rl.rewards.model import RewardModel, RewardModelSpec
-from forge_rl.rollout.build import embedded_engine, load_sampling
+from forge_rl.rollout.build import load_sampling
+from forge_rl.rollout.embedded.build import embedded_engine
 from forge_rl.rollout.engine import Engine, Sampling
 from forge_rl.rollout.generator import Generator
 from forge_rl.rollout.vllm.engine import VllmEngine
@@ -78,6 +79,11 @@ class Blueprint:
         if training and self.plan.activation_checkpointing:
             facts.append("activation checkpointing")
         log.info(f"{config.model}: {', '.join(facts)}")
+        if training and (quantisation := loading.quantisation_of(config.model)):
+            log.info(
+                f"Its {quantisation['quant_method'].upper()} weights are dequantised as they are loaded. "
+                f"The model is trained and saved in {facts[1]}, without quantisation."
+            )
         if self.plan.hopeless:
             raise SetupError(str(self.shortfall), "model")
         if self.shortfall:
@@ -144,6 +150,15 @@ def _check_context(model_config: PreTrainedConfig, longest_prompt: int, max_new_
         raise SetupError(
             f"The longest prompt ({longest_prompt} tokens) and {max_new_tokens} new tokens exceed the "
             f"model's context of {context}. Lower this or data.max_prompt_tokens.",
+            key="rollout.max_new_tokens",
+        )
+    switch = loading.rope_switch_of(model_config)
+    if switch is not None and switch < longest_prompt + max_new_tokens:
+        raise SetupError(
+            f"The longest prompt ({longest_prompt} tokens) and {max_new_tokens} new tokens exceed {switch}, "
+            "where this model's LongRoPE switches frequencies, so training would not see the model that "
+            "sampled. Lower this or data.max_prompt_tokens. Or train with the long frequencies throughout: "
+            "in a copy of the model's config.json, give short_factor the values of long_factor.",
             key="rollout.max_new_tokens",
         )
 

@@ -10,18 +10,18 @@ import torch
 from forge_rl.compilation import Compiler
 from forge_rl.components import Models
 from forge_rl.launch.blueprint import Blueprint
-from forge_rl.models import loading, lora
+from forge_rl.models import lora
 from forge_rl.models.architecture import choose_attention
 from forge_rl.models.weights import sharing_weights
 from forge_rl.records import Metrics
-from forge_rl.rollout.build import embedded_engine
+from forge_rl.rollout.embedded.build import embedded_engine
 from forge_rl.rollout.engine import Engine
 from forge_rl.sizing.memory import GIB
 from forge_rl.system.hardware import peak_bytes, tune_allocator
 from forge_rl.system.profiling import Profiler
 from forge_rl.system.spinning import spin_only_while_quiet
 from forge_rl.training.layout import Layout
-from forge_rl.weights.sharded_loading import empty_model
+from forge_rl.weights.sharded_loading import empty_model, load_policy
 from forge_rl.weights.sync import LocalSync
 
 log = logging.getLogger(__name__)
@@ -37,7 +37,7 @@ def build_here(blueprint: Blueprint, compiler: Compiler, cleanup: ExitStack) -> 
         # First, while the GPU is empty. It is asleep before the trainer takes any memory.
         engine = cleanup.enter_context(closing(blueprint.vllm(sampling, scope)))
     if config.trainer.lora is None:
-        model = loading.load_model(config.model, device)
+        model = load_policy(config.model, device)
         architecture = choose_attention(model)
     else:  # in fp32 the whole base might not fit
         model, architecture, files = empty_model(config.model, blueprint.model_config, device)

@@ -10,6 +10,8 @@ from transformers import PreTrainedModel
 from forge_rl.errors import SetupError
 from forge_rl.models.attention import IMPLEMENTATION, Scoring, masked_attention
 from forge_rl.models.logits import Projection
+from forge_rl.models.multimodal import decoder_of
+from forge_rl.models.recurrence import Sequences, accept_sequences, is_recurrent
 
 log = logging.getLogger(__name__)
 
@@ -22,10 +24,17 @@ _TOLERANCE = 1e-2
 class Architecture:
     attention: str  # the implementation that the model is set to
     windows: tuple[int | None, ...] = ()  # of its attention layers, if they take ours
+    recurrent: bool = False  # some layers carry a state from token to token
+    sinks: bool = False
+    own_attention: str = "sdpa"  # the implementation with which it decodes by itself
 
     @property
     def shares_rows(self) -> bool:
         return self.attention == IMPLEMENTATION
+
+    @property
+    def shares_prompts(self) -> bool:
+        return self.shares_rows and not self.recurrent
 
 
 class _CannotShare(Exception):
@@ -34,7 +43,7 @@ class _CannotShare(Exception):
 
 def blocks_of(model: PreTrainedModel) -> nn.ModuleList:
     """The repeated layers: of the lists of modules, the one with the most parameters."""
-    lists = [module for module in model.base_model.modules() if isinstance(module, nn.ModuleList)]
+    lists = [module for module in decoder_of(model).modules() if isinstance(module, nn.ModuleList)]
     return max(lists, key=lambda blocks: sum(p.numel() for p in blocks.parameters()))
 
 
@@ -47,37 +56,44 @@ def block_kinds(model: PreTrainedModel) -> list[object]:
 
 def choose_attention(model: PreTrainedModel) -> Architecture:
     """Give the fp32 model our attention if that leaves its results unchanged; otherwise keep its own."""
-    own = model.config._attn_implementation
+    decoder = decoder_of(model)
+    own = decoder.config._attn_implementation
     # Of transformers' portable implementations, only the eager one honours a soft cap.
-    if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
+    if getattr(decoder.config, "attn_logit_softcapping", None):
         own = "eager"
-    model.set_attn_implementation(own)
-    vocabulary = Projection.of(model).weight.shape[0]
+    decoder.set_attn_implementation(own)
+    # Placeholders for images and sounds have higher ids than these.
+    vocabulary = min(Projection.of(model).weight.shape[0], 200)
     tokens = torch.randint(vocabulary, (3 * _SPAN,), generator=torch.Generator().manual_seed(0)).to(
         model.device
     )
     alone = _check_head(model, torch.cat([tokens[:_SPAN], tokens[-_SPAN:]])[None])
+    recurrent = is_recurrent(blocks_of(model))
     try:
-        if not model._can_set_attn_implementation():
+        if not decoder._can_set_attn_implementation():
             raise _CannotShare("its attention cannot be replaced")
-        model.set_attn_implementation(IMPLEMENTATION)
-        windows = _probe(model, tokens, alone[-_SPAN:])
+        decoder.set_attn_implementation(IMPLEMENTATION)
+        if recurrent:
+            accept_sequences(decoder)
+        scorings = _probe(model, tokens, alone[-_SPAN:], recurrent)
+        windows = {scoring.window for scoring in scorings}
         _check_windows(model, windows)
     except _CannotShare as reason:
         log.warning(
             f"This {model.config.model_type} model gets one sequence a row, whatever trainer.row_tokens is, "
             f"which is slower: {reason}."
         )
-        model.set_attn_implementation(own)
-        return Architecture(own)
-    return Architecture(IMPLEMENTATION, tuple(sorted(windows, key=lambda window: window or 0)))
+        decoder.set_attn_implementation(own)
+        return Architecture(own, own_attention=own)
+    sinks = any(scoring.sinks is not None for scoring in scorings)
+    return Architecture(IMPLEMENTATION, tuple(sorted(windows, key=lambda w: w or 0)), recurrent, sinks, own)
 
 
 @torch.no_grad()
 def _check_head(model: PreTrainedModel, tokens: Tensor) -> Tensor:
     """The model's own log-probs [T, V], once it is known that backbone plus `Projection` gives the same."""
     expected: Tensor = model(input_ids=tokens, use_cache=False).logits[0].float().log_softmax(-1)
-    hidden = model.base_model(input_ids=tokens, use_cache=False)[0][0]
+    hidden = decoder_of(model)(input_ids=tokens, use_cache=False)[0][0]
     projection = Projection.of(model)
     if hidden.shape[-1] != projection.weight.shape[1] or not _agree(projection.logits(hidden), expected):
         raise SetupError(
@@ -88,28 +104,37 @@ def _check_head(model: PreTrainedModel, tokens: Tensor) -> Tensor:
     return expected
 
 
-def _probe(model: PreTrainedModel, tokens: Tensor, alone: Tensor) -> set[int | None]:
+def _probe(model: PreTrainedModel, tokens: Tensor, alone: Tensor, recurrent: bool) -> list[Scoring]:
     """Run a packed row. Its second completion must match `alone` and owe nothing to the first."""
     offsets = torch.arange(3 * _SPAN, device=tokens.device)
-    span = offsets // _SPAN
+    span, packing = offsets // _SPAN, {}
     positions = offsets - _SPAN * (span == 2)
     visible = (offsets[:, None] >= offsets) & ((span == 0) | (span[:, None] == span))
-    windows: dict[nn.Module, int | None] = {}
+    if recurrent:  # the first completion goes ahead of the prompt, as a sequence of its own
+        order = torch.cat([offsets[span == each] for each in (1, 0, 2)])
+        tokens, span, positions = tokens[order], span[order], offsets - _SPAN * (offsets >= _SPAN)
+        visible = (offsets[:, None] >= offsets) & ((span[:, None] == 1) == (span == 1))
+        packing["sequences"] = Sequences(positions, torch.tensor([_SPAN, 2 * _SPAN]))
+    scorings: dict[nn.Module, Scoring] = {}
     embeddings: list[Tensor] = []
 
     def attend(layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
-        if layer in windows:
+        if layer in scorings:
             raise _CannotShare("one of its attention layers runs twice")
-        windows[layer] = scoring.window
+        scorings[layer] = scoring
         near = positions[:, None] - positions < (scoring.window or len(tokens))
         return masked_attention(query, key, value, visible & near, scoring)
 
     with model.get_input_embeddings().register_forward_hook(lambda _, __, out: embeddings.append(out)):
         try:
-            hidden = model.base_model(
-                input_ids=tokens[None], position_ids=positions[None], use_cache=False, attend=attend
+            hidden = decoder_of(model)(
+                input_ids=tokens[None],
+                position_ids=positions[None],
+                use_cache=False,
+                attend=attend,
+                **packing,
             )[0][0, -_SPAN:]
-        except (TypeError, NotImplementedError, AttributeError) as error:
+        except (TypeError, NotImplementedError, AttributeError, KeyError) as error:
             raise _CannotShare("its attention does not follow transformers' common interface") from error
     # Exact zeros in the gradient show a leak that is too small to see in the log-probs.
     (gradient,) = torch.autograd.grad(hidden[:, 0].sum(), embeddings[0])
@@ -117,15 +142,16 @@ def _probe(model: PreTrainedModel, tokens: Tensor, alone: Tensor) -> set[int | N
         raise _CannotShare("some of its layers mix tokens outside attention")
     if not _agree(Projection.of(model).logits(hidden.detach()), alone):
         raise _CannotShare("its results change when positions restart within a row")
-    return set(windows.values())
+    return list(scorings.values())
 
 
 def _check_windows(model: PreTrainedModel, windows: set[int | None]) -> None:
     """What a short probe cannot see: limits on distance that the model states only in its masks."""
     config = model.config.get_text_config()
     kinds = set(getattr(config, "layer_types", None) or ())
+    known = {"full_attention", "sliding_attention", "linear_attention"}
     slides = "sliding_attention" in kinds if kinds else bool(getattr(config, "sliding_window", None))
-    if kinds - {"full_attention", "sliding_attention"} or (slides and windows == {None}):
+    if any(kind.endswith("_attention") for kind in kinds - known) or (slides and windows == {None}):
         raise _CannotShare("it limits attention in a way that packed rows do not follow")
 
 

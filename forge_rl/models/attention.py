@@ -21,6 +21,7 @@ class Scoring(NamedTuple):
     scale: float
     softcap: float | None
     window: int | None  # a token sees this many positions, its own included
+    sinks: Tensor | None = None  # [H] the score of a further key in each head, whose value is zero
 
 
 # (layer, query [B, H, T, D], key, value, scoring) -> [B, H, T, D]. Keys and values may have fewer heads.
@@ -31,7 +32,7 @@ def masked_attention(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scoring: Scoring
 ) -> Tensor:
     """softmax(cap(scale q k)) v over the keys where `mask` is true. No mask means causal."""
-    if scoring.softcap is None:
+    if scoring.softcap is None and scoring.sinks is None:
         return scaled_dot_product_attention(
             query,
             key,
@@ -43,11 +44,20 @@ def masked_attention(
         )
     grouped = query.unflatten(1, (key.shape[1], -1))  # [B, key heads, queries per key head, T, D]
     scores = (grouped @ key.unsqueeze(2).mT).float() * scoring.scale
-    scores = torch.tanh(scores / scoring.softcap) * scoring.softcap
+    if scoring.softcap is not None:
+        scores = torch.tanh(scores / scoring.softcap) * scoring.softcap
     if mask is None:
         mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril()
-    weights = scores.masked_fill(~mask.unsqueeze(-3), -torch.inf).softmax(-1).to(value.dtype)
-    return (weights @ value.unsqueeze(2)).flatten(1, 2)
+    scores = scores.masked_fill(~mask.unsqueeze(-3), -torch.inf)
+    output = (scores.softmax(-1).to(value.dtype) @ value.unsqueeze(2)).flatten(1, 2)
+    if scoring.sinks is None:
+        return output
+    return with_sinks(output, scores.logsumexp(-1).flatten(1, 2), scoring.sinks)
+
+
+def with_sinks(output: Tensor, logsumexp: Tensor, sinks: Tensor) -> Tensor:
+    """A sink takes its share of the softmax, and leaves the keys sigmoid(logsumexp - sink) of it."""
+    return (output * torch.sigmoid(logsumexp - sinks[:, None])[..., None]).to(output.dtype)
 
 
 def _attention(
@@ -64,9 +74,9 @@ def _attention(
     s_aux: Tensor | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    if attention_mask is not None or s_aux is not None:
-        raise NotImplementedError("attention with a bias or sinks of its own")
-    scoring = Scoring(query.shape[-1] ** -0.5 if scaling is None else scaling, softcap, sliding_window)
+    if attention_mask is not None:
+        raise NotImplementedError("attention with a bias of its own")
+    scoring = Scoring(query.shape[-1] ** -0.5 if scaling is None else scaling, softcap, sliding_window, s_aux)
     return attend(module, query, key, value, scoring).transpose(1, 2).contiguous(), None
 
 

@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.attention.flex_attention import BlockMask, flex_attention
+from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
-from forge_rl.models.attention import Scoring
+from forge_rl.models.attention import Scoring, with_sinks
 
 # torch chooses its tiles for an A100's 163 KiB of shared memory. Other cards before Hopper have 99 KiB, and
 # so have the consumer cards after it.
@@ -27,7 +27,7 @@ def flex(query: Tensor, key: Tensor, value: Tensor, mask: BlockMask, scoring: Sc
         assert softcap is not None
         return torch.tanh(score / softcap) * softcap
 
-    output: Tensor = flex_attention(
+    result: Any = flex_attention(
         query,
         key,
         value,
@@ -36,7 +36,9 @@ def flex(query: Tensor, key: Tensor, value: Tensor, mask: BlockMask, scoring: Sc
         scale=scoring.scale,
         enable_gqa=query.shape[1] != key.shape[1],
         kernel_options=None if roomy else _small_tiles(query),
+        return_aux=None if scoring.sinks is None else AuxRequest(lse=True),
     )
+    output: Tensor = result if scoring.sinks is None else with_sinks(result[0], result[1].lse, scoring.sinks)
     return output
 
 

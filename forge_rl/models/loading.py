@@ -12,8 +12,10 @@ import torch
 import transformers
 from safetensors import SafetensorError
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers.utils.hub import cached_file
 
 from forge_rl.errors import SetupError
+from forge_rl.models.multimodal import is_multimodal, remove_towers
 
 
 class ModelName(str):
@@ -32,23 +34,75 @@ def commit_of(name: str) -> str | None:
     return name.commit if isinstance(name, ModelName) else None
 
 
+def file_of(name: str, file: str) -> str | None:
+    """The path of one of a model's files, which is downloaded if need be. None if it has no such file."""
+    with reading(name):
+        return cached_file(name, file, revision=commit_of(name), _raise_exceptions_for_missing_entries=False)
+
+
 def load_model_config(name: str) -> PreTrainedConfig:
+    """Of the model as it is trained and saved, which is not quantised."""
+    config = _published_config(name)
+    if _loader(config) is None or config.is_encoder_decoder:
+        raise SetupError(f"{name} is a {config.model_type} model. Name a causal language model.", key="model")
+    for part in (config, config.get_text_config()):
+        settings = vars(part).pop("quantization_config", None)
+        if settings and settings.get("quant_method") not in ("mxfp4", "fp8"):
+            raise SetupError(
+                f"{name} is quantised with {settings.get('quant_method', 'bitsandbytes')}, and only MXFP4 "
+                "and FP8 can be undone for training. Name the original model.",
+                key="model",
+            )
+    return config
+
+
+def quantisation_of(name: str) -> dict[str, Any] | None:
+    config = _published_config(name)
+    found = (vars(part).get("quantization_config") for part in (config, config.get_text_config()))
+    return next(filter(None, found), None)
+
+
+def _published_config(name: str) -> PreTrainedConfig:
     with reading(name):
         config: PreTrainedConfig = transformers.AutoConfig.from_pretrained(
             name, revision=commit_of(name), trust_remote_code=False
         )
-    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder:
-        raise SetupError(f"{name} is a {config.model_type} model. Name a causal language model.", key="model")
-    if getattr(config, "quantization_config", None):
-        raise SetupError(f"{name} is quantised and cannot be trained. Name the original model.", key="model")
     return config
+
+
+def _loader(config: PreTrainedConfig) -> Any:
+    """The auto class that gives the model as it was published, if it is a language model."""
+    if is_multimodal(config) and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return transformers.AutoModelForImageTextToText
+    return (
+        transformers.AutoModelForCausalLM
+        if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        else None
+    )
 
 
 def context_of(config: PreTrainedConfig) -> int | None:
     """The most tokens that the model takes, if it has a limit."""
     text = config.get_text_config()
     context: int = getattr(text, "max_position_embeddings", None) or getattr(text, "max_seq_len", None) or 0
+    for rope in _ropes(config, "yarn"):
+        # Model cards have users switch YaRN on, and leave max_position_embeddings as it is.
+        original = rope.get("original_max_position_embeddings") or context
+        context = max(context, int(original * (rope.get("factor") or 1)))
     return context if context > 0 else None
+
+
+def rope_switch_of(config: PreTrainedConfig) -> int | None:
+    """The length beyond which LongRoPE takes other frequencies, for all of a sequence's tokens."""
+    ropes = [rope for rope in _ropes(config, "longrope") if rope["short_factor"] != rope["long_factor"]]
+    return min((rope["original_max_position_embeddings"] for rope in ropes), default=None)
+
+
+def _ropes(config: PreTrainedConfig, kind: str) -> list[dict[str, Any]]:
+    """A model has one set of RoPE parameters, or one for each type of layer."""
+    parameters = getattr(config.get_text_config(), "rope_parameters", None) or {}
+    sets = [parameters, *parameters.values()]
+    return [each for each in sets if isinstance(each, dict) and each.get("rope_type") == kind]
 
 
 def load_tokenizer(name: str, key: str = "model") -> PreTrainedTokenizerBase:
@@ -66,10 +120,11 @@ def load_model(
     name: str,
     device: torch.device,
     dtype: torch.dtype = torch.float32,
-    loader: Any = transformers.AutoModelForCausalLM,
+    loader: Any = None,
     key: str = "model",
 ) -> PreTrainedModel:
-    """It stays in eval mode for good, which keeps dropout off."""
+    """It stays in eval mode for good, which keeps dropout off. With no `loader`, it is a policy."""
+    is_policy, loader = loader is None, loader or _loader(load_model_config(name))
     with reading(name, key):
         model, info = loader.from_pretrained(
             name,
@@ -79,7 +134,9 @@ def load_model(
             output_loading_info=True,
             key_mapping={r"_orig_mod\.": ""},  # what torch.compile(model) leaves in a checkpoint
         )
-    if missing := sorted(info["missing_keys"]):
+    if is_policy:
+        remove_towers(model)
+    if missing := sorted(model.state_dict().keys() & info["missing_keys"]):
         raise SetupError(
             f"{name} lacks {len(missing)} of the model's weights, such as {missing[0]}, which would start "
             f"random. Name a complete checkpoint of a {type(model).__name__}.",
@@ -101,12 +158,12 @@ def _bypass_kernel_routing(model: PreTrainedModel) -> None:
             module.forward = MethodType(forward.__wrapped__, module)
 
 
-def skeleton(config: PreTrainedConfig) -> PreTrainedModel:
+def skeleton(config: PreTrainedConfig, towers: bool = False) -> PreTrainedModel:
     """The fp32 model's names and shapes, without memory behind them."""
     with torch.device("meta"):
-        model: PreTrainedModel = transformers.AutoModelForCausalLM.from_config(
-            copy.deepcopy(config), dtype=torch.float32
-        )
+        model: PreTrainedModel = _loader(config).from_config(copy.deepcopy(config), dtype=torch.float32)
+    if not towers:
+        remove_towers(model)
     _bypass_kernel_routing(model)
     model.eval()
     return model

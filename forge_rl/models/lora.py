@@ -41,6 +41,13 @@ def _peft_config(model: PreTrainedModel, config: LoraConfig, **settings: Any) ->
     import peft
 
     layers = target_layers(model, config)
+    for name in [name for name in layers if _peft_refuses(model, name)]:
+        if config.targets:
+            raise SetupError(
+                f"peft takes no adapter on {name}, as Mamba's fused kernel would ignore it. Remove it.",
+                "trainer.lora.targets",
+            )
+        del layers[name]
     return peft.LoraConfig(
         r=config.rank,
         lora_alpha=config.alpha,  # type: ignore[arg-type]
@@ -48,6 +55,18 @@ def _peft_config(model: PreTrainedModel, config: LoraConfig, **settings: Any) ->
         fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in layers.values()),
         **settings,
     )
+
+
+def _peft_refuses(model: PreTrainedModel, name: str) -> bool:
+    import peft
+
+    try:
+        peft.tuners.tuners_utils._check_lora_target_modules_mamba(
+            peft.LoraConfig(), model, name.split(".")[-1]
+        )
+    except ValueError:
+        return True
+    return False
 
 
 def add_adapters(model: PreTrainedModel, config: LoraConfig, dtype: torch.dtype) -> None:

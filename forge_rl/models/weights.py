@@ -9,8 +9,6 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 from transformers import PreTrainedModel
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import PrefixChange, revert_weight_conversion
 
 Tensors = Iterable[tuple[str, Tensor]]
 
@@ -43,16 +41,6 @@ def export_weights(model: nn.Module) -> dict[str, Tensor]:
 def full_tensor(tensor: Tensor) -> Tensor:
     """Gathers a sharded tensor, for which every worker must call it."""
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
-
-
-def as_on_disk(skeleton: PreTrainedModel, tensors: Tensors) -> Iterator[tuple[str, Tensor]]:
-    """What files hold and vLLM reads. In memory, transformers fuses some tensors, such as experts."""
-    # Unless a model brings its conversions, transformers works them out at each call, from all its modules.
-    if getattr(skeleton, "_weight_conversions", None) is None:
-        conversions = get_model_conversion_mapping(skeleton, add_legacy=False)
-        vars(skeleton)["_weight_conversions"] = [c for c in conversions if not isinstance(c, PrefixChange)]
-    for name, tensor in tensors:
-        yield from revert_weight_conversion(skeleton, {name: tensor}).items()
 
 
 def shard_like(own: Tensor, tensor: Tensor) -> Tensor:

@@ -5,18 +5,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
-from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
-from forge_rl.compilation import CompileScope
 from forge_rl.config import Config, RolloutConfig
 from forge_rl.errors import SetupError
 from forge_rl.models import loading
-from forge_rl.models.architecture import Architecture
-from forge_rl.rollout.embedded.generate_engine import GenerateEngine
-from forge_rl.rollout.embedded.torch_engine import TorchEngine
-from forge_rl.rollout.engine import Engine, Sampling
+from forge_rl.rollout.engine import Sampling
 from forge_rl.rollout.replies import ReplyReader
-from forge_rl.sizing.memory import MemoryPlan
 from forge_rl.system.extras import install_command, is_installed, require_extra
 
 log = logging.getLogger(__name__)
@@ -69,15 +64,3 @@ def sampling_for(config: RolloutConfig, tokenizer: PreTrainedTokenizerBase, ends
     return Sampling(
         config.max_new_tokens, config.top_p, ends | stop_ids, stops, decode, config.group_size, reader
     )
-
-
-def embedded_engine(
-    model: PreTrainedModel,
-    architecture: Architecture,
-    sampling: Sampling,
-    plan: MemoryPlan,
-    scope: CompileScope,
-) -> Engine:
-    if architecture.shares_rows:
-        return TorchEngine(model, sampling, plan, scope)
-    return GenerateEngine(model, sampling, plan, scope)

@@ -18,4 +18,6 @@ def disk_bytes(config: Config, size: ModelSize, width: int, checkpoints: int | N
     exports = config.steps // saving.export_every if saving.export_every else 0
     adapter = 4 * trained if lora else 0
     # A checkpoint holds three fp32 numbers for each trained one: the master weight and Adam's two moments.
-    return checkpoints * 12 * trained + (exports + 1) * size.parameters * width + adapter
+    towers = size.tower_parameters * width  # in every whole model
+    checkpoint = 12 * trained + (0 if lora else towers)
+    return checkpoints * checkpoint + (exports + 1) * (size.parameters * width + towers) + adapter

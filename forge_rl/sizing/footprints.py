@@ -98,6 +98,10 @@ class Footprints:
             state["reference"] = self._own * width
         return state
 
+    def _scan_bytes(self, rows: Rows) -> int:
+        """For backward through transformers' own recurrent scan, which keeps every chunk in fp32."""
+        return 12 * 4 * self._size.scanned * rows.tokens
+
     def _row_on_cpu(self, rows: Rows) -> Parts:
         """The heap keeps what it has once held, so parts add up though they are not in use together."""
         size, width, lora = self._size, self._width, self._config.trainer.lora
@@ -107,7 +111,7 @@ class Footprints:
             saved = size.layers * size.hidden + size.saved_per_layer
         # A chunk of logits in several forms, and the head's gradient on its way into the sum.
         head = size.vocabulary * (12 * rows.head_chunk + (0 if lora else 6 * size.hidden))
-        parts = Parts({"activations": int(rows.tokens * saved * width) + head})
+        parts = Parts({"activations": int(rows.tokens * saved * width) + head + self._scan_bytes(rows)})
         if self._config.cluster is not None:
             # Embedding and head stay gathered, beside the block at work and the one being fetched. Each needs
             # its weights and, to be trained, their gradient and an fp32 buffer to reduce that in.
@@ -133,6 +137,7 @@ class Footprints:
 
         in_last_block = Parts({"gradients": 0 if direct else head * width, "gathered layers": gathered})
         in_last_block["activations"] = activations + (2 * one_block if rows.checkpointing else one_block)
+        in_last_block["activations"] += self._scan_bytes(rows)
         if sharded:
             # This block and the next, which arrives in a buffer; its gradient; two buffers to reduce that.
             in_last_block["gathered layers"] += self._block * (3 * width + (width + 8 if trained else 0))

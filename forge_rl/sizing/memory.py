@@ -92,6 +92,10 @@ def plan_memory(
         slot_tokens = whole_blocks(sequence_tokens)
     width = hardware.compute_dtype(config.trainer.precision).itemsize
     per_sequence = max(1, slot_tokens * width * _kv_per_device(size, cluster.generator.tensor_parallel))
+    # A recurrent state is in fp32. vLLM holds two for its prefix cache, and rounds a sequence up to a third.
+    per_sequence += (
+        (3 if engine == "vllm" else 1) * 4 * size.state_per_sequence // cluster.generator.tensor_parallel
+    )
     wanted = ceil(rollout.prompts_per_step / cluster.generator.replicas) * rollout.group_size
     if rollout.partial and on_gpu:  # a CPU pays for every slot in each step, used or not
         wanted *= rollout.max_staleness
@@ -116,7 +120,7 @@ def plan_memory(
     choices = [
         Rows(tokens, min(sizes.head_chunk, tokens), checkpointing, 0 if gathered == "auto" else gathered)
         for checkpointing in ((False, True) if recompute == "auto" else (recompute,))
-        for tokens in row_lengths(config, longest_prompt, sizes.row_tokens)
+        for tokens in row_lengths(config, longest_prompt, sizes.row_tokens, not size.state_per_sequence)
     ]
     rows = next((rows for rows in choices if to_spare(rows) >= 0), choices[-1])
     # Workers on CPUs may share one machine's memory, so none of them takes what is to spare.

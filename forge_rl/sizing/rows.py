@@ -14,7 +14,9 @@ def whole_blocks(tokens: int) -> int:
     return ceil(tokens / ROW_MULTIPLE) * ROW_MULTIPLE
 
 
-def row_lengths(config: Config, longest_prompt: int, efficient: int) -> list[int]:
+def row_lengths(
+    config: Config, longest_prompt: int, efficient: int, shared_prompts: bool = True
+) -> list[int]:
     """The best length, and then shorter ones for a device that lacks the memory.
 
     Each holds whole completions of the greatest length with their prompts, so that a row is full even if
@@ -33,7 +35,8 @@ def row_lengths(config: Config, longest_prompt: int, efficient: int) -> list[int
         return [requested]
 
     def length(completions: int) -> int:
-        return ceil(completions / group) * longest_prompt + completions * limit
+        prompts = ceil(completions / group) if shared_prompts else completions
+        return prompts * longest_prompt + completions * limit
 
     layout = (config.cluster or ClusterConfig()).trainer
     shares = config.trainer.minibatches * layout.replicas * layout.shards

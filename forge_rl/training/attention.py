@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask
 
 from forge_rl.compilation import CompileScope
-from forge_rl.models.attention import Attend, Scoring, masked_attention
+from forge_rl.models.attention import Attend, Scoring, masked_attention, with_sinks
 from forge_rl.models.flex import flex, has_roomy_shared_memory
 from forge_rl.training.packing import PackedRow, visibility
 from forge_rl.training.sparse_attention import sparse_attention
@@ -51,8 +51,9 @@ def _places(positions: Tensor, ends: Tensor, _window: int | None) -> Tensor:
 
 def _sparse(query: Tensor, key: Tensor, value: Tensor, places: Tensor, scoring: Scoring) -> Tensor:
     if scoring.softcap is None and value.shape == key.shape:
-        output: Tensor = sparse_attention(query, key, value, places, scoring.window, scoring.scale)[0]
-        return output
+        output: Tensor
+        output, logsumexp = sparse_attention(query, key, value, places, scoring.window, scoring.scale)
+        return output if scoring.sinks is None else with_sinks(output, logsumexp, scoring.sinks)
     # The flash kernel has no soft cap, and one size of head.
     offsets = torch.arange(query.shape[2])
     mask = visibility(places[0], places[1], scoring.window)(None, None, offsets[:, None], offsets)

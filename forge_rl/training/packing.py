@@ -6,11 +6,14 @@ A row is a prefix tree, depth first: what several sequences begin with is stored
 token follows it directly, so a query sees a key if key <= query < ends[key]. Positions count along each
 sequence. A completion's first token is predicted from the last position of its prompt, and its last token
 predicts nothing, so that takes no room.
+
+A recurrent layer has one state, which cannot branch. For a model with such layers, each sequence of a row
+brings its own copy of the prompt.
 """
 
 from collections.abc import Callable, Sequence
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -21,6 +24,7 @@ from forge_rl.records import TokenArrays
 from forge_rl.system.hardware import upload
 
 Integers = NDArray[np.int64]
+Sharing = Literal["prompts", "rows", "nothing"]  # the most that sequences may share
 
 
 class Tree(NamedTuple):
@@ -38,9 +42,10 @@ class PackedRow(NamedTuple):
     targets: Tensor  # [N] the trained tokens
     samples: Tensor  # [N] the index of each one's completion
     sampler_logprobs: Tensor  # [N]
+    lengths: Tensor  # [T] of each tree, then of the padding, and then zeros. It stays on the host
 
     def to(self, device: torch.device) -> "PackedRow":
-        return PackedRow(*(upload(tensor, device) for tensor in self))
+        return PackedRow(*(upload(tensor, device) for tensor in self[:-1]), lengths=self.lengths)
 
 
 def visibility(
@@ -58,9 +63,15 @@ def visibility(
 class _Prompts:
     """A batch's prompts in sorted order, in which those with a common start are neighbours."""
 
-    def __init__(self, prompts: Sequence[tuple[int, ...]]) -> None:
-        self.ids = [np.array(prompt, dtype=np.int64) for prompt in prompts]
-        self._with_next = np.array([_common_start(*pair) for pair in pairwise(self.ids)], dtype=np.int64)
+    def __init__(self, prompts: Sequence[tuple[int, ...]], shared: bool) -> None:
+        self.ids, self._shared = [np.array(prompt, dtype=np.int64) for prompt in prompts], shared
+        self._with_next = np.array([self.common_start(*pair) for pair in pairwise(self.ids)], dtype=np.int64)
+
+    def common_start(self, first: Integers, second: Integers) -> int:
+        """The number of tokens that are stored once for both."""
+        shorter = min(len(first), len(second)) if self._shared else 0
+        differing = np.flatnonzero(first[:shorter] != second[:shorter])
+        return int(differing[0]) if len(differing) else shorter
 
     def shared_with(self, index: int) -> Integers:
         """For each prompt, the number of first tokens that it has in common with this one."""
@@ -74,19 +85,17 @@ _Contents = dict[int, dict[int, TokenArrays]]  # a row's branches, by the index 
 
 
 def pack(
-    trees: Sequence[Tree], row_tokens: int, share_rows: bool = True, rank: int = 0, ranks: int = 1
+    trees: Sequence[Tree], row_tokens: int, sharing: Sharing = "prompts", rank: int = 0, ranks: int = 1
 ) -> list[PackedRow | None]:
     """One rank's rows. Every rank gets equally many, as they run in lock-step; None makes up the number."""
     trees = sorted(trees, key=lambda tree: tree.prompt)
-    prompts = _Prompts([tree.prompt for tree in trees])
-    if share_rows:
-        rows = _first_fit(trees, prompts, row_tokens)
+    if sharing != "prompts":
+        trees = [Tree(tree.prompt, {n: tokens}) for tree in trees for n, tokens in tree.branches.items()]
+    prompts = _Prompts([tree.prompt for tree in trees], shared=sharing == "prompts")
+    if sharing == "nothing":
+        rows = [(_size(tree), {index: tree.branches}) for index, tree in enumerate(trees)]
     else:
-        rows = [
-            (len(tree.prompt) + _room(tokens), {index: {n: tokens}})
-            for index, tree in enumerate(trees)
-            for n, tokens in tree.branches.items()
-        ]
+        rows = _first_fit(trees, prompts, row_tokens)
     # Ranks wait for each other at every row, so rows of like cost go side by side.
     rows.sort(key=lambda row: row[0], reverse=True)
     turns = [rows[start : start + ranks] for start in range(0, len(rows), ranks)]
@@ -141,12 +150,6 @@ def _size(tree: Tree) -> int:
     return len(tree.prompt) + sum(map(_room, tree.branches.values()))
 
 
-def _common_start(first: Integers, second: Integers) -> int:
-    shorter = min(len(first), len(second))
-    differing = np.flatnonzero(first[:shorter] != second[:shorter])
-    return int(differing[0]) if len(differing) else shorter
-
-
 def _lay_out(contents: _Contents, prompts: _Prompts, row_tokens: int) -> PackedRow:
     offsets = np.arange(row_tokens + 1)
     tokens, positions = np.zeros(row_tokens, np.int64), np.zeros(row_tokens, np.int64)
@@ -162,7 +165,7 @@ def _lay_out(contents: _Contents, prompts: _Prompts, row_tokens: int) -> PackedR
 
     for index in sorted(contents):
         prompt = prompts.ids[index]
-        shared, previous = _common_start(previous, prompt), prompt
+        shared, previous = prompts.common_start(previous, prompt), prompt
         path = np.concatenate([path[:shared], append(prompt[shared:], shared)])
         for n, completion in contents[index].items():
             sources += [path[-1:], append(np.asarray(completion.ids)[:-1], len(prompt))]
@@ -178,4 +181,6 @@ def _lay_out(contents: _Contents, prompts: _Prompts, row_tokens: int) -> PackedR
     )
     if not trained.all():
         by_token = tuple(column[trained] for column in by_token)
-    return PackedRow(*map(torch.from_numpy, (tokens, positions, ends, *by_token)))
+    bounds = np.concatenate([np.flatnonzero(positions[:used] == 0), [used, row_tokens]])
+    lengths = np.pad(np.diff(bounds), (0, row_tokens))[:row_tokens]
+    return PackedRow(*map(torch.from_numpy, (tokens, positions, ends, *by_token, lengths)))

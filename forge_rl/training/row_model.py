@@ -1,5 +1,6 @@
 """A language model as a function from a row to log-probs, and the order in which it is wrapped."""
 
+from collections import UserDict
 from types import MethodType
 from typing import Any
 
@@ -10,6 +11,8 @@ from transformers import PreTrainedModel
 from forge_rl.compilation import CompileScope
 from forge_rl.models.architecture import Architecture, blocks_of
 from forge_rl.models.logits import Projection
+from forge_rl.models.multimodal import decoder_of
+from forge_rl.models.recurrence import Sequences
 from forge_rl.sizing.memory import MemoryPlan
 from forge_rl.training.attention import RowAttention
 from forge_rl.training.fp8 import convert_to_fp8
@@ -19,11 +22,14 @@ from forge_rl.training.packing import PackedRow
 
 
 class RowModel(nn.Module):
-    def __init__(self, model: PreTrainedModel, attention: RowAttention | None, head: LogprobHead) -> None:
+    def __init__(
+        self, model: PreTrainedModel, attention: RowAttention | None, head: LogprobHead, recurrent: bool
+    ) -> None:
         super().__init__()
         self.model = model
         self.attention = attention
         self.head = head
+        self.recurrent = recurrent
 
     def forward(self, row: PackedRow) -> tuple[Tensor, Tensor]:
         """The log-prob of each of the row's targets [N], and the entropy there [N]."""
@@ -31,7 +37,9 @@ class RowModel(nn.Module):
         packing: dict[str, Any] = {}
         if self.attention is not None:
             packing = {"position_ids": row.positions[None], "attend": self.attention.for_row(row)}
-        hidden = self.model.base_model(input_ids=row.tokens[None], use_cache=False, **packing)[0][0]
+        if self.recurrent:
+            packing["sequences"] = Sequences(row.positions, row.lengths)
+        hidden = decoder_of(self.model)(input_ids=row.tokens[None], use_cache=False, **packing)[0][0]
         return self.head(hidden[row.sources], row.targets, Projection.of(self.model))
 
 
@@ -54,9 +62,8 @@ def wrap(
     blocks, attention = list(blocks_of(model)), None
     if architecture.shares_rows:
         attention = RowAttention(architecture.windows, scope, layout.device)
-    root = RowModel(
-        model, attention, LogprobHead(plan.head_chunk, temperature, scope, trainable, entropy_gradient)
-    )
+    head = LogprobHead(plan.head_chunk, temperature, scope, trainable, entropy_gradient)
+    root = RowModel(model, attention, head, architecture.recurrent)
     if fp8:
         convert_to_fp8(blocks, layout)
     layout.split(model)
@@ -70,8 +77,18 @@ def wrap(
 
 def _checkpointed_forward(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
     """transformers' own switch needs train mode, which turns dropout on; torch's wrapper renames weights."""
+    # A block may leave tensors for later ones in a mapping, as Gemma 4 does with keys and values. A
+    # checkpoint must have no such side effect, so the block writes into copies, which are among its results.
+    shared = {name: value for name, value in kwargs.items() if isinstance(value, UserDict)}
+    before = {name: dict(mapping.data) for name, mapping in shared.items()}
 
     def forward(*inputs: Any) -> Any:
-        return type(block).forward(block, *inputs, **kwargs)
+        copies = {name: dict(entries) for name, entries in before.items()}
+        output = type(block).forward(block, *inputs, **kwargs | copies)
+        added = {name: {k: v for k, v in copies[name].items() if k not in before[name]} for name in copies}
+        return output, added
 
-    return checkpoint(forward, *args, use_reentrant=False)
+    output, added = checkpoint(forward, *args, use_reentrant=False)
+    for name, entries in added.items():
+        shared[name].data.update(entries)
+    return output

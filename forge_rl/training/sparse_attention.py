@@ -39,6 +39,7 @@ def sparse_attention(
 @torch.library.custom_op("forge_rl::sparse_attention_backward", mutates_args=(), device_types="cpu")
 def _gradients(
     grad: Tensor,
+    grad_normaliser: Tensor,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -52,6 +53,7 @@ def _gradients(
     groups, grad_query = key.shape[1], _like(query)
     grad_key, grad_value = (_like(key, torch.float32).zero_() for _ in range(2))
     expected = (grad.float() * output).sum(-1, keepdim=True)  # of d loss / d weight, under the weights
+    expected -= grad_normaliser[..., None]  # d log-sum-exp / d score is the weight
     for queries, keys, mask in _tiles(places, window, query.shape[1] // groups):
         grad_, query_, expected_, normaliser_ = (
             _grouped(tensor, queries, groups) for tensor in (grad, query, expected, normaliser[..., None])
@@ -103,7 +105,9 @@ def _empty_outputs(query: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     return _like(query), query.new_empty(query.shape[:3], dtype=torch.float32)
 
 
-def _empty_gradients(_grad: Tensor, query: Tensor, key: Tensor, value: Tensor, *_: Any) -> Any:
+def _empty_gradients(
+    _grad: Tensor, _normaliser: Tensor, query: Tensor, key: Tensor, value: Tensor, *_: Any
+) -> Any:
     return _like(query), _like(key), _like(value)
 
 
@@ -112,8 +116,8 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
     ctx.settings = inputs[4:]
 
 
-def _backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-    return *_gradients(grad, *ctx.saved_tensors, *ctx.settings), None, None, None
+def _backward(ctx: Any, grad: Tensor, grad_normaliser: Tensor) -> tuple[Tensor | None, ...]:
+    return *_gradients(grad, grad_normaliser, *ctx.saved_tensors, *ctx.settings), None, None, None
 
 
 sparse_attention.register_fake(_empty_outputs)

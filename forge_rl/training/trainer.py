@@ -23,7 +23,7 @@ from forge_rl.system.hardware import upload
 from forge_rl.training.fp8 import FP8_MULTIPLE
 from forge_rl.training.layout import Layout
 from forge_rl.training.optimizer import Optimizer, learning_rate
-from forge_rl.training.packing import PackedRow, Tree, pack
+from forge_rl.training.packing import PackedRow, Sharing, Tree, pack
 from forge_rl.training.row_batch import RowBatch, Targets
 from forge_rl.training.row_model import wrap
 from forge_rl.training.utilisation import Flops, peak_flops
@@ -49,13 +49,13 @@ class Trainer:
         """With `config.lora`, the model comes with its adapters."""
         self._config, self._algorithm, self._steps = config, algorithm, steps
         self._model, self._layout, self._adapted = model, layout, lora.adapted_layers(model)
-        self._share_rows, self._max_new_tokens = architecture.shares_rows, rollout.max_new_tokens
+        self._sharing, self._max_new_tokens = _sharing(architecture), rollout.max_new_tokens
         self._own_loss, self._gathered_blocks = own_policy_loss(algorithm), plan.gathered_blocks
         self._flops = Flops.of(model)
         # The reference is in FP8 too, or the KL term would measure the rounding.
         fp8 = config.precision == "fp8"
         one_sequence = plan.sequence_tokens + (-plan.sequence_tokens % FP8_MULTIPLE if fp8 else 0)
-        self._row_tokens = plan.row_tokens if self._share_rows else one_sequence
+        self._row_tokens = plan.row_tokens if architecture.shares_rows else one_sequence
         self._kl_in_loss = algorithm.kl_coef > 0 and not algorithm.kl_in_reward
         frozen = frozen_copy(model, layout.dtype) if algorithm.kl_coef > 0 and not self._adapted else None
         (row,) = pack([Tree((0,), {0: TokenArrays.sampled_by(0, [0], [0.0])})], self._row_tokens)
@@ -192,7 +192,7 @@ class Trainer:
         return {"perf/mfu": flops / (peaks * layout.tp_size * (time.perf_counter() - start))}
 
     def _pack(self, trees: Sequence[Tree]) -> list[PackedRow | None]:
-        return pack(trees, self._row_tokens, self._share_rows, self._layout.rank, self._layout.ranks)
+        return pack(trees, self._row_tokens, self._sharing, self._layout.rank, self._layout.ranks)
 
     def _without_adapters(self, row: PackedRow) -> tuple[Tensor, Tensor]:
         with lora.adapters_off(self._adapted):
@@ -233,6 +233,12 @@ class Trainer:
             part = shard_like(weights[name], tensor)
             weights[name].copy_(part)
             master.get(name, weights[name]).copy_(part)
+
+
+def _sharing(architecture: Architecture) -> Sharing:
+    if architecture.shares_prompts:
+        return "prompts"
+    return "rows" if architecture.shares_rows else "nothing"
 
 
 def _one_by_one(tensors: Mapping[str, Tensor]) -> Tensors:

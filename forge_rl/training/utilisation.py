@@ -1,16 +1,18 @@
 """Model FLOPs utilisation (MFU): the arithmetic that a step needs, over what the card could have done.
 
 As in PaLM (Chowdhery et al., 2022), padding and recomputation do not count. Unlike there, attention counts
-only the keys that a token sees.
+only the keys that a token sees. Recurrent scans do not count.
 """
 
 import re
+from collections import Counter
 from dataclasses import dataclass
 
 import torch
 from transformers import PreTrainedModel
 
 from forge_rl.models.architecture import blocks_of
+from forge_rl.models.layers import layers_of
 from forge_rl.training.packing import PackedRow
 
 # NVIDIA's stated peaks for dense bf16 products that add up in fp32. The first name that matches counts.
@@ -46,29 +48,25 @@ class Flops:
 
     per_token: float  # in the blocks' matrix products
     per_target: int  # in the head
-    per_key: int  # in one layer's attention, for each key that a token sees
-    windows: tuple[int | None, ...]  # of each attention layer
+    per_key: dict[int | None, int]  # in the attention of all layers with a window, for each key that is seen
     frozen: bool  # so that backward needs no gradient for the weights
 
     @classmethod
     def of(cls, model: PreTrainedModel) -> "Flops":
-        config, blocks, head = model.config.get_text_config(), blocks_of(model), model.get_output_embeddings()
-        active = float(sum(p.numel() for p in blocks.parameters() if p.ndim == 2))
-        if chosen := getattr(config, "num_experts_per_tok", None):
-            active += sum(chosen * p.shape[1] * p.shape[2] for p in blocks.parameters() if p.ndim == 3)
-        heads = getattr(config, "num_attention_heads", None) or 0
-        width = heads * config.head_dim if getattr(config, "head_dim", None) else config.hidden_size
-        window = getattr(config, "sliding_window", None)
-        kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * len(blocks)
-        by_kind = {"full_attention": None, "sliding_attention": window}
-        windows = tuple(by_kind[kind] for kind in kinds if heads and kind in by_kind)
-        return cls(2 * active, 2 * head.weight.numel(), 4 * width, windows, not head.weight.requires_grad)
+        head, active, per_key = model.get_output_embeddings(), 0.0, Counter[int | None]()
+        for block, layer in zip(blocks_of(model), layers_of(model), strict=True):
+            active += sum(p.numel() for p in block.parameters() if p.ndim == 2)
+            active += sum(layer.experts * p.shape[1] * p.shape[2] for p in block.parameters() if p.ndim == 3)
+            if attention := layer.attention:
+                per_key[attention.window] += 4 * attention.heads * attention.head_dim
+        return cls(2 * active, 2 * head.weight.numel(), per_key, not head.weight.requires_grad)
 
     def of_row(self, row: PackedRow, epochs: int, with_reference: bool) -> float:
         """Forward and backward in each epoch, and the reference model's forward. `row` is on the host."""
         seen = row.positions.numpy()[: row.sources.numpy().max() + 1] + 1
         products = self.per_token * len(seen) + self.per_target * len(row.targets)
-        keys = {w: int((seen.clip(max=w) if w else seen).sum()) for w in set(self.windows)}
-        attention = self.per_key * sum(keys[window] for window in self.windows)
+        attention = sum(
+            each * int((seen.clip(max=w) if w else seen).sum()) for w, each in self.per_key.items()
+        )
         training = (2 if self.frozen else 3) * products + 3 * attention
         return epochs * training + (products + attention if with_reference else 0)

@@ -1,6 +1,7 @@
 """Writing a model folder from a stream of tensors, so that the whole model is never in one place."""
 
 import json
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -11,19 +12,33 @@ from transformers import GenerationConfig
 
 from forge_rl.config import LoraConfig
 from forge_rl.models import loading, lora
-from forge_rl.models.weights import Tensors, as_on_disk, in_buckets
+from forge_rl.models.weights import Tensors, in_buckets
+from forge_rl.weights.names import Names
 
 FILE_BYTES = 4 * 10**9
+_PROCESSOR_FILES = (
+    "processor_config.json",
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+    "audio_tokenizer_config.json",
+    "tekken.json",
+)
 
 
 class ModelWriter:
-    """Writes weights with the config and tokenizer of the model `name`, for `from_pretrained` and vLLM."""
+    """Writes the model `name` as it was published, with other weights in its language model."""
 
-    def __init__(self, name: str, chat_template: str | None = None) -> None:
-        """`chat_template` is the text of one that the model is trained with, in place of its own."""
-        self._name, self._skeleton = name, loading.skeleton(loading.load_model_config(name))
-        self._skeleton.config.architectures = [type(self._skeleton).__name__]
-        self._tokenizer = loading.load_tokenizer(name)
+    def __init__(self, name: str, chat_template: str | None = None, tokenizer: str | None = None) -> None:
+        """`chat_template` is the text of one in place of the model's own, and `tokenizer` a folder."""
+        self._name, self._config = name, loading.load_model_config(name)
+        self._skeleton = loading.skeleton(self._config)
+        self._config.architectures = [type(self._skeleton).__name__]
+        self._names, self._tokenizer = Names(name, self._skeleton), loading.load_tokenizer(tokenizer or name)
+        # A processor prefers its own file of a template to the tokenizer's.
+        wanted = _PROCESSOR_FILES if chat_template else (*_PROCESSOR_FILES, "chat_template.json")
+        self._processor = {
+            file: Path(path).read_bytes() for file in wanted if (path := loading.file_of(name, file))
+        }
         if chat_template:
             self._tokenizer.chat_template = chat_template
         self._generation = loading.load_generation_config(name, self._skeleton.config)
@@ -45,10 +60,13 @@ class ModelWriter:
 
     def save(self, folder: Path, weights: Tensors, dtype: torch.dtype = torch.float32) -> None:
         """`dtype` is what a loader will round them to, unless it is told otherwise."""
-        self._skeleton.config.dtype = dtype
-        for part in (self._skeleton.config, self._generation, self._tokenizer):
+        self._config.dtype = self._config.get_text_config().dtype = dtype
+        for part in (self._config, self._generation, self._tokenizer):
             part.save_pretrained(folder)
-        save_tensors(folder, "model", as_on_disk(self._skeleton, weights))
+        for file, content in self._processor.items():
+            (folder / file).write_bytes(content)
+        untouched = ((name, self._names.files.read(name)) for name in self._names.untouched)
+        save_tensors(folder, "model", chain(self._names.as_published(weights, repeat_tied=True), untouched))
 
     def save_adapter(self, folder: Path, config: LoraConfig, tensors: Tensors) -> None:
         lora.save_adapter(folder, self._skeleton, str(self._name), config, tensors)

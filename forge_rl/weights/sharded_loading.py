@@ -1,46 +1,22 @@
 """Filling a model built on the meta device, one tensor at a time, so that no worker holds all of it."""
 
-import json
-from pathlib import Path
-from typing import Any
-
 import torch
-from safetensors import safe_open
-from torch import Tensor
 from torch.distributed.tensor import DTensor
 from transformers import PreTrainedConfig, PreTrainedModel
-from transformers.utils.hub import cached_file
 
-from forge_rl.errors import SetupError
 from forge_rl.models.architecture import Architecture, block_kinds, blocks_of, choose_attention
-from forge_rl.models.loading import commit_of, reading, skeleton
-from forge_rl.models.weights import Tensors, as_on_disk, export_weights, is_adapter, shard_like
+from forge_rl.models.loading import load_model, load_model_config, quantisation_of, skeleton
+from forge_rl.models.multimodal import decoder_of
+from forge_rl.models.weights import Tensors, export_weights, is_adapter, shard_like
+from forge_rl.weights.names import Names
 
 
 class WeightFiles:
-    """The safetensors files of the model `name`. Tensors are read when asked for."""
+    """The weights of the model `name`, under the names that they have in memory."""
 
     def __init__(self, name: str, config: PreTrainedConfig) -> None:
-        self._name, self._skeleton = name, skeleton(config)
-        commit = commit_of(name)
-        with reading(name):
-            index = cached_file(
-                name,
-                "model.safetensors.index.json",
-                revision=commit,
-                _raise_exceptions_for_missing_entries=False,
-            )
-            names = (
-                set(json.loads(Path(index).read_text())["weight_map"].values())
-                if index
-                else {"model.safetensors"}
-            )
-            paths = [cached_file(name, file, revision=commit) for file in sorted(names)]
-            if None in paths:
-                raise OSError("LoRA, clusters and eval read weights from safetensors files, and it has none.")
-            files: dict[str, Any] = {str(path): safe_open(str(path), "pt") for path in paths}
-        keys = ((path, key) for path, file in files.items() for key in file.keys())  # noqa: SIM118
-        self._places = {key.replace("_orig_mod.", ""): (path, key) for path, key in keys}
+        self._skeleton = skeleton(config)
+        self.names = Names(name, self._skeleton)
 
     @torch.no_grad()
     def fill(self, model: PreTrainedModel, device: torch.device) -> None:
@@ -48,31 +24,19 @@ class WeightFiles:
         allocate(model, device)
         for name, own in export_weights(model).items():
             if not is_adapter(name):
-                own.copy_(shard_like(own, self._read(name, own.shape)))
+                own.copy_(shard_like(own, self.names.read(name)))
 
     def tensors(self) -> Tensors:
-        """All of the model's, whole, under the names that they have in memory."""
-        return ((name, self._read(name, t.shape)) for name, t in export_weights(self._skeleton).items())
+        return ((name, self.names.read(name)) for name in export_weights(self._skeleton))
 
-    def _read(self, name: str, shape: torch.Size) -> Tensor:
-        if (tensor := self._find(name)) is not None:
-            return tensor
-        # It is stored under other names, or in pieces. Converting its own indices shows where each belongs.
-        flat = torch.empty(shape.numel())
-        for key, indices in as_on_disk(self._skeleton, [(name, torch.arange(len(flat)).view(shape))]):
-            if (piece := self._find(key)) is None:
-                raise SetupError(f"{self._name} lacks the weight {key}. Name a complete checkpoint.", "model")
-            flat[indices] = piece.float()
-        return flat.view(shape)
 
-    def _find(self, name: str) -> Tensor | None:
-        bare = name.removeprefix(f"{self._skeleton.base_model_prefix}.")
-        if not (place := self._places.get(name) or self._places.get(bare)):
-            return None
-        # Opened anew, since all that was read through one mapping stays resident until it is closed.
-        file: Any = safe_open(place[0], "pt")
-        tensor: Tensor = file.get_tensor(place[1])
-        return tensor
+def load_policy(name: str, device: torch.device) -> PreTrainedModel:
+    """The whole language model, in fp32."""
+    if quantisation_of(name) is None:
+        return load_model(name, device)
+    model = skeleton(config := load_model_config(name))
+    WeightFiles(name, config).fill(model, device)
+    return model
 
 
 @torch.no_grad()
@@ -86,7 +50,7 @@ def allocate(model: PreTrainedModel, device: torch.device) -> None:
         tensor.zero_()
     for module in model.modules():
         if module._non_persistent_buffers_set:
-            model._init_weights(module)
+            decoder_of(model)._init_weights(module)
 
 
 def probe_first_blocks(files: WeightFiles, config: PreTrainedConfig, device: torch.device) -> Architecture:
@@ -105,5 +69,5 @@ def empty_model(
     files = WeightFiles(name, config)
     architecture = probe_first_blocks(files, config, device)
     model = skeleton(config)
-    model.set_attn_implementation(architecture.attention)
+    decoder_of(model).set_attn_implementation(architecture.attention)
     return model, architecture, files

@@ -36,11 +36,16 @@ class TrainerFiles:
         save_tensors(folder, "optimizer", self._finite(self._trainer.optimizer_state()))
 
     def load_state(self, folder: Path) -> Tensors:
-        if self._config.trainer.lora is None:
-            yield from WeightFiles(str(folder), loading.load_model_config(self._config.model)).tensors()
-        else:
+        if self._config.trainer.lora is not None:
             yield from lora.load_adapter(folder)
-        yield from load_tensors(folder, "optimizer")
+            yield from load_tensors(folder, "optimizer")
+            return
+        files = WeightFiles(str(folder), loading.load_model_config(self._config.model))
+        yield from files.tensors()
+        # Run format 1 has some multimodal models under the names of their text-only class.
+        yield from (
+            (files.names.in_whole_model(n), tensor) for n, tensor in load_tensors(folder, "optimizer")
+        )
 
     def _finite(self, tensors: Tensors) -> Tensors:
         for name, tensor in tensors:

@@ -16,7 +16,7 @@ from forge_rl.models.architecture import Architecture
 from forge_rl.models.attention import IMPLEMENTATION
 from forge_rl.models.weights import frozen_copy, sharing_weights
 from forge_rl.records import Prompt
-from forge_rl.rollout.build import embedded_engine
+from forge_rl.rollout.embedded.build import embedded_engine
 from forge_rl.rollout.engine import Sampling
 from forge_rl.system.hardware import Hardware
 from forge_rl.training.layout import Layout

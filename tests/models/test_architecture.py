@@ -1,5 +1,4 @@
 import pytest
-import torch
 
 from forge_rl.errors import SetupError
 from forge_rl.models.architecture import choose_attention
@@ -10,20 +9,18 @@ def test_layers_are_found_with_their_windows():
     assert choose_attention(tiny.model("gemma2")).windows == (None, 6)
 
 
-@pytest.mark.parametrize(
-    ("kind", "reason"),
-    [("lfm2", "mix tokens outside"), ("bloom", "cannot be replaced"), ("gpt_oss", "common interface")],
-)
-def test_a_model_that_cannot_share_a_row_says_why(kind, reason, caplog):
-    assert not choose_attention(tiny.model(kind)).shares_rows
-    assert reason in caplog.text
+def test_a_model_that_cannot_share_a_row_says_why(caplog):
+    assert not choose_attention(tiny.model("bloom")).shares_rows
+    assert "cannot be replaced" in caplog.text
 
 
-def test_a_leak_too_small_for_the_logprobs_is_found():
-    model = tiny.model("lfm2")
-    with torch.no_grad():
-        model.model.layers[0].conv.conv.weight *= 1e-6
+@pytest.mark.parametrize("kind", ["llama", "lfm2"])
+def test_a_leak_too_small_for_the_logprobs_is_found(kind, caplog):
+    model = tiny.model(kind)
+    assert choose_attention(tiny.model(kind)).shares_rows
+    model.model.layers[0].register_forward_hook(lambda _, __, out: out + 1e-6 * out.cumsum(1))
     assert not choose_attention(model).shares_rows
+    assert "mix tokens outside" in caplog.text
 
 
 def test_a_window_that_only_the_mask_states_is_not_ignored():

@@ -11,7 +11,7 @@ from forge_rl.errors import SetupError
 from forge_rl.models.architecture import choose_attention
 from forge_rl.models.loading import end_token_ids, load_model, load_model_config, load_tokenizer, skeleton
 from forge_rl.weights.sharded_loading import WeightFiles, probe_first_blocks
-from tests import tiny
+from tests import families, tiny
 
 
 @pytest.fixture
@@ -112,3 +112,43 @@ def test_a_missing_folder_and_a_runs_own_folder_are_told_apart(tmp_path):
     with pytest.raises(SetupError) as caught:
         load_model_config(str(tmp_path))
     assert str(caught.value).endswith(f"name its model: {tmp_path / 'model'}")
+
+
+def test_a_tied_head_that_is_stored_twice_is_saved_with_its_new_values(folder_of, tmp_path):
+    folder = Path(shutil.copytree(folder_of(tie_word_embeddings=True), tmp_path / "model"))
+    rewrite_weights(folder, lambda w: w | {"lm_head.weight": w["model.embed_tokens.weight"].clone()})
+    trainer = tiny.build(folder)[1]
+    tiny.perturb(trainer)
+    tiny.save_trained(trainer, folder, tmp_path / "saved")
+    saved = load_file(tmp_path / "saved/model.safetensors")
+    for name in ("lm_head.weight", "model.embed_tokens.weight"):
+        assert torch.equal(saved[name], trainer.weights()["model.embed_tokens.weight"])
+
+
+def test_pickled_weights_load_with_lora_too(folder, tmp_path):
+    torch.save(expected := load_file(folder / "model.safetensors"), folder / "pytorch_model.bin")
+    (folder / "model.safetensors").unlink()
+    trainer = tiny.build(folder, trainer={"lora": {"rank": 2}})[1]
+    torch.testing.assert_close(dict(trainer.policy_weights()), expected, rtol=0, atol=0)
+
+
+def test_yarn_extends_the_context_though_the_config_does_not_say_so(tmp_path):
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}
+    folder = tiny.save(tmp_path, rope_scaling=yarn, max_position_embeddings=32)
+    generator, *_ = tiny.build(folder)
+    assert tiny.sampler_gap(tiny.plain(folder), tiny.sample(generator, tiny.prompts())) < 1e-4
+    with pytest.raises(SetupError, match="context of 128"):
+        tiny.build(folder, rollout={"max_new_tokens": 100})
+
+
+def test_longropes_switch_is_refused_and_its_remedy_works(tmp_path):
+    families.save(tmp_path, "phi4_mini", original_max_position_embeddings=40)
+    with pytest.raises(SetupError, match=r"exceed 40, where .* LongRoPE .* give short_factor the values"):
+        tiny.build(tmp_path)
+    settings = json.loads((tmp_path / "config.json").read_text())
+    settings["rope_scaling"]["short_factor"] = settings["rope_scaling"]["long_factor"]
+    (tmp_path / "config.json").write_text(json.dumps(settings))
+    generator, *_ = tiny.build(tmp_path)
+    assert (
+        tiny.sampler_gap(families.plain("phi4_mini", tmp_path), tiny.sample(generator, tiny.prompts())) < 1e-4
+    )

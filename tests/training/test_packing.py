@@ -47,8 +47,11 @@ tokens = st.lists(st.integers(0, 1), min_size=1, max_size=16)
 
 
 @settings(derandomize=True, deadline=None)
-@given(st.lists(st.tuples(tokens, st.lists(tokens, min_size=1, max_size=6)), max_size=6), st.booleans())
-def test_every_token_is_predicted_once_from_its_own_history(groups, share_rows):
+@given(
+    st.lists(st.tuples(tokens, st.lists(tokens, min_size=1, max_size=6)), max_size=6),
+    st.sampled_from(["prompts", "rows", "nothing"]),
+)
+def test_every_token_is_predicted_once_from_its_own_history(groups, sharing):
     trees, expected = [], []
     for g, (prompt, completions) in enumerate(groups):
         trees.append(Tree(tuple(prompt), {10 * g + i: tiny.tokens(c) for i, c in enumerate(completions)}))
@@ -56,9 +59,13 @@ def test_every_token_is_predicted_once_from_its_own_history(groups, share_rows):
             (10 * g + i, prompt + c[: n + 1]) for i, c in enumerate(completions) for n in range(len(c))
         ]
     found = []
-    for row in pack(trees, 32, share_rows):
+    for row in pack(trees, 32, sharing):
         assert len(row.tokens) == 32
-        assert share_rows or len(set(row.samples.tolist())) == 1
+        assert sharing != "nothing" or len(set(row.samples.tolist())) == 1
+        assert row.lengths.sum() == 32
+        if sharing != "prompts":
+            for positions in row.positions.split(row.lengths.tolist())[: len(set(row.samples.tolist()))]:
+                assert positions.tolist() == list(range(len(positions)))
         for source, target, sample in zip(row.sources, row.targets, row.samples, strict=True):
             own = visibility(row.positions, row.ends, None)(None, None, source, torch.arange(32))
             assert row.positions[own].tolist() == list(range(own.sum()))

@@ -14,7 +14,7 @@ from forge_rl.errors import SetupError
 from forge_rl.records import Prompt
 from tests import tiny
 
-UNSHARED = {"lfm2", "bloom", "gpt_oss"}
+UNSHARED = {"bloom"}
 
 
 def solo(folder, groups, temperature=1.0):
@@ -119,7 +119,7 @@ def test_tree_rows_and_flat_rows_give_the_same_gradients(kind, folder_of):
         ]
         # All parameters together: where a sequence repeats one token, queries and keys have no gradient.
         tree = parameters_to_vector(tiny.gradients(trainer, groups).values())
-        with patch.object(trainer, "_share_rows", False):
+        with patch.object(trainer, "_sharing", "nothing"):
             flat = parameters_to_vector(tiny.gradients(trainer, groups).values())
         assert (tree - flat).norm() < 1e-5 * flat.norm()
 

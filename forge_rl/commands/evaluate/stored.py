@@ -12,6 +12,7 @@ from forge_rl.models.revision import pinned
 from forge_rl.models.weights import Weights
 from forge_rl.runs import identity
 from forge_rl.weights.sharded_loading import WeightFiles
+from forge_rl.weights.starting_point import model_of_run
 
 _OTHER_KINDS = ("use_dora", "use_rslora", "rank_pattern", "alpha_pattern", "modules_to_save")
 
@@ -19,6 +20,7 @@ _OTHER_KINDS = ("use_dora", "use_rslora", "rank_pattern", "alpha_pattern", "modu
 class StoredPolicy:
     def __init__(self, name: str, revision: str | None = None) -> None:
         """`revision` is of a hub model, or of the base of adapters that do not name one."""
+        name = model_of_run(name)
         self.base, self._folder, self._adapter = name, Path(name), None
         # In another precision than its run's, a checkpoint would be another policy.
         parents = self._folder.absolute().parents[:2] if self._folder.is_dir() else ()

@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 from forge_rl.compilation import CompileScope
 from forge_rl.models.attention import Attend, Scoring, masked_attention
 from forge_rl.models.flex import has_roomy_shared_memory
+from forge_rl.models.multimodal import decoder_of
 from forge_rl.rollout.embedded import block_decoding
 from forge_rl.rollout.embedded.flex_decoding import BLOCK, SeenBlocks, flex_decode, seen_blocks
 from forge_rl.system.hardware import upload
@@ -59,7 +60,10 @@ class KVCache:
         self._slots = torch.arange(slots, device=model.device)
         seen = _run_prompts(model, [[0]])
         self._windows = list(dict.fromkeys(seen.windows.values()))
-        self._tensors = [t.new_zeros(slots, t.shape[1], length, t.shape[3]) for t in seen.tensors]
+        # A layer that takes the keys and values of an earlier one, as in Gemma 4, takes its cache too.
+        distinct = {id(tensor): tensor for tensor in seen.tensors}
+        caches = {key: t.new_zeros(slots, t.shape[1], length, t.shape[3]) for key, t in distinct.items()}
+        self._tensors = [caches[id(tensor)] for tensor in seen.tensors]
         for layer, keys, values in zip(seen.windows, self._tensors[::2], self._tensors[1::2], strict=True):
             layer.register_buffer("slot_keys", keys, persistent=False)
             layer.register_buffer("slot_values", values, persistent=False)
@@ -221,7 +225,7 @@ def _run_prompts(model: PreTrainedModel, prompts: Sequence[Sequence[int]]) -> _P
     longest = max(map(len, prompts))
     tokens = upload(torch.tensor([[*p, *[0] * (longest - len(p))] for p in prompts]), model.device)
     attend = _Prefill()
-    model.base_model(input_ids=tokens, use_cache=False, attend=attend)
+    decoder_of(model)(input_ids=tokens, use_cache=False, attend=attend)
     return attend
 
 

@@ -15,6 +15,7 @@ from transformers import PreTrainedModel
 from forge_rl.compilation import CompileScope
 from forge_rl.models.architecture import blocks_of
 from forge_rl.models.logits import Projection
+from forge_rl.models.multimodal import decoder_of
 from forge_rl.models.weights import Weights, sharing_weights
 from forge_rl.records import Request
 from forge_rl.rollout.embedded.base import Embedded
@@ -184,7 +185,7 @@ class TorchEngine(Embedded):
     def _decode(self) -> tuple[Tensor, Tensor]:
         """One token for each slot. It leaves the inputs of the next call behind."""
         tokens, positions = self._inputs
-        hidden = self._decoder.base_model(
+        hidden = decoder_of(self._decoder)(
             input_ids=tokens[:, None],
             position_ids=positions[:, None],
             use_cache=False,

@@ -15,7 +15,8 @@ import torch
 
 from forge_rl.compilation import CompileScope
 from forge_rl.errors import RunError, SetupError
-from forge_rl.models.loading import commit_of
+from forge_rl.models.loading import commit_of, load_model_config, quantisation_of
+from forge_rl.models.multimodal import is_multimodal
 from forge_rl.models.weights import Weights
 from forge_rl.records import Request
 from forge_rl.rollout.engine import Output, Sampling
@@ -183,6 +184,10 @@ def _arguments(
         "scheduling_policy": "priority",
         "worker_extension_cls": "forge_rl.rollout.vllm.worker.WorkerExtension",
     }
+    if is_multimodal(load_model_config(model)):
+        arguments["language_model_only"] = True
+    if quantisation_of(model):  # it gets the trainer's weights, which are not quantised
+        arguments["hf_overrides"] = _without_quantisation
     # A size in bytes would silently overrule the user's fraction.
     if plan.vllm_setting != "gpu_memory_utilization":
         arguments["kv_cache_memory_bytes"] = plan.kv_cache_bytes
@@ -192,6 +197,12 @@ def _arguments(
     if "enable_extensible_kv_cache" in inspect.signature(EngineArgs).parameters:
         arguments["enable_extensible_kv_cache"] = False  # it would cap the trainer's memory too
     return arguments | dict(extra)
+
+
+def _without_quantisation(config: Any) -> Any:
+    for part in (config, config.get_text_config()):
+        vars(part).pop("quantization_config", None)
+    return config
 
 
 def _check_names(extra: Mapping[str, Any]) -> None:

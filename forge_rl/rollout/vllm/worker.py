@@ -6,7 +6,8 @@ from contextlib import contextmanager
 from typing import Any
 
 from forge_rl.models.loading import ModelName, load_model_config, skeleton
-from forge_rl.models.weights import Weights, as_on_disk
+from forge_rl.models.weights import Weights
+from forge_rl.weights.names import Names
 from forge_rl.weights.transfer import Incoming
 
 
@@ -15,11 +16,11 @@ class WorkerExtension:
         """Reload in place, so that captured graphs stay valid. Returns the tensors that got no weights."""
         from vllm.config import set_current_vllm_config
 
-        if not hasattr(self, "policy_skeleton"):
+        if not hasattr(self, "policy_names"):
             name = ModelName(self.model_config.model, self.model_config.revision)
-            self.policy_skeleton = skeleton(load_model_config(name))
+            self.policy_names = Names(name, skeleton(load_model_config(name)))
         with set_current_vllm_config(self.vllm_config), _unloaded_weights() as unloaded:
-            self.reload_weights(weights_iterator=as_on_disk(self.policy_skeleton, weights.items()))
+            self.reload_weights(weights_iterator=self.policy_names.as_published(weights.items()))
             if self.device.type == "cpu":
                 _repack(self.get_model())
         return unloaded

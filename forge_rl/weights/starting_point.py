@@ -1,0 +1,90 @@
+"""`model` may name a run's folder or a peft adapter's. Either stands for a whole model."""
+
+import hashlib
+import json
+import logging
+import tempfile
+import warnings
+from pathlib import Path
+
+import torch
+from huggingface_hub import cached_assets_path
+
+from forge_rl.errors import SetupError
+from forge_rl.models import loading
+from forge_rl.models.multimodal import decoder_prefix
+from forge_rl.models.revision import pinned
+from forge_rl.models.weights import export_weights
+from forge_rl.system.extras import require_extra
+from forge_rl.weights.saving import ModelWriter
+from forge_rl.weights.sharded_loading import load_policy
+
+log = logging.getLogger(__name__)
+
+
+def whole_model(name: str, merge: bool = True) -> str:
+    """Without `merge`, an adapter stands for its base, which has the same shape."""
+    folder = Path(model_of_run(name))
+    with loading.reading(name):
+        if not (folder / "adapter_config.json").is_file() or (folder / "config.json").is_file():
+            return model_of_run(name)
+        settings = json.loads((folder / "adapter_config.json").read_bytes())
+    if not settings.get("base_model_name_or_path"):
+        raise SetupError(f"Set base_model_name_or_path in {folder / 'adapter_config.json'}.", "model")
+    base = pinned(settings["base_model_name_or_path"], settings.get("revision"))
+    if not merge:
+        return base
+    merged = cached_assets_path("forge_rl", subfolder="merged") / _digest(folder, base)
+    if not merged.is_dir():
+        with tempfile.TemporaryDirectory(dir=merged.parent) as scratch:
+            _merge(folder, base, Path(scratch, "model"))
+            if not merged.is_dir():  # another run may have got there first
+                Path(scratch, "model").rename(merged)
+    log.info(f"The adapter {name} is merged into {base}, in {merged}.")
+    return str(merged)
+
+
+def model_of_run(name: str) -> str:
+    """The final model, if `name` is a run's folder. Any other name stays as it is."""
+    with loading.reading(name):
+        if not Path(name, "run.json").is_file():
+            return name
+    if not Path(name, "model").is_dir():
+        raise SetupError(
+            f"The run in {name} has not finished. Finish it, or name one of its checkpoints or exports.",
+            "model",
+        )
+    return str(Path(name, "model"))
+
+
+def _digest(adapter: Path, base: loading.ModelName) -> str:
+    """It changes with any file of the adapter or of the base."""
+    folders = [adapter] if base.commit else [adapter, Path(base)]
+    files = [path for folder in folders for path in sorted(folder.resolve().iterdir()) if path.is_file()]
+    states = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in files]
+    return hashlib.sha256(json.dumps([base, base.commit, states]).encode()).hexdigest()[:16]
+
+
+def _merge(adapter: Path, base: str, folder: Path) -> None:
+    """In fp32: in bf16, most of an adapter's change would be rounded away."""
+    require_extra("peft", "lora", key="model")
+    import peft
+
+    model = load_policy(base, torch.device("cpu"))
+    # An adapter of a multimodal model may have been trained on its text-only class.
+    prefix = decoder_prefix(model)
+    names = {rf"^(?!{prefix})model\.": prefix} if prefix.startswith("model.") else None
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", ".*missing adapter keys")
+            adapted = peft.PeftModel.from_pretrained(model, adapter, torch_device="cpu", key_mapping=names)
+        merged = adapted.merge_and_unload()
+    except (ValueError, RuntimeError, AttributeError, OSError, UserWarning) as error:
+        cause = str(error).strip().splitlines()[0][:300]
+        raise SetupError(
+            f"peft cannot merge the adapter {adapter} into {base}: {cause}\nMerge it as it was trained, "
+            "and name the result.",
+            "model",
+        ) from error
+    tokenizer = str(adapter) if (adapter / "tokenizer_config.json").is_file() else None
+    ModelWriter(base, tokenizer=tokenizer).save(folder, export_weights(merged).items())

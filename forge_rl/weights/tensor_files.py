@@ -1,0 +1,77 @@
+"""The tensors of a checkpoint under its own names, read when asked for. Quantised ones come dequantised."""
+
+import functools
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+from transformers import utils
+from transformers.modeling_utils import load_state_dict
+
+from forge_rl.models.loading import file_of, quantisation_of, reading
+
+# In the order in which transformers looks for them.
+_FILES = utils.SAFE_WEIGHTS_NAME, utils.SAFE_WEIGHTS_INDEX_NAME, utils.WEIGHTS_NAME, utils.WEIGHTS_INDEX_NAME
+_SCALES = {"mxfp4": ("_scales",), "fp8": ("_scale_inv", ".weight_scale", "activation_scale", ".input_scale")}
+
+
+class TensorFiles:
+    def __init__(self, name: str) -> None:
+        self._name, self._quantisation = name, quantisation_of(name) or {}
+        # A checkpoint of a model that `torch.compile` had wrapped has that prefix in its names.
+        self._places = {key.replace("_orig_mod.", ""): (file, key) for key, file in self._index().items()}
+        self.names = list(self._places)
+        if method := self._quantisation.get("quant_method"):
+            self.names = [n.removesuffix("_blocks") for n in self.names if not n.endswith(_SCALES[method])]
+
+    def read(self, name: str) -> Tensor:
+        if name not in self._places:
+            from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+            return convert_moe_packed_tensors(self._stored(f"{name}_blocks"), self._stored(f"{name}_scales"))
+        tensor = self._stored(name)
+        for scales in (f"{name}_scale_inv", f"{name}_scale") if self._quantisation else ():
+            if scales in self._places:
+                return _scaled(tensor, self._stored(scales), self._quantisation.get("weight_block_size"))
+        return tensor
+
+    def _index(self) -> dict[str, str]:
+        """The file of each tensor."""
+        with reading(self._name):
+            for file in _FILES:
+                if (path := file_of(self._name, file)) is None:
+                    continue
+                if file.endswith(".json"):
+                    return dict(json.loads(Path(path).read_bytes())["weight_map"])
+                opened: Any = safe_open(path, "pt") if file.endswith(".safetensors") else _unpickled(path)
+                return dict.fromkeys(opened.keys(), file)
+            raise OSError(f"it has no weights, such as {utils.SAFE_WEIGHTS_NAME}.")
+
+    def _stored(self, name: str) -> Tensor:
+        file, key = self._places[name]
+        with reading(self._name):
+            if (path := file_of(self._name, file)) is None:
+                raise OSError(f"it lacks the file {file}.")
+            if not file.endswith(".safetensors"):
+                return _unpickled(path)[key]
+            # Opened anew, since all that was read through one mapping stays resident until it is closed.
+            opened: Any = safe_open(path, "pt")
+            tensor: Tensor = opened.get_tensor(key)
+        return tensor
+
+
+@functools.lru_cache(maxsize=1)
+def _unpickled(path: str) -> dict[str, Tensor]:
+    return load_state_dict(path, weights_only=True)
+
+
+def _scaled(tensor: Tensor, scales: Tensor, block: list[int] | None) -> Tensor:
+    """Each block of the last two axes has a scale. A last block may be short, and one scale may serve all."""
+    scales = (scales.float() - 127).exp2() if scales.dtype == torch.uint8 else scales.float()
+    if block and scales.ndim >= 2:
+        for axis, size in zip((-2, -1), block, strict=True):
+            scales = scales.repeat_interleave(size, axis).narrow(axis, 0, tensor.shape[axis])
+    return tensor.float() * scales

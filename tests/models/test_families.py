@@ -1,0 +1,142 @@
+"""Current families of models, from a published checkpoint through training and back to one."""
+
+import json
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+
+import peft
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import forge_rl
+from forge_rl.cli import main
+from tests import families, tiny
+
+# One for each kind of layer. The other families differ from these in little, so their tests are slow ones.
+KINDS = ["qwen3_5", "nemotron_h", "lfm2", "gemma4_e2b", "gemma4_moe", "gpt_oss"]
+MULTIMODAL = [name for name, (_, settings) in families.FAMILIES.items() if "vision_config" in settings]
+
+
+def each_family(*quick):
+    return [n if n in quick else pytest.param(n, marks=pytest.mark.slow) for n in families.FAMILIES]
+
+
+def tensors(folder):
+    return load_file(Path(folder, "model.safetensors"))
+
+
+@pytest.mark.parametrize("lora", [None, {"rank": 2}], ids=["full", "LoRA"])
+@pytest.mark.parametrize("name", each_family("qwen3_5_moe", "gemma4_e2b", "nemotron_h", "ministral3"))
+def test_it_trains_resumes_is_evaluated_and_comes_back_as_published(name, lora, tmp_path):
+    source = families.save(tmp_path / "source", name)
+
+    def train(output, steps):
+        sections = {
+            "trainer": {"lr": 1e-2, "lora": lora},
+            "rollout": {"max_new_tokens": 12},
+            "eval": {"holdout": 4, "every": 1},
+            "checkpoint": {"every": 1},
+        }
+        config = tiny.config(source, output_dir=str(tmp_path / output), steps=steps, **sections)
+        return forge_rl.train(config)
+
+    train("resumed", 1)
+    (run, last), (resumed, _) = train("run", 2), train("resumed", 2)
+    assert (last["rollout/logprob_gap"] < 1e-4, last["grad_norm"] > 0) == (True, True)
+    before, after = tensors(source), tensors(run / "model")
+    torch.testing.assert_close(tensors(resumed / "model"), after, rtol=0, atol=0)
+    assert {key: t.shape for key, t in after.items()} == {key: t.shape for key, t in before.items()}
+    changed = {key for key in before if not torch.equal(before[key].float(), after[key].float())}
+    assert changed
+    assert not [key for key in changed if any(part in key for part in ("vis", "audio", "mtp", "modal"))]
+    assert json.loads((run / "model/config.json").read_text())["architectures"] == [
+        families.FAMILIES[name][0]
+    ]
+    assert (run / "model/preprocessor_config.json").exists() == (name in MULTIMODAL)
+
+    tokens = torch.arange(20)[None]
+    logits = families.plain(name, run / "model")(tokens).logits
+    assert (logits - families.plain(name, source)(tokens).logits).abs().max() > 1e-2
+    if lora:
+        adapted = peft.PeftModel.from_pretrained(families.plain(name, source), run / "adapter")
+        torch.testing.assert_close(adapted(tokens).logits, logits, atol=1e-4, rtol=0)
+    model = run / "adapter" if lora else run
+    assert (
+        main(["eval", "--config", str(run / "config.yaml"), f"model='{model}'", f"--output={tmp_path}/e"])
+        == 0
+    )
+    (summary,) = json.loads((tmp_path / "e/summary.json").read_text())["sets"].values()
+    assert summary["reward"] == pytest.approx(last["eval/reward"])
+
+
+def check_packed_rows(name, folder, compile, checkpointing):
+    source, groups = families.save(folder, name), tiny.groups()
+    sections = {
+        "algorithm": {"max_importance_weight": None},
+        "trainer": {"activation_checkpointing": checkpointing},
+    }
+    generator, trainer, compiler = tiny.build(source, compile, **sections)
+    assert len(trainer.prepare(groups)) <= 5  # for 12 sequences
+    model = families.plain(name, source)
+    pairs = [(g.prompt, c, a) for g in groups for c, a in zip(g.completions, g.advantages, strict=True)]
+    solo = [tiny.solo_logprobs(model, prompt, completion) for prompt, completion, _ in pairs]
+    torch.stack([-a * each.mean() for each, (_, _, a) in zip(solo, pairs, strict=True)]).mean().backward()
+    logprobs, gradients = tiny.packed_logprobs(trainer, groups), tiny.gradients(trainer, groups)
+    assert (torch.cat(logprobs) - torch.cat(solo)).abs().max() < 1e-4
+    expected = {key: p.grad for key, p in model.named_parameters() if p.grad is not None}
+    assert tiny.worst_relative_error(gradients, expected) < 1e-4
+
+    first, *others = groups[0].completions
+    edited = tiny.completion([(token + 1) % 256 for token in first.tokens.ids])
+    again = tiny.packed_logprobs(trainer, [replace(groups[0], completions=(edited, *others)), *groups[1:]])
+    torch.testing.assert_close(again[1:], logprobs[1:], atol=2e-6, rtol=0)  # experts round by their batch
+    assert not torch.equal(again[0], logprobs[0])
+    assert tiny.sample(generator, tiny.prompts())
+    assert (compiler.report()["trainer"]["compiled"], compiler.new_graphs()) == (compile, 0)
+
+
+@pytest.mark.parametrize(("compile", "checkpointing"), [(False, False), (True, True)])
+@pytest.mark.parametrize("name", each_family(*KINDS))
+def test_packed_sequences_stay_apart_and_have_transformers_gradients(
+    name, compile, checkpointing, tmp_path, aot_eager
+):
+    check_packed_rows(name, tmp_path, compile, checkpointing)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", KINDS)
+def test_so_they_do_through_inductor(name, tmp_path):
+    check_packed_rows(name, tmp_path, True, False)
+
+
+@pytest.mark.parametrize("name", MULTIMODAL)
+def test_no_tower_is_loaded_and_every_name_is_the_published_classes(name, tmp_path):
+    source = families.save(tmp_path, name)
+    own = dict(tiny.build(source)[1].weights())
+    whole = families.plain(name, source).state_dict()
+    assert not [key for key in own if "vis" in key or "audio" in key]
+    torch.testing.assert_close(own, {key: whole[key] for key in own}, rtol=0, atol=0)
+
+
+@pytest.mark.vllm
+@pytest.mark.parametrize("name", ["qwen3_5", "gemma3_4b", pytest.param("gemma4_e2b", marks=pytest.mark.slow)])
+def test_vllm_follows_a_large_change(name, tmp_path):
+    source = families.save(tmp_path, name, wide=True)
+    with ExitStack() as cleanup:
+        sections = {"rollout": {"engine": "vllm"}, "trainer": {"precision": "bf16"}}
+        generator, trainer, _ = tiny.build(source, cleanup=cleanup, **sections)
+
+        def gap():
+            groups = [
+                tiny.group(g.prompt, g.completions, [1.0] * 4) for g in tiny.sample(generator, tiny.prompts())
+            ]
+            sampled = torch.tensor([p for g in groups for c in g.completions for p in c.tokens.logprobs])
+            return (torch.cat(tiny.packed_logprobs(trainer, groups)) - sampled).abs().mean().item()
+
+        assert gap() < 0.05
+        tiny.perturb(trainer)
+        assert gap() > 0.3
+        generator.load_weights(trainer.weights(), version=1)
+        assert gap() < 0.05

@@ -1,0 +1,69 @@
+"""`model` as a run's folder, or as a peft adapter's."""
+
+import huggingface_hub.constants
+import peft
+import pytest
+import torch
+import transformers
+
+import forge_rl
+from forge_rl.errors import SetupError
+from forge_rl.weights.starting_point import whole_model
+from tests import families, tiny
+
+TOKENS = torch.arange(20)[None]
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_ASSETS_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr("huggingface_hub.utils._cache_assets.HF_ASSETS_CACHE", str(tmp_path / "cache"), False)
+
+
+def train(model, output, steps=1, **trainer):
+    return forge_rl.train(tiny.config(model, output_dir=str(output), steps=steps, trainer=trainer)).folder
+
+
+@pytest.mark.parametrize("part", ["", "adapter"])
+def test_a_run_starts_where_another_ended_and_resumes(part, folder_of, tmp_path):
+    first = train(folder_of(), tmp_path / "first", lr=1e-2, lora={"rank": 2})
+    for steps in (1, 2):
+        second = train(first / part, tmp_path / "second", steps, lr=1e-9, lora={"rank": 2})
+    expected = tiny.plain(first / "model")(TOKENS).logits
+    torch.testing.assert_close(tiny.plain(second / "model")(TOKENS).logits, expected, atol=1e-4, rtol=0)
+    adapted = peft.AutoPeftModelForCausalLM.from_pretrained(second / "adapter")
+    torch.testing.assert_close(adapted(TOKENS).logits, expected, atol=1e-4, rtol=0)
+    assert (tiny.plain(folder_of())(TOKENS).logits - expected).abs().max() > 0.01
+
+
+@pytest.mark.parametrize(
+    ("loader", "settings"),
+    [
+        (transformers.AutoModelForImageTextToText, {"target_modules": "all-linear", "use_rslora": True}),
+        (transformers.AutoModelForCausalLM, {"target_modules": ["in_proj_qkv", "v_proj"], "use_dora": True}),
+    ],
+    ids=["whole class", "text-only class"],
+)
+def test_an_adapter_from_elsewhere_is_merged_as_peft_applies_it(loader, settings, tmp_path):
+    base = loader.from_pretrained(families.save(tmp_path / "base", "qwen3_5"), dtype=torch.float32)
+    adapted = peft.get_peft_model(base, peft.LoraConfig(r=2, init_lora_weights=False, **settings))
+    adapted.save_pretrained(tmp_path / "adapter")
+    merged = whole_model(str(tmp_path / "adapter"))
+    assert merged.startswith(str(tmp_path / "cache"))
+    found = families.plain("qwen3_5", merged)(TOKENS).logits
+    torch.testing.assert_close(found, adapted(TOKENS).logits, atol=1e-4, rtol=0)
+    assert whole_model(str(tmp_path / "adapter"), merge=False) == str(tmp_path / "base")
+
+
+def test_an_adapter_of_another_model_is_refused(folder_of, tmp_path):
+    adapted = peft.get_peft_model(tiny.model("llama"), peft.LoraConfig(r=2, target_modules=["q_proj"]))
+    adapted.peft_config["default"].base_model_name_or_path = folder_of()
+    adapted.save_pretrained(tmp_path / "adapter")
+    with pytest.raises(SetupError, match="peft cannot merge"):
+        whole_model(str(tmp_path / "adapter"))
+
+
+def test_an_unfinished_run_is_refused(tmp_path):
+    (tmp_path / "run.json").write_text("{}")
+    with pytest.raises(SetupError, match=r"has not finished.*checkpoints"):
+        whole_model(str(tmp_path))
