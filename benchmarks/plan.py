@@ -8,7 +8,7 @@ from benchmarks.contenders import FORGE, TRL, default_contenders, default_engine
 from benchmarks.records import Record
 from benchmarks.workloads import GROWTH, LONG_TAIL, WORKLOADS, Workload
 
-PARTS = ("warm-up", "steps", "trainer", "streaming", "growth")
+PARTS = ("warm-up", "steps", "trainer", "streaming", "hybrid", "growth")
 LONG_ROW, GROWTH_ROW = 2048, 1536
 
 
@@ -34,6 +34,7 @@ def plan(options: Namespace, device: str) -> list[Job]:
         ("steps", first),
         ("trainer", _trainer(options, device)),
         ("streaming", _streaming(options, device)),
+        ("hybrid", _hybrid(options, device)),
         ("growth", _growth(options, device)),
         ("steps", last),
     ]
@@ -86,6 +87,11 @@ def _streaming(options: Namespace, device: str) -> Iterator[Job]:
     yield Job("streaming/long-tail", "long_tail", task | sizes)
     yield Job("streaming/episodes", "uneven_episodes", task | FORGE["torch"] | {"steps": options.steps})
     yield Job("streaming/host", "host", {})
+
+
+def _hybrid(options: Namespace, device: str) -> Iterator[Job]:
+    task = _task(options, device, "gsm8k", LONG_TAIL) | FORGE["torch"]
+    yield Job("hybrid", "hybrid", task | {"mean_tokens": 64, "steps": 1 + options.steps})
 
 
 def _growth(options: Namespace, device: str) -> Iterator[Job]:

@@ -26,6 +26,7 @@ def report(results: Record) -> str:
         "Compile warm-up": [*_warm_up(jobs)],
         "The trainer alone": [*_trainer(jobs)],
         "Streaming": [*_streaming(jobs)],
+        "Hybrid": [*_hybrid(jobs)],
         "Growth": [*_growth(jobs)],
         "Failed": ["\n".join(failures)] if failures else [],
     }
@@ -193,6 +194,15 @@ def _streaming(jobs: Jobs) -> Iterator[str]:
         ]
     if rows:
         yield table(["Figure", "Measured"], rows)
+
+
+def _hybrid(jobs: Jobs) -> Iterator[str]:
+    if job := jobs.get("hybrid"):
+        packed, alone = median(job["packed"]), median(job["alone"])
+        yield (
+            f"A hybrid's trainer took {packed:.2f} s with packed rows, and {alone:.2f} s with one sequence a row: "
+            f"{alone / packed:.2f}x. Padding in the packed rows, the last apart, was {job['padding']:.1%}."
+        )
 
 
 def _growth(jobs: Jobs) -> Iterator[str]:

@@ -34,6 +34,8 @@ def test_it_runs_for_two_steps_on_a_tiny_model(path, tmp_path, aot_eager):
         "eval.limit=2",
         "data.max_prompt_tokens=999",
     ]
+    if recipe.cluster:  # the tests of the cluster have its layouts
+        overrides += ["cluster=null", "rollout.engine=torch"]
     if row := HUB.get(recipe.data.path):
         (tmp_path / "data.jsonl").write_text(json.dumps(row))
         overrides.append(f"data.path='{tmp_path}/data.jsonl'")

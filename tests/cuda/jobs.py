@@ -14,6 +14,9 @@ from forge_rl.launch.blueprint import Blueprint
 from forge_rl.models import loading, lora
 from forge_rl.models.architecture import Architecture
 from forge_rl.models.attention import IMPLEMENTATION
+from forge_rl.models.layers import layers_of
+from forge_rl.models.multimodal import decoder_of
+from forge_rl.models.recurrence import accept_sequences
 from forge_rl.models.weights import frozen_copy, sharing_weights
 from forge_rl.records import Prompt
 from forge_rl.rollout.embedded.build import embedded_engine
@@ -26,7 +29,6 @@ from tests import tiny
 from tests.published import MODELS
 
 CUDA = torch.device("cuda")
-FULL_ATTENTION = Architecture(IMPLEMENTATION, (None,))
 PROMPT_TOKENS = 128
 
 
@@ -43,13 +45,23 @@ def blueprint(folder, recipe, *overrides, layers=None, model=None):
 
 def skeleton(blueprint):
     model = loading.skeleton(blueprint.model_config)
-    model.set_attn_implementation(IMPLEMENTATION)
+    decoder_of(model).set_attn_implementation(IMPLEMENTATION)
+    accept_sequences(model)
     return model
+
+
+def architecture_of(model):
+    """What the probe would find, if tensors had values."""
+    layers = layers_of(model)
+    windows = {layer.attention.window for layer in layers if layer.attention}
+    return Architecture(IMPLEMENTATION, tuple(windows), any(layer.recurrence for layer in layers))
 
 
 def engine_on(model, blueprint, compiler):
     sampling = Sampling(32, blueprint.config.rollout.top_p, frozenset(), (), str, 8)
-    return embedded_engine(model, FULL_ATTENTION, sampling, blueprint.plan, compiler.scope("generator"))
+    return embedded_engine(
+        model, architecture_of(model), sampling, blueprint.plan, compiler.scope("generator")
+    )
 
 
 def engine_alone(blueprint):
@@ -68,10 +80,10 @@ def build(blueprint):
     if config.cluster:
         dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=config.cluster.trainer.workers)
         layout = MeshLayout(config.cluster, SimpleNamespace(fill=allocate), CUDA, blueprint.dtype)
-        return blueprint.trainer(model, FULL_ATTENTION, layout, compiler), None, compiler
+        return blueprint.trainer(model, architecture_of(model), layout, compiler), None, compiler
     allocate(model, CUDA)
     unwrapped = sharing_weights(model)
-    trainer = blueprint.trainer(model, FULL_ATTENTION, Layout(CUDA, blueprint.dtype), compiler)
+    trainer = blueprint.trainer(model, architecture_of(model), Layout(CUDA, blueprint.dtype), compiler)
     engine = engine_on(unwrapped, blueprint, compiler) if blueprint.engine == "torch" else None
     return trainer, engine, compiler
 

@@ -51,6 +51,11 @@ def test_bf16_kernels_fit_the_card(card, head, window, monkeypatch):
     check_cubins(card, head, window, torch.bfloat16, monkeypatch)
 
 
+@pytest.mark.parametrize("card", ["A100", "RTX4090", "H100"])
+def test_the_widest_heads_of_gemma_4_fit_the_card(card, monkeypatch):
+    check_cubins(card, 512, None, torch.bfloat16, monkeypatch)
+
+
 @pytest.mark.parametrize("head", [64, 128, 256])
 def test_fp32_kernels_fit_the_smallest_card(head, monkeypatch):
     check_cubins("RTX3090", head, 512, torch.float32, monkeypatch)

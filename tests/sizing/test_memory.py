@@ -32,8 +32,18 @@ def plan(path, gigabytes, engine="vllm", overrides=()):
 
 def test_published_sizes():
     sizes = [ModelSize.of(config) for config in MODELS.values()]
-    assert [size.parameters for size in sizes] == [596_049_920, 8_190_735_360, 32_762_123_264, 8_030_261_248]
+    assert [size.parameters for size in sizes[:4]] == [
+        596_049_920,
+        8_190_735_360,
+        32_762_123_264,
+        8_030_261_248,
+    ]
     assert sizes[1].kv_per_token == 36 * 2 * 8 * 128
+    qwen, _, gemma, gpt_oss = sizes[4:]
+    # Six blocks attend. Each of the other 18 has a convolution, and a matrix of state for each of 16 heads.
+    assert (qwen.kv_per_token, qwen.state_per_sequence) == (6 * 2 * 2 * 256, 18 * (4 * 6144 + 16 * 128**2))
+    assert gemma.kv_per_token == 2 * (12 * 256 + 3 * 512)  # the other 20 blocks take theirs from these
+    assert (round(gpt_oss.parameters / 1e9, 1), gpt_oss.tower_parameters) == (20.9, 0)
 
 
 @pytest.mark.parametrize("path", GPU_CONFIGS, ids=lambda path: path.stem)

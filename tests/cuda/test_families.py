@@ -1,0 +1,40 @@
+"""Qwen3.5, Gemma 4 and gpt-oss at their published widths, with one block of each kind."""
+
+import pytest
+
+from tests.cuda import jobs
+from tests.cuda.simulation import insert, ledger
+from tests.cuda.test_trainer import step
+from tests.published import gemma4_31b, gemma4_e2b, gpt_oss_20b, qwen3_5_35b, qwen3_5_small
+
+SHORT = "rollout.max_new_tokens=512", "trainer.row_tokens=1280", "data.max_prompt_tokens=128"
+SLOW = pytest.mark.slow
+
+
+@pytest.mark.parametrize(
+    ("recipe", "model", "overrides"),
+    [
+        ("qwen3_5_0_8b", qwen3_5_small(2, every=2), ["algorithm.kl_coef=0"]),
+        (
+            "gemma4_e2b_lora",
+            gemma4_e2b(4, every=2, shared=2),
+            ["trainer.activation_checkpointing=true", "algorithm.kl_coef=0"],
+        ),
+        pytest.param("qwen3_5_35b_a3b", qwen3_5_35b(2, every=2), [], marks=SLOW),
+        pytest.param("qwen3_8b", gemma4_31b(2, every=2), [], marks=SLOW),
+        pytest.param("gpt_oss_20b_lora", gpt_oss_20b(2), [], marks=SLOW),
+    ],
+    ids=["Qwen3.5-0.8B", "Gemma 4 E2B", "Qwen3.5-35B-A3B", "Gemma 4 31B", "gpt-oss-20b"],
+)
+def test_it_steps_within_its_plan(recipe, model, overrides, tmp_path):
+    insert("H100")
+    blueprint = jobs.blueprint(tmp_path, recipe, *SHORT, *overrides, model=model)
+    trainer, _, compiler = jobs.build(blueprint)
+    step(trainer, blueprint, compiler)
+    planned = next(iter(blueprint.plan.footprints.values()))
+    planned = planned.total() - planned["runtime"]
+    print(
+        f"counted {ledger.peak_bytes / 2**30:.2f} GiB; the plan is {planned / ledger.peak_bytes - 1:+.1%} above"
+    )
+    assert ledger.peak_bytes <= planned
+    assert ledger.count("attention backward") > 0
