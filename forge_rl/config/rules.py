@@ -175,6 +175,11 @@ def episodes(tools: list[str], environment: str | None, args: Mapping[str, Any],
         yield from _function(("tools", index), tool)
 
 
+def response_template(template: Mapping[str, Any] | None) -> Faults:
+    if template is not None and not (isinstance(fields := template.get("fields"), dict) and fields):
+        yield ("response_template",), "needs `fields`, a mapping such as {tool_calls: ...}. Add it."
+
+
 def environment_reward(used: bool, environment: object) -> Faults:
     if used and not environment:
         yield (), "the reward `builtin: environment` needs `episodes.environment`. Set it, or remove that."

@@ -184,10 +184,13 @@ class EpisodesConfig(Section):
     """Seconds for one call."""
     concurrency: int = Field(default=1, ge=1)
     """Calls that may run at once."""
+    response_template: dict[str, Any] | None = None
+    """How replies are parsed, where the tokenizer does not say."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         rules.enforce(rules.episodes(self.tools, self.environment, self.args, self.max_turns))
+        rules.enforce(rules.response_template(self.response_template))
         return self
 
 
@@ -425,6 +428,11 @@ class Config(Section):
     def eval_sets(self) -> dict[str, DataConfig]:
         """Each entry of `eval.sets`, laid over `data`."""
         return {name: self.data.overlaid(overlay) for name, overlay in self.eval.sets.items()}
+
+    def data_sets(self) -> dict[str, DataConfig]:
+        """The training and evaluation sets, by their keys in the recipe."""
+        evaluated = {f"eval.sets.{name}": data for name, data in self.eval_sets().items()}
+        return self.data.training_sets() | evaluated
 
     def bundles(self) -> list[tuple[str, int]]:
         """Who needs devices on a cluster, and how many that must share a node."""

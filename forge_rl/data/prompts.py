@@ -38,17 +38,19 @@ def load_prompts(
     tools: Sequence[Any] = (),
     now: datetime | None = None,
     format_1: bool = False,
+    embedding_rows: int | None = None,
 ) -> "Prompts":
     """Reads and checks the training data and every evaluation set.
 
     `now` is the date that a chat template's `strftime_now` gives; by default it is the time of this call.
     `format_1` is for a run that was begun in run format 1, at each of its resumes. It chooses rows by the
-    rules of that format, so that the run keeps its order and its holdout.
+    rules of that format, so that the run keeps its order and its holdout. A prompt with an id of
+    `embedding_rows` or more is refused.
     """
     date = now or datetime.now()
 
     def read(data: DataConfig, key: str) -> Encoder:
-        return Encoder(Table(data, key, needs_answer, format_1), tokenizer, tools, date)
+        return Encoder(Table(data, key, needs_answer, format_1), tokenizer, tools, date, embedding_rows)
 
     sources, longest = [], 0
     for key, data in config.data.training_sets().items():

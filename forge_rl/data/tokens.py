@@ -11,6 +11,7 @@ from forge_rl.data.chat_templates import own_template, with_chat_template
 from forge_rl.data.columns import Example
 from forge_rl.data.table import Table
 from forge_rl.errors import SetupError
+from forge_rl.models.vocabulary import check_embedded
 from forge_rl.records import Prompt
 
 if TYPE_CHECKING:
@@ -32,7 +33,7 @@ class Encoder:
     """Makes prompts of one table's rows."""
 
     def __init__(
-        self, table: Table, tokenizer: "PreTrainedTokenizerBase", tools: Sequence[Any], now: datetime
+        self, table: Table, tokenizer: "PreTrainedTokenizerBase", tools: Sequence[Any], now: datetime, embedding_rows: int | None = None
     ) -> None:
         """`tools` are JSON Schemas, for the chat template to list."""
         self.table = table
@@ -40,7 +41,7 @@ class Encoder:
         self.counted_tokens = max(2 * table.data.max_prompt_tokens, PIECE)
         self._own_template = own_template(table.data, table.key)
         self._tokenizer = with_chat_template(tokenizer, self._own_template, now)
-        self._tools = list(tools)
+        self._tools, self._embedding_rows = list(tools), embedding_rows
         self._bos = self._tokenizer.bos_token_id
         # Many tokenizers name such a token although their models never start with it.
         self._adds_bos = self._tokenizer("a")["input_ids"][:1] == [self._bos]
@@ -84,8 +85,10 @@ class Encoder:
         plain = [text for text in texts if len(text) <= PIECE and _CUT not in text]
         encoded = dict(zip(plain, self._encode(plain), strict=True))
         for example, text in zip(examples, texts, strict=True):
+            ids = self._one_bos(encoded[text] if text in encoded else self._encode_apart(text))
+            self._check_embedded(ids, example)
             yield Prompt(
-                self._one_bos(encoded[text] if text in encoded else self._encode_apart(text)),
+                ids,
                 example.text,
                 tuple(example.messages),
                 example.answer,
@@ -97,6 +100,19 @@ class Encoder:
                 prefill=self._prefill(example),
                 chat_template=self._own_template,
             )
+
+    def _check_embedded(self, ids: Sequence[int], example: Example) -> None:
+        rows, table = self._embedding_rows, self.table
+        # A prompt that is too long is dropped, so the model never reads it.
+        if rows is None or len(ids) > table.data.max_prompt_tokens or max(ids, default=0) < rows:
+            return
+        if self._tokenizer.decode([max(ids)]) in str(self._tokenizer.chat_template or ""):
+            subject, remedy = "The chat template", "Use another template"
+            key = f"{table.key}.chat_template" if self._own_template else "model"
+        else:
+            subject, remedy = f"The prompt {example.text[:60]!r}", "Take that token out of the prompt"
+            key = table.source_key
+        check_embedded(ids, rows, self._tokenizer, subject, remedy, key)
 
     def _encode(self, texts: list[str]) -> list[list[int]]:
         if not texts:

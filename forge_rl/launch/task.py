@@ -7,7 +7,9 @@ from datetime import datetime
 from forge_rl.components import Generator
 from forge_rl.config import Config
 from forge_rl.data import load_prompts
+from forge_rl.data.end_tokens import check_end_tokens
 from forge_rl.models import loading
+from forge_rl.models.vocabulary import embedding_rows
 from forge_rl.records import ScoringModel
 from forge_rl.rewards.scorer import Rewards, Scorer
 from forge_rl.rollout.build import load_sampling
@@ -27,9 +29,11 @@ class Task:
             config.model
         )  # it refuses more clearly than a tokenizer
         tokenizer = loading.load_tokenizer(config.model)
+        check_end_tokens(config, self._model_config, tokenizer)
         self._episodes = cleanup.enter_context(Episodes(config, tokenizer, now)) if config.episodes else None
         tools = self._episodes.tools if self._episodes else []
-        self.prompts = load_prompts(config, tokenizer, self._rewards.needs_answer, tools, now, format_1)
+        rows = embedding_rows(self._model_config)
+        self.prompts = load_prompts(config, tokenizer, self._rewards.needs_answer, tools, now, format_1, rows)
         epochs = config.data.epochs
         self.steps = config.steps if epochs is None else self.prompts.steps_for(epochs)
 

@@ -8,9 +8,11 @@ import torch
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from forge_rl.config import Config, RolloutConfig
+from forge_rl.data.end_tokens import completion_end_ids
 from forge_rl.errors import SetupError
 from forge_rl.models import loading
 from forge_rl.rollout.engine import Sampling
+from forge_rl.rollout.episodes.calls import with_response_template
 from forge_rl.rollout.replies import ReplyReader
 from forge_rl.system.extras import install_command, is_installed, require_extra
 
@@ -42,9 +44,9 @@ def choose_engine(config: RolloutConfig, device: torch.device) -> str:
 
 def load_sampling(config: Config, model_config: PreTrainedConfig) -> Sampling:
     tokenizer = loading.load_tokenizer(config.model)
-    sampling = sampling_for(
-        config.rollout, tokenizer, loading.end_token_ids(config.model, model_config, tokenizer)
-    )
+    if config.episodes:
+        tokenizer = with_response_template(tokenizer, config.episodes.response_template)
+    sampling = sampling_for(config.rollout, tokenizer, completion_end_ids(config, model_config, tokenizer))
     # In these runs, timing decides which requests meet in an engine.
     invariant = config.episodes is not None or config.cluster is not None
     return replace(sampling, batch_invariant=invariant, sliced=config.rollout.partial)

@@ -13,6 +13,7 @@ from forge_rl.records import Message, Prompt
 _BREAK = "\ud800"
 _TAIL_TOKENS = 64  # of a prompt: more than a template's start of a reply takes
 _QUESTION, _THOUGHT, _RESPONSE = "9f3aQUESTION", "9f3aTHOUGHT", "9f3aRESPONSE"
+THINKING_FIELDS = ("reasoning_content", "reasoning", "thinking")  # of a message
 
 
 class Reply(NamedTuple):
@@ -46,8 +47,8 @@ class ReplyReader:
         self._control = {i for i, name in untagged.items() if re.escape(name) not in markers}
         self._ends = {i for i in ends if i in special}
         self._ends |= {i for i in stops if i in untagged and not re.fullmatch(markers, untagged[i])}
-        self._untagged = _any_of(untagged.values())
-        self._lookalikes = _any_of(
+        self._untagged = any_of(untagged.values())
+        self._lookalikes = any_of(
             name for i, name in special.items() if i in untagged or re.fullmatch(markers, name)
         )
 
@@ -124,18 +125,17 @@ def _paired_tags(names: Collection[str]) -> set[str]:
     return openers | {f"</{name[1:]}" for name in openers}
 
 
-def _any_of(names: Iterable[str]) -> re.Pattern[str]:
+def any_of(names: Iterable[str]) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, sorted(names, key=len, reverse=True))) or "(?!)")
 
 
 def _own_formats(tokenizer: Any) -> list[ThoughtFormat]:
     """The markers that a tokenizer's `response_template` declares, or that its chat template writes."""
     fields = (getattr(tokenizer, "response_template", None) or {}).get("fields", {})
-    names = ("reasoning_content", "reasoning", "thinking")
-    for field in (fields[name] for name in names if name in fields):
+    for field in (fields[name] for name in THINKING_FIELDS if name in fields):
         if isinstance(field.get("open"), str) and isinstance(field.get("close"), str):
             return _unless_known(field["open"].strip(), field["close"].strip())
-    reply = {"role": "assistant", "content": _RESPONSE} | dict.fromkeys(names, _THOUGHT)
+    reply = {"role": "assistant", "content": _RESPONSE} | dict.fromkeys(THINKING_FIELDS, _THOUGHT)
     # The last tag before the thought opens it, and all between the thought and the response closes it.
     written = rf"([<\[][^<\[]*?)\s*{_THOUGHT}\s*(\S.*?)\s*{_RESPONSE}"
     if markers := re.search(written, _after_question(tokenizer, reply), re.DOTALL):

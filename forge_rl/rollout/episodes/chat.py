@@ -1,64 +1,76 @@
-"""What the model's chat template puts between two of its turns, and how it writes a tool call.
+"""What the model's chat template puts between two of its turns.
 
 A template may rewrite earlier turns, as Qwen3's drops their thinking. So the real conversation is never
 rendered again: replies are rendered after a stand-in turn, and only what follows that turn is used.
 """
 
-import json
+import math
 import re
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from forge_rl.errors import SetupError
-from forge_rl.models.thinking import split_thinking
+from forge_rl.models.vocabulary import check_embedded
 from forge_rl.records import Message
-from forge_rl.rollout.replies import thought_formats
+from forge_rl.rollout.episodes.calls import (
+    ANSWER,
+    CALL,
+    CALL_ID,
+    MARK,
+    QUESTION,
+    STAND_IN,
+    CallReader,
+    ToolCall,
+    Turn,
+    with_response_template,
+)
+from forge_rl.rollout.replies import any_of
 
-_MARK, _NAME, _ID = "9f3aMARK", "stand_in_tool", "call00001"
-_QUESTION = {"role": "user", "content": "Hello."}
-_ANSWER = {"role": "assistant", "content": _MARK}
-_CALL = {
-    "role": "assistant",
-    "content": "",
-    "tool_calls": [{"type": "function", "id": _ID, "function": {"name": _NAME, "arguments": {"x": _MARK}}}],
-}
-
-
-class ToolCall(NamedTuple):
-    name: str
-    arguments: dict[str, Any]
-    fault: str | None = None  # why it cannot be read
-
-    def in_message(self) -> dict[str, Any]:
-        """As an entry of a message's `tool_calls`, in the form that chat templates take."""
-        return {"type": "function", "function": {"name": self.name, "arguments": self.arguments}}
+_NAME_TOKENS = 64  # the most that a reply's header repeats of a name, which the model may have made up
 
 
 class Chat:
     def __init__(
-        self, tokenizer: Any, ends: Collection[int], tools: Sequence[Any], variables: Mapping[str, Any]
+        self,
+        tokenizer: Any,
+        ends: Collection[int],
+        tools: Sequence[Any],
+        variables: Mapping[str, Any],
+        response_template: Mapping[str, Any] | None = None,
+        embedding_rows: int | None = None,
     ) -> None:
-        self._tokenizer, self._ends, self._tools, self._variables = tokenizer, ends, list(tools), variables
-        special = sorted((t.content for t in tokenizer.added_tokens_decoder.values() if t.special), key=len)
-        self._special = re.compile("|".join(map(re.escape, reversed(special))) or r"(?!)")
-        self._end = re.compile("|".join(re.escape(tokenizer.decode([end])) for end in ends) or r"(?!)")
-        self._parses = bool(getattr(tokenizer, "response_template", None))
-        self._thought_formats = thought_formats(tokenizer)
-        self._opener, self._arguments_key = "", "arguments"
+        """`response_template` is the recipe's. No token of a reply has an id of `embedding_rows` or more."""
+        self._tokenizer = with_response_template(tokenizer, response_template)
+        self._ends, self._tools, self._variables = ends, list(tools), variables
+        self._rows = math.inf if embedding_rows is None else embedding_rows
+        added = tokenizer.added_tokens_decoder
+        self._barred = any_of(token.content for i, token in added.items() if token.special or i >= self._rows)
+        self._end = any_of(filter(None, (tokenizer.decode([end]) for end in ends)))
+        self._reader: CallReader | None = None
+        replies = [{"role": "tool" if tools else "user", "content": "1", "name": STAND_IN.name}]
         try:
             if tools:
-                self._learn_calls()
-            self.between([{"role": "tool" if tools else "user", "content": "1", "name": _NAME}], 0)
+                self._check_tools_are_listed()
+                from_recipe = response_template is not None
+                self._reader = CallReader(self._tokenizer, ends, tools, self._render, from_recipe)
+            self.between(replies, 0)
+        except SetupError:
+            raise
         except Exception as error:  # A template is the model's own code, and may raise anything.
             raise SetupError(
                 f"The model's chat template cannot be used for {'tools' if tools else 'several turns'}: "
                 f"{error}. Name a model that was made for them.",
                 "episodes",
             ) from error
+        if tokenizer.chat_template:
+            ids = self._encode(self._after_stand_in(replies))
+            check_embedded(
+                ids, embedding_rows, tokenizer, "The chat template", "Use another template", "episodes"
+            )
 
     def as_reply(self, text: str, limit: int) -> str:
         """At most `limit` tokens, none of which is special: a reply must not be able to end its turn."""
-        text = self._special.sub(lambda token: f"{token[0][0]} {token[0][1:]}", text[: 100 * limit])
+        text = self._barred.sub(lambda token: f"{token[0][0]} {token[0][1:]}", text[: 100 * limit])
         text = text.encode(errors="replace").decode()
         ids = self._encode(text)
         return text if len(ids) <= limit else self._tokenizer.decode(ids[:limit]) + "..."
@@ -66,74 +78,71 @@ class Chat:
     def between(self, replies: Sequence[Message], last_token: int) -> list[int]:
         """The tokens from the end of the model's turn to the start of its next."""
         if not self._tokenizer.chat_template:
-            return self._encode("".join(f"\n\n{reply['content']}" for reply in replies) + "\n\n")
+            return self._embedded("".join(f"\n\n{reply['content']}" for reply in replies) + "\n\n")
         to_tools = replies[0]["role"] == "tool"
-        replies = [reply | {"tool_call_id": _ID} for reply in replies] if to_tools else replies
-        messages = [_QUESTION, _CALL if to_tools else _ANSWER, *replies]
-        listed = {"tools": self._tools} if self._tools else {}
-        _, mark, text = self._render(messages, True, **listed).partition(_MARK)
+        if to_tools:
+            replies = [reply | {"name": self.as_reply(reply["name"], _NAME_TOKENS)} for reply in replies]
+        _, mark, text = self._after_stand_in(replies).partition(MARK)
         end = self._end.search(text)
         if not mark or (to_tools and not end):
             raise ValueError("it does not show where a turn ends")
-        ids = self._encode(text[end.start() :] if to_tools and end else text)
+        if to_tools and end:
+            # gpt-oss and Gemma 4 head each reply with the name in the call, which here is the stand-in's.
+            names = (reply["name"] or "unknown" for reply in replies)
+            text = re.sub(STAND_IN.name, lambda found: next(names, found[0]), text[end.start() :])
+        ids = self._embedded(text)
         # The model has written its own end, unless a stop text ended its turn.
         own = next((i + 1 for i, token in enumerate(ids[:2]) if token in self._ends), 0)
-        return ids[own:] if last_token in self._ends else ids
+        if not own or last_token not in self._ends:
+            return ids
+        if last_token != ids[own - 1] and self._opens_reply(ids[own - 1 :], to_tools):
+            return ids[own - 1 :]
+        return ids[own:]
 
     def calls(self, prompt: Sequence[int], turn: Sequence[int], prefix: str = "") -> list[ToolCall]:
         """`prefix` is the start of the turn that the prompt holds."""
-        if not self._tools:
-            return []
-        if self._parses:
-            try:
-                message = self._tokenizer.parse_response(list(turn), prefix=list(prompt), tools=self._tools)
-                return [self._read(call.get("function", call)) for call in message.get("tool_calls") or ()]
-            except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
-                return [ToolCall("", {}, str(error).partition("\n")[0])]
-        # A call that the model only thinks of is not made.
-        text = split_thinking(prefix + self._tokenizer.decode(list(turn)), self._thought_formats).response
-        if self._opener:
-            pieces = text.split(self._opener)[1:]
+        return self._reader.read(Turn(prompt, turn, prefix)) if self._reader else []
+
+    def _opens_reply(self, ids: Sequence[int], to_tools: bool) -> bool:
+        """Whether the end token `ids[0]` belongs to the reply, so that no other end can stand in for it."""
+
+        def closes(turn: Message) -> bool:
+            return ids[0] in self._encode(self._render([QUESTION, turn], False).partition(MARK)[2])
+
+        if closes(ANSWER):
+            return False
+        # GLM writes it only with the reply. Gemma 4 writes it with the call, and goes on with "response:".
+        return not (to_tools and closes(CALL)) or self._tokenizer.decode(list(ids[1:2])).isalpha()
+
+    def _after_stand_in(self, replies: Sequence[Message]) -> str:
+        """A conversation of a question, a stand-in for the model's turn, and the replies."""
+        if replies[0]["role"] == "tool":
+            messages = [QUESTION, CALL, *(reply | {"tool_call_id": CALL_ID} for reply in replies)]
         else:
-            pieces = [text] if (text := self._special.sub("", text).strip()).startswith("{") else []
-        return [call for piece in pieces for call in self._parse(piece)]
+            messages = [QUESTION, ANSWER, *replies]
+        return self._render(messages, True, **({"tools": self._tools} if self._tools else {}))
 
-    def _parse(self, text: str) -> list[ToolCall]:
-        try:
-            value = json.JSONDecoder().raw_decode(text.lstrip())[0]
-        except (ValueError, RecursionError) as error:
-            return [ToolCall("", {}, f"it is not valid JSON ({getattr(error, 'msg', 'too deep')})")]
-        return [self._read(each) for each in (value if isinstance(value, list) and value else [value])]
-
-    def _read(self, value: Any) -> ToolCall:
-        if isinstance(value, dict) and isinstance(value.get("name"), str):
-            arguments = value.get(self._arguments_key, value.get("arguments", {}))
-            if isinstance(arguments, dict):
-                return ToolCall(value["name"], arguments)
-        return ToolCall(
-            "", {}, f'it must be an object with a "name", and an object of "{self._arguments_key}"'
-        )
-
-    def _learn_calls(self) -> None:
-        """From how the template writes a call of its own."""
+    def _check_tools_are_listed(self) -> None:
         if not self._tokenizer.chat_template:
             raise ValueError("there is none")
-        listed = self._render([_QUESTION], True, tools=self._tools)
+        listed = self._render([QUESTION], True, tools=self._tools)
         if any(tool.get("function", tool)["name"] not in listed for tool in self._tools):
             raise ValueError("it does not list them")
-        text = self._render([_QUESTION, _CALL], False)
-        if self._parses:
-            return
-        if not (call := re.search(rf'\{{\s*"name":\s*"{_NAME}",\s*"(\w+)":\s*\{{', text)):
-            raise ValueError("it does not write calls as JSON, and the tokenizer has no `response_template`")
-        tag = re.search(r"(<[^<>\s]+>|\[[A-Z_]+\])\s*\[?\s*$", text[: call.start()])
-        self._arguments_key = call[1]
-        if tag and tag[1] not in self._render([_QUESTION, _ANSWER], False):
-            self._opener = tag[1]
 
     def _render(self, messages: Sequence[Message], prompt: bool, **extra: Any) -> str:
         arguments = {"tokenize": False, "add_generation_prompt": prompt, **self._variables, **extra}
         return str(self._tokenizer.apply_chat_template(list(messages), **arguments))
+
+    def _embedded(self, text: str) -> list[int]:
+        """The text's tokens. One that the model's embedding lacks is spelt out, as far as it can be."""
+        ids = []
+        for token in self._encode(text):
+            if token < self._rows:
+                ids.append(token)
+            else:
+                letters = (self._encode(letter) for letter in self._tokenizer.decode([token]))
+                ids += [each for letter in letters for each in letter if each < self._rows]
+        return ids
 
     def _encode(self, text: str) -> list[int]:
         return list(self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])

@@ -1,12 +1,14 @@
 """Which `Chat` carries on from a prompt. Sets of data, and even rows, have template settings of their own."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
 from forge_rl.config import Config
 from forge_rl.data.chat_templates import own_template, with_chat_template
+from forge_rl.data.end_tokens import completion_end_ids
 from forge_rl.errors import SetupError
+from forge_rl.models.vocabulary import embedding_rows
 from forge_rl.records import Prompt
 from forge_rl.rollout.episodes.chat import Chat
 
@@ -17,16 +19,18 @@ class Chats:
     def __init__(
         self,
         config: Config,
+        model_config: Any,
         tokenizer: Any,
-        ends: Collection[int],
         tools: Sequence[Any],
         now: datetime | None,
     ) -> None:
         """Checks the template with the settings of each set. `tools` are the schemas of `episodes.tools`."""
-        self._tokenizer, self._ends, self._tools, self._now = tokenizer, ends, tools, now or datetime.now()
+        self._tokenizer, self._tools, self._now = tokenizer, tools, now or datetime.now()
+        self._ends = completion_end_ids(config, model_config, tokenizer)
+        self._rows = embedding_rows(model_config)
+        self._response_template = config.episodes.response_template if config.episodes else None
         self._kept: dict[tuple[str | None, str], Chat] = {}
-        evaluated = {f"eval.sets.{name}": data for name, data in config.eval_sets().items()}
-        for key, data in (config.data.training_sets() | evaluated).items():
+        for key, data in config.data_sets().items():
             self._build(own_template(data, key), tools, data.chat_template_kwargs)
 
     def of(self, prompt: Prompt) -> Chat:
@@ -51,4 +55,4 @@ class Chats:
         tokenizer = with_chat_template(self._tokenizer, template, self._now)
         if tokenizer.chat_template:  # a model may have a second template for conversations with tools
             tokenizer.chat_template = tokenizer.get_chat_template(tools=list(tools) or variables.get("tools"))
-        return Chat(tokenizer, self._ends, tools, variables)
+        return Chat(tokenizer, self._ends, tools, variables, self._response_template, self._rows)

@@ -12,7 +12,7 @@ from forge_rl.errors import RunError
 from forge_rl.models import loading
 from forge_rl.plugins.process import CallError
 from forge_rl.records import Completion, Member, Message, TokenArrays, Unfinished
-from forge_rl.rollout.episodes.chat import ToolCall
+from forge_rl.rollout.episodes.calls import ToolCall
 from forge_rl.rollout.episodes.chats import Chats
 from forge_rl.rollout.episodes.pool import EnvironmentPool, Session
 from forge_rl.rollout.turns import Rollout, Turns
@@ -36,8 +36,7 @@ class Episodes:
         self._shown: set[str] = set()
         try:
             self.tools = self._pool.start()
-            ends = loading.end_token_ids(config.model, loading.load_model_config(config.model), tokenizer)
-            self._chats = Chats(config, tokenizer, ends, self.tools, now)
+            self._chats = Chats(config, loading.load_model_config(config.model), tokenizer, self.tools, now)
         except BaseException:
             self._pool.close()
             raise

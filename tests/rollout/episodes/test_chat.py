@@ -1,7 +1,8 @@
 import pytest
 
 from forge_rl.errors import SetupError
-from forge_rl.rollout.episodes.chat import Chat, ToolCall
+from forge_rl.rollout.episodes.calls import ToolCall
+from forge_rl.rollout.episodes.chat import Chat
 from tests import tiny
 from tests.rewards.published import TRL, needs_trl
 
