@@ -200,7 +200,7 @@ def _hybrid(jobs: Jobs) -> Iterator[str]:
     if job := jobs.get("hybrid"):
         packed, alone = median(job["packed"]), median(job["alone"])
         yield (
-            f"A hybrid's trainer took {packed:.2f} s with packed rows, and {alone:.2f} s with one sequence a row: "
+            f"A hybrid's trainer took {packed:.2f} s packed, and {alone:.2f} s with one sequence a row: "
             f"{alone / packed:.2f}x. Padding in the packed rows, the last apart, was {job['padding']:.1%}."
         )
 

@@ -103,7 +103,7 @@ FAMILIES = {
     ),
     "qwen3_vl_moe": (
         "Qwen3VLMoeForConditionalGeneration",
-        Q_IDS | dict(vision_config=Q3_VISION, text_config=H | Q_MOE | dict(moe_intermediate_size=24, rope_scaling=dict(rope_type="default", mrope_section=[4, 2, 2]))),
+        Q_IDS | dict(vision_config=Q3_VISION, text_config=H | Q_MOE | dict(moe_intermediate_size=24, norm_topk_prob=True, rope_scaling=dict(rope_type="default", mrope_section=[4, 2, 2]))),
     ),
     "gpt_oss": ("GptOssForCausalLM", OSS),
     "phi4_mini": ("Phi3ForCausalLM", PHI | dict(original_max_position_embeddings=1024)),
@@ -143,6 +143,14 @@ def save(folder, name, wide=False, **changes):
     text = settings.get("text_config", settings)
     if wide:
         text |= dict(hidden_size=64, head_dim=32)
+        narrow = ("moe_intermediate_size", "shared_expert_intermediate_size", "mamba_d_head")
+        text |= {key: 32 for key in narrow if key in text}
+        if name.startswith("qwen3_vl"):
+            text["rope_scaling"]["mrope_section"] = [8, 4, 4]
+        if name == "qwen3_vl_moe":  # square experts would not show which way round they are stored
+            text["moe_intermediate_size"] = 96
+        if name == "granite4_h":
+            text |= dict(mamba_d_state=16, num_attention_heads=2)
         if name.startswith("qwen3_5"):
             text |= dict(linear_key_head_dim=128, linear_value_head_dim=128)
         if "out_hidden_size" in settings.get("vision_config", {}):
@@ -152,6 +160,9 @@ def save(folder, name, wide=False, **changes):
     (folder / "config.json").write_text(json.dumps(settings))
     torch.manual_seed(0)
     model = cls(transformers.AutoConfig.from_pretrained(folder)).to(torch.bfloat16)
+    for key, buffer in model.state_dict().items():
+        if key.endswith(("layer_scalar", "e_score_correction_bias")):  # saved buffers, which start out even
+            buffer += torch.rand_like(buffer) / 4
     # Qwen3.5 has its experts fused on disk too.
     model.save_pretrained(folder, save_original_format=name != "qwen3_5_moe")
     tensors = load_file(folder / "model.safetensors")

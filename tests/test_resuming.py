@@ -304,6 +304,14 @@ def test_a_run_killed_20_times_is_bit_identical(staleness, recipe, tmp_path):
     assert outcome(config) == outcome(whole)
 
 
+def test_format_1_has_qwen3_5_as_its_text_only_class_and_it_resumes_whole(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(FORMAT_1.with_name("format_1_qwen3_5"), tmp_path / "stored"))
+    forge_rl.train(forge_rl.config.Config(**json.loads(Path("run/run.json").read_text())["recipe"]))
+    saved, expected = load_file("run/model/model.safetensors"), load_file("expected.safetensors")
+    assert saved.keys() == load_file("base/model.safetensors").keys()
+    torch.testing.assert_close({name: saved[name] for name in expected}, expected)
+
+
 def test_a_stored_run_of_format_1_resumes(tmp_path, monkeypatch):
     """Never write this folder again: it stands for what users have on their disks."""
     monkeypatch.chdir(shutil.copytree(FORMAT_1, tmp_path / "stored"))

@@ -85,7 +85,7 @@ def _wire_and_loop(
     config: Config, run: Run, task: Task, estimator: Estimator, models: Models, compiler: Compiler
 ) -> None:
     """The one place where the components of a run meet."""
-    files = TrainerFiles(config, models, own_template(config.data, "data"))
+    files = TrainerFiles(config, models, own_template(config.data, "data"), task.turn_ends)
     if run.checkpoint is not None:
         models.trainer.restore(run.progress.step, files.load_state(run.checkpoint))
     adapter = files.save_trained if config.trainer.lora else None

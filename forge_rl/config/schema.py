@@ -384,7 +384,7 @@ class Config(Section):
     compile: bool
     """Compiles the trainer and the reference model, and turns on the generator's CUDA graphs."""
     model: Text
-    """A hub name or a folder."""
+    """A hub name, or the folder of a model, a finished run or a peft adapter."""
     revision: Text | None = None
     """A hub model's branch, tag or commit. A run keeps the commit that it began with."""
     steps: int = Field(default=100, ge=1)

@@ -19,8 +19,8 @@ def completion_end_ids(config: Config, model_config: Any, tokenizer: Any) -> fro
     return own.union(*_template_ends(config, tokenizer, own).values())
 
 
-def check_end_tokens(config: Config, model_config: Any, tokenizer: Any) -> None:
-    """Refuses those that the model cannot write, and logs those that a chat template adds."""
+def check_end_tokens(config: Config, model_config: Any, tokenizer: Any) -> list[int]:
+    """Refuses those that the model cannot write. Logs and returns those that a chat template adds."""
     own, rows = loading.end_token_ids(config.model, model_config, tokenizer), embedding_rows(model_config)
     # A model's config may keep its class's default EOS, which is no token of this tokenizer.
     tokens = [token for token in own if token < len(tokenizer)]
@@ -31,6 +31,7 @@ def check_end_tokens(config: Config, model_config: Any, tokenizer: Any) -> None:
     if added := sorted(frozenset().union(*by_key.values())):
         names = " or ".join(tokenizer.decode([token]) for token in added)
         log.info(f"The chat template ends a turn with {names}, so that ends a completion too, besides EOS.")
+    return added
 
 
 def _template_ends(config: Config, tokenizer: Any, own: frozenset[int]) -> dict[str, frozenset[int]]:

@@ -33,7 +33,12 @@ class Encoder:
     """Makes prompts of one table's rows."""
 
     def __init__(
-        self, table: Table, tokenizer: "PreTrainedTokenizerBase", tools: Sequence[Any], now: datetime, embedding_rows: int | None = None
+        self,
+        table: Table,
+        tokenizer: "PreTrainedTokenizerBase",
+        tools: Sequence[Any],
+        now: datetime,
+        embedding_rows: int | None = None,
     ) -> None:
         """`tools` are JSON Schemas, for the chat template to list."""
         self.table = table

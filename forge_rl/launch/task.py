@@ -25,11 +25,10 @@ class Task:
         now = now or datetime.now()
         self._config, self._cleanup = config, cleanup
         self._rewards = cleanup.enter_context(Rewards(config.rewards))
-        self._model_config = loading.load_model_config(
-            config.model
-        )  # it refuses more clearly than a tokenizer
+        # Ahead of the tokenizer, as it refuses a wrong model more clearly.
+        self._model_config = loading.load_model_config(config.model)
         tokenizer = loading.load_tokenizer(config.model)
-        check_end_tokens(config, self._model_config, tokenizer)
+        self.turn_ends = check_end_tokens(config, self._model_config, tokenizer)
         self._episodes = cleanup.enter_context(Episodes(config, tokenizer, now)) if config.episodes else None
         tools = self._episodes.tools if self._episodes else []
         rows = embedding_rows(self._model_config)

@@ -49,7 +49,7 @@ def masked_attention(
     if mask is None:
         mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril()
     scores = scores.masked_fill(~mask.unsqueeze(-3), -torch.inf)
-    output = (scores.softmax(-1).to(value.dtype) @ value.unsqueeze(2)).flatten(1, 2)
+    output: Tensor = (scores.softmax(-1).to(value.dtype) @ value.unsqueeze(2)).flatten(1, 2)
     if scoring.sinks is None:
         return output
     return with_sinks(output, scores.logsumexp(-1).flatten(1, 2), scoring.sinks)

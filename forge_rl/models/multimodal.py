@@ -3,6 +3,8 @@
 The model keeps its published class, so that every parameter has the name that transformers and peft give it.
 """
 
+from typing import cast
+
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
@@ -13,8 +15,7 @@ def is_multimodal(config: PreTrainedConfig) -> bool:
 
 def decoder_of(model: PreTrainedModel) -> PreTrainedModel:
     """The part that turns token ids into hidden states."""
-    decoder: PreTrainedModel = model.get_decoder() if is_multimodal(model.config) else model.base_model
-    return decoder
+    return cast(PreTrainedModel, model.get_decoder() if is_multimodal(model.config) else model.base_model)
 
 
 def decoder_prefix(model: PreTrainedModel) -> str:

@@ -66,8 +66,8 @@ def in_buckets(tensors: Tensors, limit: int) -> Iterator[dict[str, Tensor]]:
 
 
 def sharing_weights(model: PreTrainedModel) -> PreTrainedModel:
-    """New modules, free to be compiled their own way, on the very same parameters."""
-    return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
+    """New modules, free to be compiled their own way, on the very same parameters and saved buffers."""
+    return copy.deepcopy(model, {id(tensor): tensor for tensor in model.state_dict(keep_vars=True).values()})
 
 
 def frozen_copy(model: PreTrainedModel, dtype: torch.dtype) -> PreTrainedModel:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from fnmatch import fnmatchcase
+from itertools import product
 from typing import Any
 
 import torch
@@ -38,8 +39,9 @@ def tensor_parallel_plan(model_config: PreTrainedConfig, tp_size: int) -> dict[s
         raise SetupError(
             f"A {config.model_type} model cannot be split this way. Set it to 1, and use shards.", key
         )
-    for name in ("num_attention_heads", "num_key_value_heads", "intermediate_size"):
-        if (size := getattr(config, name, None) or tp_size) % tp_size:
+    layers = getattr(config, "per_layer_config", None) or [config]
+    for layer, name in product(layers, ("num_attention_heads", "num_key_value_heads", "intermediate_size")):
+        if (size := getattr(layer, name, None) or tp_size) % tp_size:
             raise SetupError(f"The model's {name} is {size}. Use a number that divides it.", key)
     return plan
 

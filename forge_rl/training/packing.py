@@ -42,10 +42,10 @@ class PackedRow(NamedTuple):
     targets: Tensor  # [N] the trained tokens
     samples: Tensor  # [N] the index of each one's completion
     sampler_logprobs: Tensor  # [N]
-    lengths: Tensor  # [T] of each tree, then of the padding, and then zeros. It stays on the host
+    lengths: Integers  # [T] of each tree, of the padding, and then zeros. FSDP would move a tensor to the GPU
 
     def to(self, device: torch.device) -> "PackedRow":
-        return PackedRow(*(upload(tensor, device) for tensor in self[:-1]), lengths=self.lengths)
+        return PackedRow._make([*(upload(tensor, device) for tensor in self[:-1]), self.lengths])
 
 
 def visibility(
@@ -183,4 +183,4 @@ def _lay_out(contents: _Contents, prompts: _Prompts, row_tokens: int) -> PackedR
         by_token = tuple(column[trained] for column in by_token)
     bounds = np.concatenate([np.flatnonzero(positions[:used] == 0), [used, row_tokens]])
     lengths = np.pad(np.diff(bounds), (0, row_tokens))[:row_tokens]
-    return PackedRow(*map(torch.from_numpy, (tokens, positions, ends, *by_token, lengths)))
+    return PackedRow._make([*map(torch.from_numpy, (tokens, positions, ends, *by_token)), lengths])

@@ -4,6 +4,7 @@ from collections import UserDict
 from types import MethodType
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
@@ -38,7 +39,7 @@ class RowModel(nn.Module):
         if self.attention is not None:
             packing = {"position_ids": row.positions[None], "attend": self.attention.for_row(row)}
         if self.recurrent:
-            packing["sequences"] = Sequences(row.positions, row.lengths)
+            packing["sequences"] = Sequences(row.positions, torch.from_numpy(row.lengths))
         hidden = decoder_of(self.model)(input_ids=row.tokens[None], use_cache=False, **packing)[0][0]
         return self.head(hidden[row.sources], row.targets, Projection.of(self.model))
 

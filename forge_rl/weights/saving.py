@@ -49,6 +49,13 @@ class ModelWriter:
             ids = {key: getattr(self._generation, key) for key in ("bos_token_id", "eos_token_id")}
             self._generation = GenerationConfig(**ids)
 
+    def add_end_tokens(self, ids: list[int]) -> None:
+        """So that whatever serves the model stops it where its training did."""
+        if ids:
+            own = loading.end_token_ids(self._name, self._config, self._tokenizer)
+            self._generation.eos_token_id = [*sorted(own), *ids]
+            self._generation._from_model_config = False  # or transformers would go by config.json
+
     def save_policy(self, folder: Path, weights: Tensors, dtype: torch.dtype) -> None:
         """Rounded to the precision in which it was sampled, trained and evaluated.
 

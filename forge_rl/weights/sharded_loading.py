@@ -48,6 +48,8 @@ def allocate(model: PreTrainedModel, device: torch.device) -> None:
         model.tie_weights()
     for tensor in export_weights(model).values():
         tensor.zero_()
+    for parameter in model.parameters():
+        vars(parameter)["_is_hf_initialized"] = True  # so that transformers draws no random numbers for it
     for module in model.modules():
         if module._non_persistent_buffers_set:
             decoder_of(model)._init_weights(module)

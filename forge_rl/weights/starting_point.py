@@ -67,7 +67,7 @@ def _digest(adapter: Path, base: loading.ModelName) -> str:
 
 def _merge(adapter: Path, base: str, folder: Path) -> None:
     """In fp32: in bf16, most of an adapter's change would be rounded away."""
-    require_extra("peft", "lora", key="model")
+    require_extra("lora", "peft", key="model", otherwise="<a merged model>")
     import peft
 
     model = load_policy(base, torch.device("cpu"))

@@ -14,10 +14,13 @@ from forge_rl.weights.sharded_loading import WeightFiles
 
 
 class TrainerFiles:
-    def __init__(self, config: Config, models: Models, chat_template: str | None) -> None:
-        """`chat_template` is the text of the recipe's own, if it has one."""
+    def __init__(
+        self, config: Config, models: Models, chat_template: str | None, turn_ends: list[int]
+    ) -> None:
+        """`chat_template` is the text of the recipe's own, if any. `turn_ends` join the model's EOS."""
         self._config, self._trainer, self._dtype = config, models.trainer, models.dtype
         self._writer = ModelWriter(config.model, chat_template)
+        self._writer.add_end_tokens(turn_ends)
         # A buffer may be infinite on purpose, as a bound that clips nothing is.
         self._buffers = set(dict(loading.skeleton(loading.load_model_config(config.model)).named_buffers()))
 

@@ -33,8 +33,6 @@ def test_it_steps_within_its_plan(recipe, model, overrides, tmp_path):
     step(trainer, blueprint, compiler)
     planned = next(iter(blueprint.plan.footprints.values()))
     planned = planned.total() - planned["runtime"]
-    print(
-        f"counted {ledger.peak_bytes / 2**30:.2f} GiB; the plan is {planned / ledger.peak_bytes - 1:+.1%} above"
-    )
+    print(f"counted {ledger.peak_bytes / 2**30:.2f} GiB; the plan is {planned / ledger.peak_bytes - 1:+.1%}")
     assert ledger.peak_bytes <= planned
     assert ledger.count("attention backward") > 0

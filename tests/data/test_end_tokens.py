@@ -4,6 +4,7 @@ from contextlib import ExitStack
 
 import pytest
 
+import forge_rl
 from forge_rl.launch.task import Task
 from forge_rl.models import loading
 from forge_rl.models.turn_ends import turn_end_ids
@@ -39,6 +40,12 @@ def test_the_templates_end_of_a_turn_ends_a_completion(template, data, added, tm
         Task(config, cleanup)
         assert ends_of(config) == {tiny.EOS, *added}
     assert caplog.text.count("ends a turn with <|im_end|>") == len(added)
+
+
+def test_the_trained_model_stops_there_in_plain_transformers(tmp_path):
+    config = tiny.config(base_model(tmp_path / "base", CHATML), steps=1, output_dir=str(tmp_path / "run"))
+    model = tiny.plain(forge_rl.train(config).folder / "model")
+    assert model.generation_config.eos_token_id == [tiny.EOS, IM_END]
 
 
 def test_a_node_without_the_recipes_template_file_has_the_same_ends(tmp_path):

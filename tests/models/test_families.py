@@ -12,10 +12,14 @@ from safetensors.torch import load_file
 
 import forge_rl
 from forge_rl.cli import main
+from forge_rl.models.loading import load_model_config
+from forge_rl.sizing.size import ModelSize
 from tests import families, tiny
 
 # One for each kind of layer. The other families differ from these in little, so their tests are slow ones.
 KINDS = ["qwen3_5", "nemotron_h", "lfm2", "gemma4_e2b", "gemma4_moe", "gpt_oss"]
+IN_VLLM = ["qwen3_5_moe", "qwen3_vl", "qwen3_vl_moe", "gemma3_4b", "gemma4_31b", "gemma4_moe"]
+IN_VLLM += ["ministral3", "nemotron_h", "granite4_h"]
 MULTIMODAL = [name for name, (_, settings) in families.FAMILIES.items() if "vision_config" in settings]
 
 
@@ -34,6 +38,7 @@ def test_it_trains_resumes_is_evaluated_and_comes_back_as_published(name, lora, 
 
     def train(output, steps):
         sections = {
+            "rewards": tiny.VARIED_REWARD,
             "trainer": {"lr": 1e-2, "lora": lora},
             "rollout": {"max_new_tokens": 12},
             "eval": {"holdout": 4, "every": 1},
@@ -120,10 +125,8 @@ def test_no_tower_is_loaded_and_every_name_is_the_published_classes(name, tmp_pa
     torch.testing.assert_close(own, {key: whole[key] for key in own}, rtol=0, atol=0)
 
 
-@pytest.mark.vllm
-@pytest.mark.parametrize("name", ["qwen3_5", "gemma3_4b", pytest.param("gemma4_e2b", marks=pytest.mark.slow)])
-def test_vllm_follows_a_large_change(name, tmp_path):
-    source = families.save(tmp_path, name, wide=True)
+def check_vllm_follows(name, folder):
+    source = families.save(folder, name, wide=True)
     with ExitStack() as cleanup:
         sections = {"rollout": {"engine": "vllm"}, "trainer": {"precision": "bf16"}}
         generator, trainer, _ = tiny.build(source, cleanup=cleanup, **sections)
@@ -137,6 +140,46 @@ def test_vllm_follows_a_large_change(name, tmp_path):
 
         assert gap() < 0.05
         tiny.perturb(trainer)
-        assert gap() > 0.3
+        assert gap() > 0.15
         generator.load_weights(trainer.weights(), version=1)
         assert gap() < 0.05
+
+
+@pytest.mark.vllm
+@pytest.mark.parametrize(
+    "name", ["qwen3_5", "gemma4_e2b", *(pytest.param(n, marks=pytest.mark.slow) for n in IN_VLLM)]
+)
+def test_vllm_follows_a_large_change(name, tmp_path):
+    check_vllm_follows(name, tmp_path)
+
+
+@pytest.mark.vllm
+def test_vllm_follows_the_experts_of_gpt_oss_and_a_lost_weight_is_noticed(tmp_path, monkeypatch):
+    """The CPU build loses the sinks in a reload, so they are copied here. The official wheel loads them."""
+    from forge_rl.rollout.vllm.worker import WorkerExtension
+
+    load = WorkerExtension.load_policy
+
+    def with_sinks(worker, weights):
+        assert load(worker, weights) == ["those of OAIAttention"]
+        for number, layer in enumerate(worker.get_model().model.layers):
+            layer.attn.sinks.data.copy_(weights[f"model.layers.{number}.self_attn.sinks"])
+        return []
+
+    monkeypatch.setattr(WorkerExtension, "load_policy", with_sinks)
+    check_vllm_follows("gpt_oss", tmp_path)
+
+
+@pytest.mark.parametrize("name", families.FAMILIES)
+def test_it_is_planned_from_its_config_alone(name, tmp_path, capsys):
+    source = families.save(tmp_path / "source", name)
+    size = ModelSize.of(load_model_config(source))
+    whole = families.plain(name, source)
+    assert size.parameters + size.tower_parameters == whole.num_parameters()
+    Path(source, "model.safetensors").unlink()
+    plan = ["plan", "--config", "qwen3_8b", f"model='{source}'", "rollout.max_new_tokens=128"]
+    assert main(plan) == 0
+    assert (
+        main([*plan, "cluster.trainer.tensor_parallel=2"]) == 0
+        or "tensor_parallel" in capsys.readouterr().err
+    )

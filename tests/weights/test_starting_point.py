@@ -1,6 +1,5 @@
 """`model` as a run's folder, or as a peft adapter's."""
 
-import huggingface_hub.constants
 import peft
 import pytest
 import torch
@@ -16,8 +15,7 @@ TOKENS = torch.arange(20)[None]
 
 @pytest.fixture(autouse=True)
 def cache(tmp_path, monkeypatch):
-    monkeypatch.setattr(huggingface_hub.constants, "HF_ASSETS_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr("huggingface_hub.utils._cache_assets.HF_ASSETS_CACHE", str(tmp_path / "cache"), False)
+    monkeypatch.setattr("huggingface_hub.utils._cache_assets.HF_ASSETS_CACHE", str(tmp_path / "cache"))
 
 
 def train(model, output, steps=1, **trainer):

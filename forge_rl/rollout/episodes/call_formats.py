@@ -62,7 +62,8 @@ CALL_FORMATS = (
         opener=r"<tool_call>",
         head=rf"<tool_call>\s*{_NAME}",
         arguments=(
-            rf"(?:\s*<arg_key>[^<]+</arg_key>\s*<arg_value>{_until('<arg_key>', '</arg_value>')}</arg_value>)*+"
+            rf"(?:\s*<arg_key>[^<]+</arg_key>"
+            rf"\s*<arg_value>{_until('<arg_key>', '</arg_value>')}</arg_value>)*+"
             r"\s*</tool_call>"
         ),
         parser=_tags(r"<arg_key>(?P<key>[^<]+)</arg_key>\s*<arg_value>(?P<value>.*?)</arg_value>"),
@@ -86,7 +87,7 @@ CALL_FORMATS = (
         opener=r"(?:\A|<\|start\|>assistant)(?:<\|channel\|>\w+)?\s*to=",
         head=(
             r"(?:<\|start\|>assistant)?(?=[^<]*<\|channel\|>commentary)(?:<\|channel\|>commentary)?"
-            rf"\s*to=(?:functions\.)?{_NAME}(?:<\|channel\|>|<\|constrain\|>|[^<])*+<\|message\|>"
+            rf"\s*to=(?:functions\.)?+{_NAME}(?:<\|channel\|>|<\|constrain\|>|[^<])*+<\|message\|>"
         ),
         arguments=_until("<|call|>", "<|end|>", "<|start|>"),
         parser={"content": "json"},

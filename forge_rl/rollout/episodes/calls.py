@@ -36,9 +36,9 @@ class Turn(NamedTuple):
 MARK = "9f3aMARK"
 STAND_IN = ToolCall("stand_in_9f3a", {"x": MARK})
 CALL_ID = "call00001"
-QUESTION = {"role": "user", "content": "Hello."}
-ANSWER = {"role": "assistant", "content": MARK}
-CALL = {"role": "assistant", "content": "", "tool_calls": [STAND_IN.in_message() | {"id": CALL_ID}]}
+QUESTION: Message = {"role": "user", "content": "Hello."}
+ANSWER: Message = {"role": "assistant", "content": MARK}
+CALL: Message = {"role": "assistant", "content": "", "tool_calls": [STAND_IN.in_message() | {"id": CALL_ID}]}
 
 
 def with_response_template(tokenizer: Any, template: Mapping[str, Any] | None) -> Any:
@@ -47,13 +47,15 @@ def with_response_template(tokenizer: Any, template: Mapping[str, Any] | None) -
         return tokenizer
     tokenizer = copy.copy(tokenizer)
     # Only the turn itself is parsed, so there is no need for the anchor that finds its start in a prompt.
-    anchor = {} if template.keys() & {"start_anchor", "start_anchor_pattern"} else {"start_anchor_pattern": "^"}
+    anchor = (
+        {} if template.keys() & {"start_anchor", "start_anchor_pattern"} else {"start_anchor_pattern": "^"}
+    )
     tokenizer.response_template = {**template, **anchor}
     try:
         tokenizer.get_response_parser(prefix="")
     except _PARSER_ERRORS as error:
         raise SetupError(
-            f"transformers cannot use this: {str(error).rstrip('.')}. Correct it; docs/episodes.md has an example.",
+            f"transformers cannot use this: {str(error).rstrip('.')}. See docs/episodes.md for an example.",
             KEY,
         ) from error
     return tokenizer

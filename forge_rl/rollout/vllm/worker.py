@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from forge_rl.models.loading import ModelName, load_model_config, skeleton
-from forge_rl.models.weights import Weights
+from forge_rl.models.weights import Tensors, Weights
 from forge_rl.weights.names import Names
 from forge_rl.weights.transfer import Incoming
 
@@ -19,11 +19,21 @@ class WorkerExtension:
         if not hasattr(self, "policy_names"):
             name = ModelName(self.model_config.model, self.model_config.revision)
             self.policy_names = Names(name, skeleton(load_model_config(name)))
-        with set_current_vllm_config(self.vllm_config), _unloaded_weights() as unloaded:
-            self.reload_weights(weights_iterator=self.policy_names.as_published(weights.items()))
+        model, tensors = self.get_model(), self.policy_names.as_published(weights.items())
+        if any(hasattr(module, "_try_load_streamed_expert") for module in model.modules()):
+            tensors = _expert_by_expert(tensors)
+        with (
+            set_current_vllm_config(self.vllm_config),
+            _warnings("inplace", "were not loaded") as missing,
+            _warnings("layerwise", "Failed to load weights") as untouched,
+        ):
+            self.reload_weights(weights_iterator=tensors)
             if self.device.type == "cpu":
-                _repack(self.get_model())
-        return unloaded
+                _repack(model)
+        # Of an untouched layer, vLLM names only the class. It also names layers that have only buffers.
+        owners = {model.get_submodule(name.rpartition(".")[0]) for name, _ in model.named_parameters()}
+        classes = {type(owner).__name__ for owner in owners}.intersection(untouched)
+        return [name for names in missing for name in names] or [f"those of {name}" for name in classes]
 
     def receive_policy(self: Any, incoming: dict[str, Any]) -> list[str]:
         unloaded: list[str] = self.load_policy(Incoming(**incoming | {"receiver": self.rank}))
@@ -48,8 +58,18 @@ class WorkerExtension:
         }
 
 
+def _expert_by_expert(tensors: Tensors) -> Tensors:
+    """vLLM's gpt-oss copies a whole stack of experts past its weight loaders, so a reload would lose it."""
+    for name, tensor in tensors:
+        block, experts, part = name.partition(".experts.")
+        if experts:
+            yield from ((f"{block}{experts}{number}.{part}", each) for number, each in enumerate(tensor))
+        else:
+            yield name, tensor
+
+
 def _repack(model: Any) -> None:
-    """CPU kernels read packed weights. A reload leaves a tied head packed as it was, and experts unpacked."""
+    """CPU kernels read packed weights. A reload leaves experts unpacked, and two copies as they were."""
     from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
     for module in model.modules():
@@ -58,23 +78,26 @@ def _repack(model: Any) -> None:
             module.quant_method.process_weights_after_loading(module)
         elif kernel := getattr(method, "moe_kernel", None):
             kernel.fused_experts.process_weights_after_loading(module)
+        elif hasattr(module, "conv_weights") and hasattr(module.conv1d, "_cpu_unpacked_conv_weight"):
+            module.conv_weights.copy_(module.conv1d._cpu_unpacked_conv_weight)
 
 
 @contextmanager
-def _unloaded_weights() -> Iterator[list[str]]:
-    """vLLM only warns of weights that a reload left as they were. The warning's argument is their names."""
-    logger = logging.getLogger("vllm.model_executor.model_loader.reload.inplace")
-    level, names = logger.level, list[str]()
+def _warnings(module: str, text: str) -> Iterator[list[Any]]:
+    """vLLM only warns of weights that a reload left as they were. This gathers each warning's argument."""
+    logger = logging.getLogger(f"vllm.model_executor.model_loader.reload.{module}")
+    level, arguments = logger.level, list[Any]()
 
     def note(record: Any) -> bool:
-        if "were not loaded" in str(record.msg):
-            names.extend(record.args[0])
-        return True
+        if text in str(record.msg):
+            arguments.append(record.args[0])
+        return bool(record.levelno >= shown)
 
+    shown = logger.getEffectiveLevel()
     logger.setLevel(logging.WARNING)
     logger.addFilter(note)
     try:
-        yield names
+        yield arguments
     finally:
         logger.removeFilter(note)
         logger.setLevel(level)

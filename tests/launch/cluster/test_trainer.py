@@ -16,7 +16,7 @@ from forge_rl.models.weights import full_tensor
 from forge_rl.records import TrainingGroup
 from forge_rl.system.hardware import Hardware
 from forge_rl.weights.sharded_loading import allocate
-from tests import tiny
+from tests import families, tiny
 
 pytestmark = pytest.mark.cluster
 
@@ -265,3 +265,24 @@ def test_gathers_that_end_together_do_not_crash_a_worker(private_ray):
     trainer = RemoteTrainer([ray.remote(Gathering).remote(tiny.CPU) for _ in range(2)], 120)
     trainer.connect()
     assert trainer.results(trainer.start("gather")) == [[0, 1], [0, 1]]
+
+
+@pytest.mark.parametrize(
+    ("name", "layout", "lora"),
+    [
+        ("qwen3_5_moe", "shards", None),
+        pytest.param("gemma4_e2b", "shards", None, marks=pytest.mark.slow),
+        pytest.param("gpt_oss", "shards", {"rank": 2}, marks=pytest.mark.slow),
+        pytest.param("qwen3_5", "shards", {"rank": 2}, marks=pytest.mark.slow),
+        pytest.param("nemotron_h", "shards", None, marks=pytest.mark.slow),
+        pytest.param("gemma4_e2b", "tensor", None, marks=pytest.mark.slow),
+        pytest.param("gemma3_4b", "tensor", None, marks=pytest.mark.slow),
+    ],
+)
+def test_current_families_are_sharded(name, layout, lora, build, tmp_path):
+    source = families.save(tmp_path, name)
+    remote, alone = build(source, layout, compile=False, lora=lora, activation_checkpointing=True)
+    if lora:  # until the first update, half of each adapter has no gradient
+        remote.step(BATCH[:2], 1)
+        alone.step(BATCH[:2], 1)
+    assert gradient_error(remote, alone, BATCH[:2]) < (1e-2 if lora else 1e-4)

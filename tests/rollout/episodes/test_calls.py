@@ -48,11 +48,13 @@ NOW = datetime(2030, 1, 2)
 
 CHATML = "<|im_start|> <|im_end|>"
 GLM = "<|system|> <|user|> <|assistant|> <|observation|> <tool_call> </tool_call>"
-GEMMA = '<|turn> <turn|> <|channel> <channel|> <|tool_call> <tool_call|> <|tool_response> <tool_response|> <|"|>'
+GEMMA = (
+    '<|turn> <turn|> <|channel> <channel|> <|tool_call> <tool_call|> <|tool_response> <tool_response|> <|"|>'
+)
 MISTRAL = "[INST] [/INST] [TOOL_CALLS] [ARGS] [TOOL_RESULTS] [/TOOL_RESULTS] [THINK] [/THINK]"
 HARMONY = "<|start|> <|end|> <|message|> <|channel|> <|constrain|> <|call|> <|return|>"
 EOS, THINK = "<|endoftext|>", "<think>%s</think>"
-# Special tokens, the end of a calling turn, the end of an answer, and a thought. No model declares these ends.
+# Special tokens, the end of a calling turn, the end of an answer, and a thought. No config has these ends.
 FAMILIES = {
     "qwen3_5_think": (CHATML, "<|im_end|>", "<|im_end|>", THINK),
     "qwen3_5_nothink": (CHATML, "<|im_end|>", "<|im_end|>", THINK),
@@ -62,7 +64,12 @@ FAMILIES = {
     "glm4_7": (GLM, "<|observation|>", "<|user|>", THINK),
     "gemma4": (GEMMA, "<|tool_response>", "<turn|>", "<|channel>thought\n%s<channel|>"),
     "mistral_medium_3_5": (MISTRAL, EOS, EOS, "[THINK]%s[/THINK]"),
-    "gptoss": (HARMONY, "<|call|>", "<|return|>", "<|channel|>analysis<|message|>%s<|end|><|start|>assistant"),
+    "gptoss": (
+        HARMONY,
+        "<|call|>",
+        "<|return|>",
+        "<|channel|>analysis<|message|>%s<|end|><|start|>assistant",
+    ),
 }
 each_family = pytest.mark.parametrize("name", FAMILIES)
 
@@ -100,7 +107,7 @@ def thinking(name, thought, content=""):
 
 @pytest.fixture
 def play(tmp_path):
-    """One episode, assembled as a run assembles it. `script` gives all that the model would go on to write."""
+    """One episode, as a run assembles it. `script` gives all that the model would go on to write."""
     (tmp_path / "tools.py").write_text(CODE)
 
     def play(tokenizer, script, **episodes):
