@@ -1,5 +1,5 @@
 # yaml-language-server: $schema=../recipe.schema.json
-# Gemma 4 E2B with LoRA on GSM8K. Hardware: 1 GPU of 40 GB.
+# Gemma 4 E2B with LoRA on GSM8K. Hardware: 1 GPU of 24 GB.
 compile: true
 defaults: [qwen3_0_6b]
 model: google/gemma-4-E2B-it

@@ -125,6 +125,7 @@ FAMILIES = {
     "deepseek_v2_lite": ("DeepseekV2ForCausalLM", MLA | DS_MOE | dict(q_lora_rank=None, rope_scaling=DS_ROPE, topk_method="greedy")),
     "deepseek_v3": ("DeepseekV3ForCausalLM", MLA | DS_MOE | dict(q_lora_rank=16, rope_scaling=DS_ROPE, n_group=2, routed_scaling_factor=2.5)),
     "glm4_5": ("Glm4MoeForCausalLM", H | DS_MOE | dict(partial_rotary_factor=0.5, attention_bias=True, use_qk_norm=True)),
+    "falcon_h1": ("FalconH1ForCausalLM", H | dict(mamba_d_ssm=64, mamba_n_heads=4, mamba_d_head=16, mamba_d_state=8, mamba_chunk_size=16, ssm_multipliers=[0.5, 1.0, 2.0, 1.0, 0.5])),
     "lfm2": ("Lfm2ForCausalLM", T | dict(layer_types=["conv", F], block_multiple_of=16, tie_word_embeddings=True)),
     "nemotron_h": ("NemotronHForCausalLM", NEMO | dict(hybrid_override_pattern="M*-", time_step_limit=[0.0, float("inf")])),
 }  # fmt: skip

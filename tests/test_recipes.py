@@ -27,7 +27,8 @@ HUB = {
 @pytest.mark.parametrize("path", sorted(RECIPES.glob("*.yaml")), ids=lambda path: path.stem)
 def test_it_runs_for_two_steps_on_a_tiny_model(path, tmp_path, aot_eager):
     recipe = forge_rl.load_config(path)
-    model = tiny.save(tmp_path / "model", template=tiny.CHAT_TEMPLATE, eos_token_id=tuple(range(256, 290)))
+    template = "".join(f"{{{{ {name} }}}}" for name in recipe.data.chat_template_kwargs) + tiny.CHAT_TEMPLATE
+    model = tiny.save(tmp_path / "model", template=template, eos_token_id=tuple(range(256, 290)))
     overrides = [f"model='{model}'", f"output_dir='{tmp_path}/run'", "device=cpu", "steps=2"]
     overrides += [
         "rollout={prompts_per_step:4,group_size:2,max_new_tokens:48}",

@@ -9,7 +9,7 @@ from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attent
 from forge_rl.models.attention import Scoring, with_sinks
 
 # torch chooses its tiles for an A100's 163 KiB of shared memory. Other cards before Hopper have 99 KiB, and
-# so have the consumer cards after it.
+# so have the consumer cards after it. For heads wider than 256, its tiles fit no card.
 _ROOMY_BYTES = 160 * 1024
 _BACKWARD_TILES = ("bwd_BLOCK_M1", "bwd_BLOCK_N1", "bwd_BLOCK_M2", "bwd_BLOCK_N2")
 
@@ -35,7 +35,7 @@ def flex(query: Tensor, key: Tensor, value: Tensor, mask: BlockMask, scoring: Sc
         mask,
         scale=scoring.scale,
         enable_gqa=query.shape[1] != key.shape[1],
-        kernel_options=None if roomy else _small_tiles(query),
+        kernel_options=None if roomy and query.shape[-1] <= 256 else _small_tiles(query),
         return_aux=None if scoring.sinks is None else AuxRequest(lse=True),
     )
     output: Tensor = result if scoring.sinks is None else with_sinks(result[0], result[1].lse, scoring.sinks)

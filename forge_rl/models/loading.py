@@ -147,6 +147,14 @@ def load_model(
     return loaded
 
 
+def not_really_tied(name: str) -> SetupError:
+    return SetupError(
+        f"{name} has an output layer that differs from its embedding, but its config.json ties the two. "
+        "Set tie_word_embeddings to false there.",
+        "model",
+    )
+
+
 def _bypass_kernel_routing(model: PreTrainedModel) -> None:
     """The `kernels` package wraps some layers to set a global at each call, for kernels that we never load.
 
@@ -160,8 +168,11 @@ def _bypass_kernel_routing(model: PreTrainedModel) -> None:
 
 def skeleton(config: PreTrainedConfig, towers: bool = False) -> PreTrainedModel:
     """The fp32 model's names and shapes, without memory behind them."""
-    with torch.device("meta"):
-        model: PreTrainedModel = _loader(config).from_config(copy.deepcopy(config), dtype=torch.float32)
+    try:
+        with torch.device("meta"):
+            model: PreTrainedModel = _loader(config).from_config(copy.deepcopy(config), dtype=torch.float32)
+    except ImportError as error:  # as for a tower from timm
+        raise SetupError(f"transformers cannot build this model: {str(error).strip()}", "model") from error
     if not towers:
         remove_towers(model)
     _bypass_kernel_routing(model)

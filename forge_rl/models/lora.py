@@ -1,6 +1,7 @@
 """LoRA, through peft: adapters in a model's blocks, and the plain model's weights with them merged in."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -26,6 +27,11 @@ def target_layers(model: PreTrainedModel, config: LoraConfig) -> dict[str, nn.Li
     """Of a model without adapters. The embedding and the head never get one."""
     inside = set(blocks_of(model).modules())
     layers = {n: m for n, m in model.named_modules() if m in inside and type(m) in (nn.Linear, Conv1D)}
+    # A subclass may be a router. In Falcon, all linear layers are of one.
+    layers = layers or {n: m for n, m in model.named_modules() if m in inside and isinstance(m, nn.Linear)}
+    # Two adapters on one weight, which blocks share, could not be merged into it.
+    uses = Counter(id(layer.weight) for layer in layers.values())
+    layers = {name: layer for name, layer in layers.items() if uses[id(layer.weight)] == 1}
     for target in config.targets:
         if not any(name.endswith(f".{target}") for name in layers):
             known = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in layers))

@@ -15,7 +15,10 @@ def is_multimodal(config: PreTrainedConfig) -> bool:
 
 def decoder_of(model: PreTrainedModel) -> PreTrainedModel:
     """The part that turns token ids into hidden states."""
-    return cast(PreTrainedModel, model.get_decoder() if is_multimodal(model.config) else model.base_model)
+    decoder = cast(PreTrainedModel, model.get_decoder() if is_multimodal(model.config) else model.base_model)
+    if hasattr(decoder, "lm_head"):  # Llama 4 names the model that has the output layer too
+        return next((child for child in decoder.children() if isinstance(child, PreTrainedModel)), decoder)
+    return decoder
 
 
 def decoder_prefix(model: PreTrainedModel) -> str:

@@ -21,7 +21,8 @@ _flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 Tile = tuple[slice, Tensor, Tensor]  # the queries, the offsets of their keys, and the mask to add
 
 
-@torch.library.custom_op("forge_rl::sparse_attention", mutates_args=(), device_types="cpu")
+# The compile cache knows a backward by the name of its forward. Change this name when `_backward` changes.
+@torch.library.custom_op("forge_rl::tree_attention", mutates_args=(), device_types="cpu")
 def sparse_attention(
     query: Tensor, key: Tensor, value: Tensor, places: Tensor, window: int | None, scale: float
 ) -> tuple[Tensor, Tensor]:
@@ -36,7 +37,7 @@ def sparse_attention(
     return output, normaliser
 
 
-@torch.library.custom_op("forge_rl::sparse_attention_backward", mutates_args=(), device_types="cpu")
+@torch.library.custom_op("forge_rl::tree_attention_backward", mutates_args=(), device_types="cpu")
 def _gradients(
     grad: Tensor,
     grad_normaliser: Tensor,

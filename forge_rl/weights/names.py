@@ -22,6 +22,7 @@ from transformers.core_model_loading import (
 )
 
 from forge_rl.errors import SetupError
+from forge_rl.models.loading import not_really_tied
 from forge_rl.models.multimodal import decoder_prefix
 from forge_rl.models.weights import Tensors
 from forge_rl.weights.tensor_files import TensorFiles
@@ -44,6 +45,8 @@ class Names:
         first_names = {id(tensor): name for name, tensor in reversed(self._own.items())}  # of tied tensors
         self._copies: dict[str, list[str]] = defaultdict(list)  # stored whole, once or more
         self._pieces: dict[str, list[str]] = defaultdict(list)  # stored in another form
+        self._shares: dict[str, tuple[str, list[str]]] = {}  # stored in one tensor with others
+        self._whole_keys: dict[str, str] = {}  # for keys that lack their prefix, and for a tied head
         self.untouched: list[str] = []  # towers, extra heads, and all else that the language model lacks
         for key in sorted(self.files.names, key=dot_natural_key):
             for candidate in (key, self.in_whole_model(key)):
@@ -52,10 +55,21 @@ class Names:
                 )
                 if name not in self._own:
                     name, converted = candidate, None
-                if name in self._own:
+                if name not in self._own:
+                    continue
+                first = first_names[id(self._own[name])]
+                if name == f"{skeleton.base_model_prefix}.{rename_source_key(key, renamings, converters)[0]}":
+                    self._whole_keys[key] = f"{skeleton.base_model_prefix}.{key}"
+                elif first != name:
+                    self._whole_keys[key] = first
+                targets = next((c.target_patterns for c in converters if converted in c.source_patterns), [])
+                if len(targets) > 1:
+                    names = [name.replace(targets[0], target) for target in targets]
+                    self._shares |= dict.fromkeys(names, (key, names))
+                else:
                     stored = self._pieces if converted else self._copies
-                    stored[first_names[id(self._own[name])]].append(key)
-                    break
+                    stored[first].append(key)
+                break
             else:
                 self.untouched.append(key)
 
@@ -68,7 +82,12 @@ class Names:
     def read(self, name: str) -> Tensor:
         shape = self._own[name].shape
         if name in self._copies:
-            return self._checked(self._copies[name][0], shape)
+            first, *others = (self._checked(key, shape) for key in self._copies[name])
+            if not all(torch.equal(first.float(), other.float()) for other in others):
+                raise not_really_tied(self._model)
+            return first
+        if name in self._shares:
+            return self._read_share(name)
         if name not in self._pieces:
             raise self._lacks(name)
         # Converting its own indices shows where each piece belongs.
@@ -77,17 +96,43 @@ class Names:
             flat[indices] = self._checked(key, indices.shape).float()
         return flat.view(shape)
 
-    def as_published(self, tensors: Tensors, repeat_tied: bool = False) -> Iterator[tuple[str, Tensor]]:
-        """With `repeat_tied`, a tied tensor comes under each name that the checkpoint has for it."""
+    def as_published(self, tensors: Tensors) -> Tensors:
+        """A tied tensor comes under each name that the checkpoint has for it."""
+        for keys, tensor in self._with_keys(tensors):
+            yield keys[0], tensor
+            yield from ((key, tensor.clone()) for key in keys[1:])
+
+    def for_vllm(self, tensors: Tensors) -> Tensors:
+        """It needs whole names, and takes a tied tensor once, as the embedding."""
+        for (key, *_), tensor in self._with_keys(tensors):
+            yield self._whole_keys.get(key, key), tensor
+
+    def _with_keys(self, tensors: Tensors) -> Iterator[tuple[list[str], Tensor]]:
+        waiting: dict[str, Tensor] = {}
         for name, tensor in tensors:
             if name in self._copies:
-                first, *others = sorted(self._copies[name], key=lambda key: "lm_head" in key)
-                yield first, tensor
-                yield from ((key, tensor.clone()) for key in others if repeat_tied)
+                yield sorted(self._copies[name], key=lambda key: "lm_head" in key), tensor
             elif name in self._pieces:
-                yield from self._in_pieces(name, tensor)
+                yield from (([key], piece) for key, piece in self._in_pieces(name, tensor))
+            elif name in self._shares:
+                waiting[name], (key, names) = tensor, self._shares[name]
+                if waiting.keys() >= set(names):
+                    yield [key], self._joined({each: waiting.pop(each) for each in names})
             else:  # a buffer, which transformers does not need to find
-                yield name, tensor
+                yield [name], tensor
+
+    def _read_share(self, name: str) -> Tensor:
+        key, names = self._shares[name]
+        sizes = [self._own[each].numel() for each in names]
+        parts = zip(names, torch.arange(sum(sizes)).split(sizes), strict=True)
+        indices = self._joined({each: part.view(self._own[each].shape) for each, part in parts})
+        flat = torch.empty(sum(sizes))
+        flat[indices] = self._checked(key, indices.shape).float()
+        return flat.split(sizes)[names.index(name)].view(self._own[name].shape)
+
+    def _joined(self, parts: dict[str, Tensor]) -> Tensor:
+        joined: dict[str, Tensor] = revert_weight_conversion(self._skeleton, parts)
+        return joined.popitem()[1]
 
     def _in_pieces(self, name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
         keys, pieces = self._pieces[name], revert_weight_conversion(self._skeleton, {name: tensor})

@@ -28,9 +28,13 @@ _PROCESSOR_FILES = (
 class ModelWriter:
     """Writes the model `name` as it was published, with other weights in its language model."""
 
-    def __init__(self, name: str, chat_template: str | None = None, tokenizer: str | None = None) -> None:
+    def __init__(
+        self, name: str, chat_template: str | None = None, tokenizer: str | None = None, untie: bool = False
+    ) -> None:
         """`chat_template` is the text of one in place of the model's own, and `tokenizer` a folder."""
         self._name, self._config = name, loading.load_model_config(name)
+        if untie:
+            self._config.tie_word_embeddings = self._config.get_text_config().tie_word_embeddings = False
         self._skeleton = loading.skeleton(self._config)
         self._config.architectures = [type(self._skeleton).__name__]
         self._names, self._tokenizer = Names(name, self._skeleton), loading.load_tokenizer(tokenizer or name)
@@ -73,7 +77,7 @@ class ModelWriter:
         for file, content in self._processor.items():
             (folder / file).write_bytes(content)
         untouched = ((name, self._names.files.read(name)) for name in self._names.untouched)
-        save_tensors(folder, "model", chain(self._names.as_published(weights, repeat_tied=True), untouched))
+        save_tensors(folder, "model", chain(self._names.as_published(weights), untouched))
 
     def save_adapter(self, folder: Path, config: LoraConfig, tensors: Tensors) -> None:
         lora.save_adapter(folder, self._skeleton, str(self._name), config, tensors)

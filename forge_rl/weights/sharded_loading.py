@@ -5,7 +5,7 @@ from torch.distributed.tensor import DTensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from forge_rl.models.architecture import Architecture, block_kinds, blocks_of, choose_attention
-from forge_rl.models.loading import load_model, load_model_config, quantisation_of, skeleton
+from forge_rl.models.loading import load_model, load_model_config, not_really_tied, quantisation_of, skeleton
 from forge_rl.models.multimodal import decoder_of
 from forge_rl.models.weights import Tensors, export_weights, is_adapter, shard_like
 from forge_rl.weights.names import Names
@@ -32,11 +32,14 @@ class WeightFiles:
 
 def load_policy(name: str, device: torch.device) -> PreTrainedModel:
     """The whole language model, in fp32."""
-    if quantisation_of(name) is None:
-        return load_model(name, device)
     model = skeleton(config := load_model_config(name))
-    WeightFiles(name, config).fill(model, device)
-    return model
+    if quantisation_of(name):
+        WeightFiles(name, config).fill(model, device)
+        return model
+    loaded = load_model(name, device)
+    if len(export_weights(loaded)) > len(export_weights(model)):  # transformers has untied them
+        raise not_really_tied(name)
+    return loaded
 
 
 @torch.no_grad()
@@ -50,16 +53,20 @@ def allocate(model: PreTrainedModel, device: torch.device) -> None:
         tensor.zero_()
     for parameter in model.parameters():
         vars(parameter)["_is_hf_initialized"] = True  # so that transformers draws no random numbers for it
+    decoder = decoder_of(model)
     for module in model.modules():
         if module._non_persistent_buffers_set:
-            decoder_of(model)._init_weights(module)
+            decoder._init_weights(module)
+    if any(module._non_persistent_buffers_set for module in blocks_of(model).modules()):
+        decoder._init_weights(decoder)  # Falcon-H1 sets the buffers of its blocks from there
 
 
 def probe_first_blocks(files: WeightFiles, config: PreTrainedConfig, device: torch.device) -> Architecture:
     """`choose_attention` on as few blocks as still include one of every kind."""
     model = skeleton(config)
     blocks, kinds = blocks_of(model), block_kinds(model)
-    del blocks[max(map(kinds.index, kinds)) + 1 :]
+    if len(model.all_tied_weights_keys) <= 1:  # any more are blocks that share weights, as in Zamba2
+        del blocks[max(map(kinds.index, kinds)) + 1 :]
     files.fill(model, device)
     return choose_attention(model)
 

@@ -6,6 +6,7 @@ import logging
 import tempfile
 import warnings
 from pathlib import Path
+from typing import Any
 
 import torch
 from huggingface_hub import cached_assets_path
@@ -65,19 +66,28 @@ def _digest(adapter: Path, base: loading.ModelName) -> str:
     return hashlib.sha256(json.dumps([base, base.commit, states]).encode()).hexdigest()[:16]
 
 
+def _head_and_embedding(model: Any) -> tuple[Any, Any]:
+    return model.get_output_embeddings(), model.get_input_embeddings()
+
+
 def _merge(adapter: Path, base: str, folder: Path) -> None:
     """In fp32: in bf16, most of an adapter's change would be rounded away."""
     require_extra("lora", "peft", key="model", otherwise="<a merged model>")
     import peft
 
     model = load_policy(base, torch.device("cpu"))
+    head, embedding = _head_and_embedding(model)
+    if tied := head.weight is embedding.weight:  # an adapter may change one and not the other
+        head.weight = torch.nn.Parameter(head.weight.detach().clone())
     # An adapter of a multimodal model may have been trained on its text-only class.
     prefix = decoder_prefix(model)
     names = {rf"^(?!{prefix})model\.": prefix} if prefix.startswith("model.") else None
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("error", ".*missing adapter keys")
-            adapted = peft.PeftModel.from_pretrained(model, adapter, torch_device="cpu", key_mapping=names)
+            adapted: Any = peft.PeftModel.from_pretrained(
+                model, adapter, torch_device="cpu", key_mapping=names
+            )
         merged = adapted.merge_and_unload()
     except (ValueError, RuntimeError, AttributeError, OSError, UserWarning) as error:
         cause = str(error).strip().splitlines()[0][:300]
@@ -87,4 +97,8 @@ def _merge(adapter: Path, base: str, folder: Path) -> None:
             "model",
         ) from error
     tokenizer = str(adapter) if (adapter / "tokenizer_config.json").is_file() else None
-    ModelWriter(base, tokenizer=tokenizer).save(folder, export_weights(merged).items())
+    head, embedding = _head_and_embedding(merged)
+    untie = tied and not torch.equal(head.weight, embedding.weight)
+    if tied and not untie:
+        head.weight = embedding.weight
+    ModelWriter(base, tokenizer=tokenizer, untie=untie).save(folder, export_weights(merged).items())

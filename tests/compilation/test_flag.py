@@ -74,7 +74,8 @@ def test_a_late_graph_is_counted_once(aot_eager):
     assert [compiler.new_graphs(), compiler.new_graphs()] == [1, 0]
 
 
-def test_the_recompile_limit_is_an_error(folder_of, aot_eager):
+def test_the_recompile_limit_is_an_error(folder_of, aot_eager, monkeypatch):
+    monkeypatch.setattr("forge_rl.compilation.scope.MAX_GRAPHS", 1)
     with torch._dynamo.config.patch(recompile_limit=1):
         with pytest.raises(SetupError, match=r"(?s)trainer.*limit.*compile=false"):
             tiny.build(folder_of("gemma2"), True)

@@ -152,3 +152,35 @@ def test_longropes_switch_is_refused_and_its_remedy_works(tmp_path):
     assert (
         tiny.sampler_gap(families.plain("phi4_mini", tmp_path), tiny.sample(generator, tiny.prompts())) < 1e-4
     )
+
+
+@pytest.mark.parametrize("lora", [None, {"rank": 2}])
+def test_a_tied_head_that_differs_from_the_embedding_is_refused(lora, folder_of, tmp_path):
+    folder = Path(shutil.copytree(folder_of(tie_word_embeddings=True), tmp_path / "model"))
+    rewrite_weights(folder, lambda w: w | {"lm_head.weight": w["model.embed_tokens.weight"] + 1})
+    with pytest.raises(SetupError, match="Set tie_word_embeddings to false"):
+        tiny.build(folder, trainer={"lora": lora})
+
+
+@pytest.mark.parametrize(("old", "new"), [("model.embed_tokens", "lm_head"), ("model.", "")])
+def test_vllm_gets_standard_names_where_a_checkpoint_has_others(old, new, folder_of, tmp_path):
+    folder = Path(shutil.copytree(folder_of(tie_word_embeddings=True), tmp_path / "model"))
+    standard = load_file(folder / "model.safetensors").keys()
+    rewrite_weights(folder, lambda weights: {name.replace(old, new): t for name, t in weights.items()})
+    files = WeightFiles(str(folder), load_model_config(str(folder)))
+    assert sorted(name for name, _ in files.names.for_vllm(files.tensors())) == sorted(standard)
+    assert (
+        dict(files.names.as_published(files.tensors())).keys()
+        == load_file(folder / "model.safetensors").keys()
+    )
+
+
+@pytest.mark.skipif("sarvam_moe" not in transformers.CONFIG_MAPPING, reason="it needs a newer transformers")
+def test_a_tensor_that_transformers_splits_is_read_and_joined_again(tmp_path, monkeypatch):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 4}
+    monkeypatch.setitem(tiny.KINDS, "sarvam_moe", sizes | {"num_key_value_heads": 2, "head_dim": 8})
+    files = WeightFiles(folder := tiny.save(tmp_path, "sarvam_moe"), load_model_config(folder))
+    stored = load_file(tmp_path / "model.safetensors")
+    assert any("query_key_value" in key for key in stored)
+    torch.testing.assert_close(dict(files.tensors()), tiny.plain(folder).state_dict(), rtol=0, atol=0)
+    torch.testing.assert_close(dict(files.names.as_published(files.tensors())), stored, rtol=0, atol=0)

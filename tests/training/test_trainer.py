@@ -155,7 +155,7 @@ def test_small_updates_to_a_bf16_checkpoint_add_up_and_are_saved(tmp_path):
 
 
 def test_a_row_for_one_sequence_is_no_longer_than_the_longest(folder_of):
-    _, trainer, _ = tiny.build(folder_of("lfm2"), trainer={"row_tokens": "auto"})
+    _, trainer, _ = tiny.build(folder_of("bloom"), trainer={"row_tokens": "auto"})
     assert {len(batch.row.tokens) for batch in trainer.prepare(tiny.groups())} == {40 + 24}
 
 

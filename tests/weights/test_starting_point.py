@@ -6,6 +6,7 @@ import torch
 import transformers
 
 import forge_rl
+from forge_rl.commands.evaluate.stored import StoredPolicy
 from forge_rl.errors import SetupError
 from forge_rl.weights.starting_point import whole_model
 from tests import families, tiny
@@ -65,3 +66,28 @@ def test_an_unfinished_run_is_refused(tmp_path):
     (tmp_path / "run.json").write_text("{}")
     with pytest.raises(SetupError, match=r"has not finished.*checkpoints"):
         whole_model(str(tmp_path))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"target_modules": ["q_proj"], "use_rslora": True},
+        {"target_modules": ["lm_head"]},
+        {"target_modules": ["embed_tokens"]},
+        {"target_modules": ["q_proj"], "modules_to_save": ["lm_head"]},
+    ],
+    ids=["rsLoRA", "head", "embedding", "whole head"],
+)
+def test_any_adapter_of_a_tied_model_is_merged_for_training_and_for_eval(settings, folder_of, tmp_path):
+    adapted = peft.get_peft_model(
+        tiny.plain(folder_of(tie_word_embeddings=True)), peft.LoraConfig(r=2, **settings)
+    )
+    for parameter in adapted.parameters():
+        if parameter.requires_grad:
+            parameter.data.normal_(std=0.1)
+    adapted.save_pretrained(tmp_path / "adapter", save_embedding_layers=False)
+    (policy := StoredPolicy(str(tmp_path / "adapter"))).pin()
+    assert policy.base == whole_model(str(tmp_path / "adapter"))
+    model = tiny.plain(train(tmp_path / "adapter", tmp_path / "run", lr=1e-9, lora={"rank": 2}) / "model")
+    torch.testing.assert_close(model(TOKENS).logits, adapted(TOKENS).logits, atol=1e-4, rtol=0)
+    assert model.config.tie_word_embeddings == ("use_rslora" in settings)

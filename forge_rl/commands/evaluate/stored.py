@@ -6,15 +6,14 @@ from pathlib import Path
 
 import torch
 
-from forge_rl.errors import SetupError
 from forge_rl.models import loading, lora
 from forge_rl.models.revision import pinned
-from forge_rl.models.weights import Weights
+from forge_rl.models.weights import Weights, export_weights, is_adapter
 from forge_rl.runs import identity
 from forge_rl.weights.sharded_loading import WeightFiles
-from forge_rl.weights.starting_point import model_of_run
+from forge_rl.weights.starting_point import model_of_run, whole_model
 
-_OTHER_KINDS = ("use_dora", "use_rslora", "rank_pattern", "alpha_pattern", "modules_to_save")
+_OTHER_KINDS = ("use_dora", "use_rslora", "rank_pattern", "alpha_pattern", "modules_to_save", "lora_bias")
 
 
 class StoredPolicy:
@@ -22,6 +21,7 @@ class StoredPolicy:
         """`revision` is of a hub model, or of the base of adapters that do not name one."""
         name = model_of_run(name)
         self.base, self._folder, self._adapter = name, Path(name), None
+        self._is_adapter = False
         # In another precision than its run's, a checkpoint would be another policy.
         parents = self._folder.absolute().parents[:2] if self._folder.is_dir() else ()
         self.run = next((parent for parent in parents if (parent / identity.FILE).is_file()), None)
@@ -34,18 +34,30 @@ class StoredPolicy:
         if (path := self._folder / "adapter_config.json").is_file():
             with loading.reading(name):
                 settings = json.loads(path.read_text())
-            if settings.get("peft_type") != "LORA" or any(map(settings.get, _OTHER_KINDS)):
-                raise SetupError(
-                    f"{name} is not plain LoRA. Merge it with peft, and name the result.", "model"
-                )
             self.base = settings["base_model_name_or_path"]
-            self._adapter = lora.Adapter(settings["lora_alpha"] / settings["r"], settings["fan_in_fan_out"])
+            self._is_adapter = True
+            if settings.get("peft_type") == "LORA" and not any(map(settings.get, _OTHER_KINDS)):
+                scale = settings["lora_alpha"] / settings["r"]
+                self._adapter = lora.Adapter(scale, settings["fan_in_fan_out"])
             revision = settings.get("revision") or revision
         self._revision = revision
 
     def pin(self) -> None:
         """Holds the base at one commit, for which the hub may be asked."""
         self.base = pinned(self.base, self._revision)
+        if self._is_adapter and not self._is_plain():
+            self.base, self._adapter = pinned(whole_model(str(self._folder)), None), None
+
+    def _is_plain(self) -> bool:
+        """Whether it is LoRA on linear layers of the language model, as a run's own adapters are."""
+        if self._adapter is None:
+            return False
+        with loading.reading(str(self._folder)):
+            names = [name for name, _ in lora.load_adapter(self._folder)]
+        own = export_weights(loading.skeleton(loading.load_model_config(self.base)))
+        return bool(names) and all(
+            is_adapter(n) and f"{n.rpartition('.lora_')[0]}.weight" in own for n in names
+        )
 
     def weights(self, dtype: torch.dtype) -> Weights:
         """As a run in `dtype` would give them to its generator."""
@@ -59,8 +71,4 @@ class StoredPolicy:
         with loading.reading(str(self._folder)):
             adapters = dict(lora.load_adapter(self._folder))
         layers = {name.rpartition(".lora_")[0]: self._adapter for name in adapters}
-        if not layers or any(f"{layer}.weight" not in tensors for layer in layers):
-            raise SetupError(
-                f"{self._folder} holds no adapters for {self.base}. Name a whole model.", "model"
-            )
         return lora.Merged(tensors | adapters, layers)

@@ -19,7 +19,7 @@ class WorkerExtension:
         if not hasattr(self, "policy_names"):
             name = ModelName(self.model_config.model, self.model_config.revision)
             self.policy_names = Names(name, skeleton(load_model_config(name)))
-        model, tensors = self.get_model(), self.policy_names.as_published(weights.items())
+        model, tensors = self.get_model(), self.policy_names.for_vllm(weights.items())
         if any(hasattr(module, "_try_load_streamed_expert") for module in model.modules()):
             tensors = _expert_by_expert(tensors)
         with (
