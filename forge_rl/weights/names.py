@@ -128,7 +128,8 @@ class Names:
         indices = self._joined({each: part.view(self._own[each].shape) for each, part in parts})
         flat = torch.empty(sum(sizes))
         flat[indices] = self._checked(key, indices.shape).float()
-        return flat.split(sizes)[names.index(name)].view(self._own[name].shape)
+        share: Tensor = flat.split(sizes)[names.index(name)]
+        return share.view(self._own[name].shape)
 
     def _joined(self, parts: dict[str, Tensor]) -> Tensor:
         joined: dict[str, Tensor] = revert_weight_conversion(self._skeleton, parts)
