@@ -129,9 +129,15 @@ def _function(key: Key, spec: str | None) -> Faults:
 
 def reward(given: Mapping[str, Any]) -> Faults:
     """`given` holds the keys that are not at their defaults."""
-    kinds, args = [kind for kind in ("builtin", "function", "model") if kind in given], given.get("args", {})
+    kinds, args = (
+        [kind for kind in ("builtin", "function", "model", "judge") if kind in given],
+        given.get("args", {}),
+    )
     if not kinds:
-        yield (), "needs `builtin` (such as math), `function` (file.py:name) or `model` (a classifier)."
+        yield (
+            (),
+            "needs `builtin` (such as math), `function` (file.py:name), `model` (a classifier) or `judge`.",
+        )
     elif len(kinds) > 1:
         yield (kinds[1],), f"cannot stand beside `{kinds[0]}`. Make them two entries of `rewards`."
     elif "function" in given:
@@ -140,6 +146,8 @@ def reward(given: Mapping[str, Any]) -> Faults:
         yield ("style",), "says how to call a `function`, and this reward has none. Remove it."
     elif "model" in given:
         yield from _reward_model(given, args)
+    elif "judge" in given:
+        yield from _judge(given["judge"]["url"], args)
     else:
         builtin = given["builtin"]
         takes = "only `pattern`" if builtin == "regex" else "no arguments"
@@ -148,6 +156,14 @@ def reward(given: Mapping[str, Any]) -> Faults:
                 yield ("args", name), f"the built-in `{builtin}` takes {takes}. Remove this key."
         if builtin == "regex":
             yield from _pattern(args.get("pattern"))
+
+
+def _judge(url: str, args: Mapping[str, Any]) -> Faults:
+    if not re.match(r"https?://[^/\s]+", url) or url.rstrip("/").endswith("/chat/completions"):
+        yield ("judge", "url"), "must be the base of the server's API, such as http://localhost:8000/v1."
+    for name in ("model", "messages", "stream", "n"):
+        if name in args:
+            yield ("args", name), "is set by forge-rl in each request to a judge. Remove it."
 
 
 def _reward_model(given: Mapping[str, Any], args: Mapping[str, Any]) -> Faults:

@@ -103,34 +103,56 @@ class DataConfig(Section):
         return {"data": self} | {f"data.mix.{name}": self.overlaid(each) for name, each in self.mix.items()}
 
 
+class JudgeConfig(Section):
+    url: Text
+    """An OpenAI-compatible server, such as `http://localhost:8000/v1`."""
+    model: Text
+    """The server's name for the model that grades."""
+    rubric: Text
+    """What earns which score."""
+    max_score: float = Field(default=1.0, gt=0)
+    """The judge scores from 0 to this, and the reward is the share of it."""
+    api_key: str | None = None
+    """Write it as `${oc.env:NAME}`, so that it is not stored."""
+
+
 class RewardConfig(Section):
     builtin: Literal["math", "exact", "regex", "environment"] | None = None
-    """Set this, `function` or `model`."""
+    """Set this, `function`, `model` or `judge`."""
     function: str | None = None
     """`file.py:name` or `package.module:name`."""
-    style: Literal["forge_rl", "trl", "verl"] = "forge_rl"
-    """The framework for which `function` was written."""
+    style: Literal["forge_rl", "group", "trl", "verl"] = "forge_rl"
+    """The framework for which `function` was written, or `group` if it takes a whole group."""
     model: Text | None = None
     """A sequence classifier: a hub name or a folder."""
+    judge: JudgeConfig | None = None
+    """A model behind a server, which grades by a rubric."""
     name: Text | None = None
-    """The name in metrics; by default the built-in's, the function's or the model's."""
+    """The name in metrics; by default the built-in's, the function's, the model's, or `judge`."""
     args: dict[str, Any] = Field(default_factory=dict)
     """Keyword arguments for each call: for `regex`, `pattern`; for a model, `label`, `text`, `max_tokens`."""
     weight: float = 1.0
     """The reward's weight in the sum of the rewards."""
     timeout: float = Field(default=10.0, gt=0)
-    """Seconds for one call."""
+    """Seconds for one call. For a judge, the default is 120."""
     concurrency: int = Field(default=1, ge=1)
-    """Calls that may run at once."""
+    """Calls that may run at once. For a judge, the default is 16."""
     retries: int = Field(default=0, ge=0)
-    """Further tries of a call that fails, each after a longer wait."""
+    """Further tries of a call that fails, each after a longer wait. For a judge, the default is 4."""
     on_error: float | Literal["skip"] = 0.0
     """The score of a call that raises, times out or returns no number."""
 
     @property
     def label(self) -> str:
         own = self.function.rpartition(":")[2] if self.function else str(self.model).rpartition("/")[2]
-        return self.name or self.builtin or own
+        return self.name or self.builtin or ("judge" if self.judge else own)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _defaults_of_a_judge(cls, given: Any) -> Any:
+        if isinstance(given, dict) and given.get("judge"):
+            return {"timeout": 120.0, "concurrency": 16, "retries": 4} | given
+        return given
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -13,12 +13,12 @@ class Pool:
         for worker in workers[1:]:
             worker.sources = workers[0].sources
 
-    def start(self, key: str) -> None:
-        """`key` is where the recipe names the code."""
+    def start(self, key: str, workers: Sequence[Worker]) -> None:
+        """Those of its workers. `key` is where the recipe names the code."""
         try:
             # One goes first, so that a broken file fails once and a download happens once.
-            for workers in (self.workers[:1], self.workers[1:]):
-                list(self.threads.map(Worker.start, workers))
+            for part in (workers[:1], workers[1:]):
+                list(self.threads.map(Worker.start, part))
         except LoadError as error:
             raise SetupError(str(error), key) from None
 

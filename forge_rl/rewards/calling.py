@@ -4,11 +4,13 @@ Functions that were written for TRL or verl are called by peers.py.
 """
 
 import contextlib
+import inspect
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from forge_rl.plugins.functions import brief, check_call, load
+from forge_rl.plugins.overlap import Exchange, Tasks
 from forge_rl.plugins.process import CallError
 from forge_rl.plugins.worker import call
 from forge_rl.records import Completion, Prompt, Sample
@@ -31,16 +33,46 @@ class Term(NamedTuple):
 
 
 Outcome = Term | CallError
+IS_ASYNC = "is it async?"
 
 
-def own(spec: str, args: dict[str, Any]) -> Callable[[Sample], Term]:
-    function = load(spec)
-    form = (
-        "A reward function takes one sample, and the entries of `args` as keyword arguments. For one written "
-        "for another framework, set `style: trl` or `style: verl`."
-    )
-    check_call(spec, function, form, "sample", **args)
-    return lambda sample: term_of(call(function, sample, **args), "reward")
+class Own:
+    """A function of one sample. A message is that, `IS_ASYNC`, or an `Exchange` of overlapping calls."""
+
+    TAKES = "one sample"
+
+    def __init__(self, spec: str, args: dict[str, Any]) -> None:
+        self._function, self._args, self._tasks = load(spec), args, Tasks(self._awaited)
+        form = (
+            f"A reward function takes {self.TAKES}, and the entries of `args` as keyword arguments. For one "
+            "written for another framework, set `style: trl` or `style: verl`."
+        )
+        check_call(spec, self._function, form, "sample", **args)
+
+    def __call__(self, message: Any) -> Any:
+        if isinstance(message, Exchange):
+            return call(self._tasks.exchange, message)
+        if message == IS_ASYNC:
+            return any(map(inspect.iscoroutinefunction, (self._function, type(self._function).__call__)))
+        return self._read(message, call(self._function, message, **self._args))
+
+    async def _awaited(self, message: Any) -> Any:
+        return self._read(message, await self._function(message, **self._args))
+
+    def _read(self, message: Any, result: Any) -> Any:
+        return term_of(result, "reward")
+
+
+class OfGroup(Own):
+    """A function of a group's samples, which returns a result for each."""
+
+    TAKES = "a list of samples"
+
+    def _read(self, message: Any, result: Any) -> list[Term]:
+        results = result.tolist() if hasattr(result, "tolist") else result
+        if not isinstance(results, list | tuple) or len(results) != len(message):
+            raise CallError("returned no list with one result for each sample", brief(result))
+        return [term_of(each, "reward") for each in results]
 
 
 def term_of(result: Any, key: str) -> Term:

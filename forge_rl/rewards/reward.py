@@ -1,8 +1,7 @@
-"""One reward of a recipe: its workers, and what follows when a call fails."""
+"""One reward of a recipe: what it is called with, and what follows when a call fails."""
 
 import logging
 import math
-import queue
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
@@ -11,15 +10,15 @@ from typing import Any
 
 from forge_rl.config.schema import RewardConfig
 from forge_rl.errors import RunError
-from forge_rl.plugins.pool import Pool
-from forge_rl.plugins.process import CallError, LoadError, Worker
+from forge_rl.plugins.process import CallError, LoadError
 from forge_rl.records import ScoringModel
-from forge_rl.rewards import calling, peers
+from forge_rl.rewards.callers import Caller, FunctionCaller
 from forge_rl.rewards.calling import Item, Outcome, Term
+from forge_rl.rewards.judge import Judge
 
 log = logging.getLogger(__name__)
 
-Calls = list[Future[Outcome]]
+Calls = list[Future[Any]]
 Pending = Callable[[], list[Outcome]]  # waits for calls that have been started
 
 FIRST_WAIT, LONGEST_WAIT = 1.0, 60.0  # seconds before a retry; each wait is twice the one before
@@ -28,30 +27,31 @@ FIRST_WAIT, LONGEST_WAIT = 1.0, 60.0  # seconds before a retry; each wait is twi
 class Reward:
     def __init__(self, config: RewardConfig) -> None:
         self.config = config
-        function = config.function or f"forge_rl.rewards.builtin:{config.builtin}"
-        prepare: Any = {"forge_rl": calling.own, "trl": peers.Trl, "verl": peers.verl}[config.style]
-        count = 0 if config.model else config.concurrency
-        self.pool = Pool([Worker(function, prepare, function, config.args) for _ in range(count)])
-        self._idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
-        for worker in self.pool.workers:
-            self._idle.put(worker)
+        self.caller: Caller = Judge(config) if config.judge else FunctionCaller(config)
         self._shown: set[str] = set()
 
     def start(self, items: Sequence[Item]) -> Calls:
-        """A reward model and a TRL function take a whole batch, so they wait for `finish`."""
+        """For one group. A reward model and a TRL function take a whole batch, so they wait for `finish`."""
         if self.config.model or self.config.style == "trl":
             return []
-        messages = items if self.config.style == "verl" else [item.sample for item in items]
-        return [self.pool.threads.submit(self._call, message) for message in messages]
+        if self.config.style == "group":
+            return [self.caller.submit([item.sample for item in items])]
+        return [self.caller.submit(item if self.config.style == "verl" else item.sample) for item in items]
 
-    def finish(self, items: Sequence[Item], calls: Calls, models: Mapping[str, ScoringModel]) -> Pending:
-        """Returns what waits for a batch's outcomes. `calls` are those that `start` gave for its items."""
-        if not items:
+    def finish(
+        self, groups: Sequence[Sequence[Item]], calls: Calls, models: Mapping[str, ScoringModel]
+    ) -> Pending:
+        """Returns what waits for a batch's outcomes. `calls` are those that `start` gave for its groups."""
+        if not (items := [item for group in groups for item in group]):
             return list
+        if self.config.model:
+            return lambda: self._with_model(models[self.config.label], items)
         if self.config.style == "trl":
-            whole = self.pool.threads.submit(self._call, items)
-            return lambda: self._finish_batch(items, whole.result())
-        return lambda: self._retry_each(items, self._outcomes(items, calls, models), models)
+            whole = self.caller.submit(items)
+            return lambda: self._finish_batch(items, self._result(whole))
+        return lambda: self._finish_calls(
+            groups if self.config.style == "group" else [[i] for i in items], calls
+        )
 
     def refuse_total_failure(self, outcomes: Sequence[Outcome]) -> None:
         if outcomes and all(isinstance(outcome, CallError) for outcome in outcomes):
@@ -71,26 +71,33 @@ class Reward:
                     f"It {error}",
                 )
 
-    def _outcomes(
-        self, items: Sequence[Item], calls: Calls, models: Mapping[str, ScoringModel]
-    ) -> list[Outcome]:
-        if self.config.model:
-            return _model_outcomes(models[self.config.label], items)
-        return [call.result() for call in calls]
+    def _with_model(self, model: ScoringModel, items: Sequence[Item]) -> list[Outcome]:
+        return self._retried(
+            _model_outcomes(model, items), lambda at: _model_outcomes(model, [items[i] for i in at])
+        )
 
-    def _retry_each(
-        self, items: Sequence[Item], outcomes: list[Outcome], models: Mapping[str, ScoringModel]
-    ) -> list[Outcome]:
+    def _finish_calls(self, parts: Sequence[Sequence[Item]], calls: Calls) -> list[Outcome]:
+        """`parts` has the items of each call."""
+
+        def again(failed: Sequence[int]) -> list[Any]:
+            return [self._result(call) for call in [call for i in failed for call in self.start(parts[i])]]
+
+        results = [self._result(call) for call in calls]
+        if not self.config.judge:  # which makes its own retries
+            results = self._retried(results, again)
+        pairs = zip(parts, results, strict=True)
+        return [each for part, result in pairs for each in _for_each(part, result)]
+
+    def _retried(self, results: list[Any], again: Callable[[Sequence[int]], list[Any]]) -> list[Any]:
         """The failed calls wait together, so an outage costs each wait once and not once a completion."""
         for retry in range(self.config.retries):
-            failed = {i: outcome for i, outcome in enumerate(outcomes) if isinstance(outcome, CallError)}
+            failed = [i for i, result in enumerate(results) if isinstance(result, CallError)]
             if not failed:
                 break
-            self._back_off(retry, next(iter(failed.values())))
-            again = [items[i] for i in failed]
-            for i, outcome in zip(failed, self._outcomes(again, self.start(again), models), strict=True):
-                outcomes[i] = outcome
-        return outcomes
+            self._back_off(retry, results[failed[0]])
+            for i, result in zip(failed, again(failed), strict=True):
+                results[i] = result
+        return results
 
     def _finish_batch(self, items: Sequence[Item], result: list[Outcome] | CallError) -> list[Outcome]:
         """A TRL function scores the whole batch in one call."""
@@ -130,10 +137,9 @@ class Reward:
 
     def _in_batches(self, items: Sequence[Item], size: int) -> list[Outcome]:
         batches = [items[start : start + size] for start in range(0, len(items), size)]
-        outcomes: list[Outcome] = []
-        for batch, result in zip(batches, self.pool.threads.map(self._call, batches), strict=True):
-            outcomes += [result] * len(batch) if isinstance(result, CallError) else result
-        return outcomes
+        calls = [self.caller.submit(batch) for batch in batches]
+        pairs = zip(batches, calls, strict=True)
+        return [each for batch, call in pairs for each in _for_each(batch, self._result(call))]
 
     def _back_off(self, retry: int, error: CallError) -> None:
         seconds = min(FIRST_WAIT * 2 ** min(retry, 30), LONGEST_WAIT)
@@ -150,16 +156,19 @@ class Reward:
             log.warning(message)
 
     def _call(self, message: object) -> Any:
-        """The worker's result, or else the `CallError`."""
-        worker = self._idle.get()
+        return self._result(self.caller.submit(message))
+
+    def _result(self, call: Future[Any]) -> Any:
+        """The function's result, or else the `CallError`."""
         try:
-            return worker.call(message, self.config.timeout)
-        except CallError as error:
-            return error
+            return call.result()
         except LoadError as error:
             raise RunError(f"Reward `{self.config.label}` could not be loaded again. {error}") from None
-        finally:
-            self._idle.put(worker)
+
+
+def _for_each(items: Sequence[Item], result: list[Outcome] | Outcome) -> list[Outcome]:
+    """A call that fails does so for all of its items."""
+    return result if isinstance(result, list) else [result] * len(items)
 
 
 def _values(outcomes: Sequence[Outcome]) -> list[float | CallError | None]:

@@ -27,14 +27,14 @@ class Rewards:
         self.each = [Reward(config) for config in configs]
         try:
             for index, reward in enumerate(self.each):
-                reward.pool.start(key=f"rewards.{index}.{'args' if reward.config.builtin else 'function'}")
+                reward.caller.start(key=f"rewards.{index}")
         except BaseException:
             self.close()
             raise
 
     def close(self) -> None:
         for reward in self.each:
-            reward.pool.close()
+            reward.caller.close()
 
     def __enter__(self) -> Self:
         return self
@@ -71,7 +71,7 @@ class Scorer:
         """
         groups, rewards = [scoring.group for scoring in scorings], self._rewards.each
         self._warn_of_proofs(groups)
-        items = [item for scoring in scorings for item in scoring.items]
+        items = [scoring.items for scoring in scorings]
         try:
             waits = [
                 reward.finish(items, [call for each in scorings for call in each.calls[index]], self._models)

@@ -265,19 +265,52 @@ def test_a_missing_file_is_blamed_on_its_entry_and_leaves_no_worker(tmp_path):
     assert psutil.Process().children() == before
 
 
-def test_async_calls_run_at_once_up_to_the_limit(function):
+def test_async_calls_overlap_in_one_process_up_to_the_limit(function):
     source = """
-        import asyncio, os, pathlib
-        here, loops = pathlib.Path(__file__).parent, set()
+        import asyncio, os
+        running, together = set(), asyncio.Barrier(100)
         async def reward(sample):
-            loops.add(asyncio.get_running_loop())
-            assert len(loops) == 1
-            (here / f"{os.getpid()}.pid").touch()
-            while len(list(here.glob("*.pid"))) < 3:
-                await asyncio.sleep(0.01)
-            return int(sample.completion) * 10 + len(list(here.glob("*.pid")))
+            running.add(sample.completion)
+            most = len(running)
+            await together.wait()
+            running.remove(sample.completion)
+            return {"reward": int(sample.completion), "most": most, "pid": os.getpid()}
     """
-    assert totals(function(source, concurrency=3), *"1234567") == [13, 23, 33, 43, 53, 63, 73]
+    with tiny.scorer([function(source, concurrency=100, name="r")]) as scorer:
+        scores = scorer.score([group(*map(str, range(200)))])[0].scores
+    assert [score.total for score in scores] == list(range(200))
+    assert max(score.extras["r/most"] for score in scores) == 100
+    assert len({score.extras["r/pid"] for score in scores}) == 1
+
+
+@pytest.mark.parametrize(
+    "fault", ["asyncio.sleep(600)", "time.sleep(600)", "os._exit(1)", "sys.exit()", "1 / 0"]
+)
+def test_one_bad_call_among_overlapping_ones_fails_alone(fault, function):
+    source = """
+        import asyncio, os, sys, time
+        async def reward(sample):
+            await eval(sample.completion)
+            return 1
+    """
+    config, good = function(source, concurrency=4, timeout=1, on_error=-1), "asyncio.sleep(0.05)"
+    assert totals(config, good, good, fault, good, good) == [1, 1, -1, 1, 1]
+
+
+@pytest.mark.parametrize("kind", ["def", "async def"])
+def test_a_group_is_ranked_whole_and_fails_whole(kind, function, monkeypatch):
+    monkeypatch.setattr("forge_rl.rewards.reward.FIRST_WAIT", 0)
+    source = f"""
+        import pathlib
+        {kind} reward(samples):
+            texts, mark = [sample.completion for sample in samples], pathlib.Path(__file__ + ".tried")
+            if "flaky" in texts and not mark.exists():
+                return mark.touch()
+            return [0] if "short" in texts else [sorted(texts).index(text) for text in texts]
+    """
+    with tiny.scorer([function(source, style="group", concurrency=2, retries=1, on_error=-1)]) as scorer:
+        groups = scorer.score([group(*"cab"), group("short", "a"), group("z", "flaky")])
+    assert [[score.total for score in each.scores] for each in groups] == [[2, 0, 1], [-1, -1], [1, 0]]
 
 
 def test_a_timeout_kills_the_call_and_its_children_but_spares_start_up(function, tmp_path):

@@ -39,7 +39,7 @@ class EnvironmentPool:
 
     def start(self) -> list[dict[str, Any]]:
         """Loads and checks the code. Returns the tools' JSON Schemas."""
-        self._pool.start("episodes")
+        self._pool.start("episodes", self._pool.workers)
         return list(self._pool.workers[0].call(("schemas",), 60))
 
     def close(self) -> None:
