@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
@@ -16,6 +17,8 @@ import pytest
 
 import forge_rl
 from forge_rl.config import dump_config
+from forge_rl.launch import blueprint
+from forge_rl.rollout.build import load_sampling
 from tests import isolation, tiny
 
 pytestmark = pytest.mark.cluster
@@ -147,7 +150,7 @@ def test_an_address_where_nothing_answers_is_refused(folder_of, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_run_spans_two_nodes_and_survives_a_killed_generator(folder_of, tmp_path):
+def test_a_run_spans_two_nodes_and_survives_a_killed_generator(folder_of, tmp_path, monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     address, token = f"127.0.0.1:{port}", {"RAY_AUTH_TOKEN": secrets.token_hex(16), "OMP_NUM_THREADS": "1"}
@@ -186,6 +189,10 @@ def test_a_run_spans_two_nodes_and_survives_a_killed_generator(folder_of, tmp_pa
         assert run.log().count("Restarting it") == 1
         left = ("ray::TrainerWorker", "ray::GeneratorWorker")
         assert until(lambda: not any(titled(node.family(), title) for node in nodes for title in left), 30)
+    # With the kernel that a cluster decodes with. Another rounds differently, which can change a token.
+    monkeypatch.setattr(
+        blueprint, "load_sampling", lambda *a: replace(load_sampling(*a), batch_invariant=True)
+    )
     forge_rl.train(tiny.config(folder_of(), output_dir=str(tmp_path / "alone"), **sections))
     found, expected = (
         [json.loads(line) for line in next((tmp_path / name / "rollouts").iterdir()).read_text().splitlines()]
