@@ -140,7 +140,7 @@ def check_vllm_follows(name, folder):
 
         assert gap() < 0.05
         tiny.perturb(trainer)
-        assert gap() > 0.15
+        assert gap() > (0.15 if name == "granite4_h" else 0.3)  # Granite divides its logits by 6
         generator.load_weights(trainer.weights(), version=1)
         assert gap() < 0.05
 
