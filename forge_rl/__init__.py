@@ -4,13 +4,13 @@ import logging
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from forge_rl.records import Sample
+from forge_rl.records import Episode, Sample
 
 if TYPE_CHECKING:
     from forge_rl.commands.train import train
     from forge_rl.config import load_config
 
-__all__ = ["Sample", "load_config", "train"]
+__all__ = ["Episode", "Sample", "load_config", "train"]
 
 # Every reward worker imports this package for `Sample`, and must not wait for torch.
 _LAZY = {"load_config": "forge_rl.config", "train": "forge_rl.commands.train"}

@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from forge_rl.models.thinking import split_thinking
@@ -40,6 +40,7 @@ class Request(NamedTuple):
     already_sampled: int = 0  # tokens at the end of `prompt`, which an earlier slice drew with this seed
     priority: int = 0  # the lowest is served first
     group: tuple[str, int] = ("", 0)  # requests of one group share the start of their prompts
+    stop: tuple[str, ...] = ()  # texts that end it, besides the recipe's
 
 
 class Span(NamedTuple):
@@ -73,6 +74,10 @@ class TokenArrays:
         return TokenArrays(self.ids + other.ids, self.logprobs + other.logprobs, self.spans + other.spans)
 
     @property
+    def sampled(self) -> int:
+        return sum(span.length for span in self.spans if span.version is not None)
+
+    @property
     def versions(self) -> list[int]:
         """The versions that have sampled any of the tokens, oldest first."""
         return sorted({span.version for span in self.spans if span.version is not None})
@@ -85,6 +90,14 @@ class Slice(NamedTuple):
     stopped: bool  # by an end token or a stop text, and not by the limit
 
 
+class Opening(NamedTuple):
+    """What a conversation began with, where an environment or an agent made that and not the data alone."""
+
+    token_ids: tuple[int, ...]
+    text: str
+    messages: tuple[Message, ...]
+
+
 @dataclass(frozen=True)
 class Completion:
     """All that follows a prompt."""
@@ -94,28 +107,45 @@ class Completion:
     truncated: bool  # cut off by the token limit
     # Only for an episode of several turns, whose last gives `text`:
     turns: tuple[Message, ...] = ()  # all that follows the prompt
-    environment_reward: float | None = None  # summed over the turns; None if the environment failed
+    environment_reward: float | None = None  # summed over the turns, or what the agent returned
     errors: int = 0  # calls that were malformed or failed
     # The parts of `text`. A completion from an older checkpoint has none, and is split by its text alone.
     reasoning: str | None = None
     response: str | None = None
     prefix: str = ""  # the start of `text` that the prompt gave: a template's `<think>`, and the prefill
+    # Only for an episode:
+    turn_rewards: tuple[float, ...] = ()  # one for each call of the environment's `step`
+    failure: str | None = None  # how the environment or the agent failed
+    opening: Opening | None = None  # which `tokens` and `turns` follow, in place of the group's prompt
+    branches: tuple["Completion", ...] = ()  # an agent's other conversations, each with an opening
+    environment_state: Mapping[str, Any] | None = None  # the attributes of an environment written for TRL
 
     @property
     def sampled(self) -> int:
         """The number of tokens that the model sampled, which are those that it is trained on."""
-        return sum(span.length for span in self.tokens.spans if span.version is not None)
+        return self.tokens.sampled + sum(branch.sampled for branch in self.branches)
 
     @property
-    def version(self) -> int:
-        """The number of training steps behind the oldest weights that sampled any of it."""
-        return self.tokens.versions[0]
+    def version(self) -> int | None:
+        """The number of training steps behind the oldest weights that sampled any of it, if any did."""
+        return min((v for each in (self, *self.branches) for v in each.tokens.versions), default=None)
+
+    def as_prompted(self, prompt: Prompt) -> Prompt:
+        """The group's prompt, as this completion got it."""
+        return prompt if self.opening is None else replace(prompt, **self.opening._asdict())
+
+    def sequences(self, prompt: Prompt) -> list[tuple[tuple[int, ...], TokenArrays]]:
+        """Each conversation's prompt, and what follows it. Timing has no part in their order."""
+        pairs = [(each.as_prompted(prompt).token_ids, each.tokens) for each in (self, *self.branches)]
+        return sorted((pair for pair in pairs if pair[1].sampled), key=lambda pair: (pair[0], pair[1].ids))
 
 
-class EnvironmentStep(NamedTuple):
-    message: str  # from the model
-    reply: str | None
-    reward: float
+class EnvironmentCall(NamedTuple):
+    """In values that JSON keeps as they are."""
+
+    method: str
+    arguments: list[Any]
+    result: Any
 
 
 @dataclass(frozen=True)
@@ -124,7 +154,20 @@ class Unfinished:
 
     turn: TokenArrays = field(default_factory=TokenArrays)  # what the model has said in its current turn
     episode: Completion | None = None  # the turns before that
-    history: tuple[EnvironmentStep, ...] = ()  # which brings a new environment to the same point
+    history: tuple[EnvironmentCall, ...] = ()  # which brings a new environment to the same point
+    calls: Mapping[int, Slice] = field(default_factory=dict)  # an agent's so far, by their seeds
+
+
+@dataclass(frozen=True, kw_only=True)
+class Episode:
+    """What an agent is given: a task, and the OpenAI-compatible endpoint of the model in training."""
+
+    base_url: str
+    api_key: str  # of this episode alone, and only while it runs
+    model: str
+    messages: list[Message]  # the row's prompt
+    row: Mapping[str, Any]
+    seed: int  # shared by the episodes of a group, so that they can be attempts at one task
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -140,6 +183,8 @@ class Sample:
     truncated: bool = False
     source: str = "data"
     environment_reward: float | None = None
+    turn_rewards: list[float] = field(default_factory=list)  # what the environment gave for each turn
+    failure: str | None = None  # how the environment or the agent failed, if it did
     reasoning: str = _UNSET  # the completion's thinking, without markers
     response: str = _UNSET  # the rest of it; empty if a thought was cut off
 
@@ -171,13 +216,17 @@ class Group:
     prompt: Prompt
     completions: tuple[Completion, ...]
 
+    def prompts(self) -> list[Prompt]:
+        """As each completion got it."""
+        return [completion.as_prompted(self.prompt) for completion in self.completions]
+
     def samples(self) -> list[Sample]:
         return [
             Sample(
-                prompt=self.prompt.text,
+                prompt=prompt.text,
                 completion=completion.text,
                 messages=[
-                    *self.prompt.messages,
+                    *prompt.messages,
                     *(completion.turns or [{"role": "assistant", "content": completion.text}]),
                 ],
                 answer=self.prompt.answer,
@@ -186,10 +235,12 @@ class Group:
                 truncated=completion.truncated,
                 source=self.prompt.source,
                 environment_reward=completion.environment_reward,
+                turn_rewards=list(completion.turn_rewards),
+                failure=completion.failure,
                 reasoning=_UNSET if completion.reasoning is None else completion.reasoning,
                 response=_UNSET if completion.response is None else completion.response,
             )
-            for completion in self.completions
+            for prompt, completion in zip(self.prompts(), self.completions, strict=True)
         ]
 
 

@@ -3,6 +3,8 @@
 compile: true
 defaults: [smollm2_135m]
 
+data: {max_prompt_tokens: 64}
+
 episodes: {environment: two_sums.py:TwoSums, max_turns: 2}
 
 rewards:

@@ -10,6 +10,24 @@ class Echo:
     def reset(self, row, seed): self.seed = seed
     def step(self, message): return str(self.seed % 10), len(message) % 3
 """
+# It calls in parallel, forks one conversation twice, starts another, and waits as no seed decides.
+AGENT = """
+import asyncio, json, random, urllib.request
+
+async def ask(episode, messages):
+    await asyncio.sleep(random.SystemRandom().uniform(0, 0.02))
+    body, key = json.dumps({"messages": messages}).encode(), {"Authorization": f"Bearer {episode.api_key}"}
+    request = urllib.request.Request(f"{episode.base_url}/chat/completions", body, key)
+    reply = json.load(await asyncio.to_thread(urllib.request.urlopen, request))
+    return [*messages, reply["choices"][0]["message"]]
+
+async def run(episode):
+    first = await ask(episode, episode.messages)
+    later = [[*first, {"role": "user", "content": word}] for word in ("a", "b")]
+    ends = await asyncio.gather(*(ask(episode, each) for each in later))
+    last = await ask(episode, [{"role": "user", "content": ends[0][-1]["content"][:3] + "?"}])
+    return sum(len(each[-1]["content"]) for each in (*ends, last)) % 3
+"""
 NAMES = [
     "dr_grpo",
     "dapo",
@@ -21,6 +39,7 @@ NAMES = [
     "lora",
     "model",
     "episodes",
+    "agent",
     "mix",
     "partial",
 ]
@@ -33,6 +52,7 @@ def config(names, folder, compile=False, **changes):
         tiny.save(model, eos_token_id=tuple(range(256, 290)))
         tiny.save_classifier(folder / "judge", "distilbert")
         (folder / "echo.py").write_text(ECHO)
+        (folder / "agent.py").write_text(AGENT)
         (folder / "more.csv").write_text("prompt,answer\nOne,1\nTwo,2\nThree,3\n")
     features = {
         "dr_grpo": {"algorithm": {"name": "dr_grpo", "entropy_coef": 0.1}},
@@ -49,6 +69,12 @@ def config(names, folder, compile=False, **changes):
         "episodes": {
             "episodes": {"environment": f"{folder}/echo.py:Echo", "max_turns": 3},
             "rewards": [{"builtin": "environment"}],
+            "rollout": {"max_staleness": 1},
+        },
+        "agent": {
+            "episodes": {"agent": f"{folder}/agent.py:run"},
+            "rewards": [{"builtin": "environment"}],
+            "data": {"max_prompt_tokens": 104},
             "rollout": {"max_staleness": 1},
         },
         "partial": {"rollout": {"max_staleness": 3, "partial": True}},

@@ -162,7 +162,7 @@ def scorer(configs, steps=0):
 def prompts(count=3, seed=0, longest=40):
     """Printable ASCII."""
     rng = random.Random(seed)
-    return [Prompt(tuple(rng.choices(range(94), k=rng.randint(1, longest))), "") for _ in range(count)]
+    return [Prompt(tuple(rng.choices(range(94), k=rng.randint(1, longest))), "Q") for _ in range(count)]
 
 
 def groups(count=3, size=4, seed=0):
@@ -208,7 +208,8 @@ class Scripted:
 
     def add(self, key, request):
         output = self._outputs[key] = Output()
-        any(output.add(token, -1.0, self._sampling, request.limit) for token in self._script(request))
+        sampling = self._sampling.with_stops(request.stop)
+        any(output.add(token, -1.0, sampling, request.limit) for token in self._script(request))
 
     def step(self):
         outputs, self._outputs = self._outputs, {}

@@ -33,7 +33,7 @@ def measure(task: Record) -> Record:
     seconds: dict[str, list[float]] = {"alone": [], "batch": []}
     with ExitStack() as cleanup:
         inputs = Task(config, cleanup)
-        models = claim_devices(config, Compiler(config.compile), cleanup)(inputs.prompts.longest)
+        models = claim_devices(config, Compiler(config.compile), cleanup)(inputs.longest_prompt)
         models.weight_sync.publish(0)
         sampler, prompt = inputs.sampler(models.generator), inputs.prompts.batch(1)[0]
         for step in range(task["steps"]):

@@ -35,13 +35,13 @@ class Estimator:
     def with_advantages(
         self, groups: Sequence[ScoredGroup], log_ratios: Sequence[LogRatios] | None = None
     ) -> list[TrainingGroup]:
-        """An unscored completion takes no part and gets no advantage, nor does a group that is not selected.
+        """An unscored or empty completion takes no part and gets no advantage, nor does an unselected group.
 
         `log_ratios` are those of the selected groups, for a KL term in the reward.
         """
         config, kept = self._config, self._kept(groups)
         ratios = {} if log_ratios is None else dict(zip(kept, log_ratios, strict=True))
-        scored = {g: [i for i, score in enumerate(groups[g].scores) if score.total is not None] for g in kept}
+        scored = {g: _taking_part(groups[g]) for g in kept}
         scored = {g: indices for g, indices in scored.items() if indices}
         penalties = {
             (g, i): self._kl_penalties(groups[g], ratios.get(g), i) for g in scored for i in scored[g]
@@ -77,7 +77,7 @@ class Estimator:
 
     def _shaped(self, group: ScoredGroup, index: int) -> float:
         total, completion = group.scores[index].total, group.completions[index]
-        tokens = self._limit if completion.truncated else len(completion.tokens)
+        tokens = self._limit if completion.truncated else min(len(completion.tokens), self._limit)
         assert total is not None
         return total - maths.overlong_penalty(self._config, tokens, self._limit)
 
@@ -99,7 +99,13 @@ class Estimator:
 
 def has_reward_variance(group: ScoredGroup) -> bool:
     """By the rewards as scored. A length penalty would make almost any two differ."""
-    return len({score.total for score in group.scores} - {None}) > 1
+    return len({group.scores[i].total for i in _taking_part(group)}) > 1
+
+
+def _taking_part(group: ScoredGroup) -> list[int]:
+    """An episode that failed before the model's first turn says nothing about the policy."""
+    pairs = enumerate(zip(group.scores, group.completions, strict=True))
+    return [i for i, (score, completion) in pairs if score.total is not None and completion.sampled]
 
 
 def _checked(result: object, rewards: maths.Rewards) -> list[list[float]]:

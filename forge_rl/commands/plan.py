@@ -18,6 +18,7 @@ from forge_rl.models.revision import pin_model
 from forge_rl.rollout.build import choose_engine
 from forge_rl.sizing.disk import disk_bytes
 from forge_rl.sizing.memory import GIB, USABLE
+from forge_rl.sizing.rows import prompt_limit, prompt_room
 from forge_rl.system.hardware import Hardware, select_device
 from forge_rl.weights.starting_point import whole_model
 
@@ -59,17 +60,8 @@ def blueprint_for(config: Config, gpu_memory: str | None = None) -> Blueprint:
         hardware, engine = Hardware.of(select_device(config.device)), config.rollout.engine
         engine = choose_engine(config.rollout, hardware.device) if engine == "auto" else engine
     config = pin_model(config.model_copy(update={"model": whole_model(config.model, merge=False)}))
-    # Shorter prompts may fit a context or a row that the limit on them would not.
-    model = loading.load_model_config(config.model)
-    bounds = loading.context_of(model), loading.rope_switch_of(model), config.trainer.row_tokens
-    rooms = [bound - config.rollout.max_new_tokens for bound in bounds if isinstance(bound, int)]
-    longest = min([_prompt_limit(config), *(room for room in rooms if room > 0)])
+    longest = prompt_room(config, loading.load_model_config(config.model))
     return Blueprint.draft(config, longest, engine, hardware)
-
-
-def _prompt_limit(config: Config) -> int:
-    sets = [*config.data.training_sets().values(), *config.eval_sets().values()]
-    return max(data.max_prompt_tokens for data in sets)
 
 
 def _bytes(text: str) -> int:
@@ -123,7 +115,7 @@ def _step(blueprint: Blueprint) -> Iterator[str]:
     completions, updates = rollout.prompts_per_step * rollout.group_size, trainer.minibatches * trainer.epochs
     yield f"{rollout.prompts_per_step:,} prompts x {rollout.group_size} = {completions:,} completions."
     yield f"Each has up to {limit:,} tokens, after a prompt of up to {plan.sequence_tokens - limit:,}."
-    if plan.sequence_tokens - limit < _prompt_limit(config):
+    if plan.sequence_tokens - limit < prompt_limit(config):
         yield "A longer prompt would be refused: the context or the row has no room for it."
     if (rounds := config.algorithm.dynamic_rounds) > 1:
         yield f"Dynamic sampling may take up to {rounds} such batches to fill the step."

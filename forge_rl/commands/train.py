@@ -75,7 +75,7 @@ def _train(config: Config, cleanup: ExitStack) -> RunResult:
     own_policy_loss(config.algorithm)  # so that a mistake in it shows before any model loads
     task = task or Task(config, cleanup, began, format_1)
     _claim_inputs(config, run, task)
-    _wire_and_loop(config, run, task, estimator, build(task.prompts.longest), compiler)
+    _wire_and_loop(config, run, task, estimator, build(task.longest_prompt), compiler)
     run.finish()
     _write_report(run.folder)
     return RunResult(run.folder, run.last_metrics)

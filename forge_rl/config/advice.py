@@ -8,6 +8,11 @@ from forge_rl.config.schema import Config
 def warnings_for(config: Config) -> Iterator[str]:
     if not (config.eval.sets or config.eval.holdout) and config.eval.model_dump(exclude_defaults=True):
         yield "Nothing will be evaluated, so `eval` has no effect. Add eval.sets or eval.holdout."
+    if any(reward.builtin == "reasoning_gym" for reward in config.rewards):
+        yield (
+            "Some of reasoning-gym's scorers evaluate the model's answer as Python code. They run in a "
+            "worker that is killed at its timeout, but with your rights: it is no sandbox."
+        )
     algorithm, one_update = config.algorithm, config.trainer.minibatches == config.trainer.epochs == 1
     idle = [
         (

@@ -80,6 +80,19 @@ def data_source(path: str | None, task: str | None, subset: str | None, split: s
             yield ("split",), f"the task `{task}` has no split {split!r}. Use `train` or `test`."
 
 
+def task(name: str | None, args: Mapping[str, Any]) -> Faults:
+    if name is not None and not re.fullmatch(r"arithmetic|blank|reasoning_gym/\w+", name):
+        yield ("task",), f"must be `arithmetic`, `blank` or `reasoning_gym/<name>`, not {name!r}."
+    elif args and not str(name).startswith("reasoning_gym/"):
+        yield ("task_args",), "are for `task: reasoning_gym/<name>`. Remove them."
+
+
+def gym_scorer(builtins: list[str | None], tasks: list[str | None]) -> Faults:
+    if "reasoning_gym" in builtins and not any(str(task).startswith("reasoning_gym/") for task in tasks):
+        key = builtins.index("reasoning_gym"), "builtin"
+        yield key, "scores the problems of `data.task: reasoning_gym/<name>`. Set that, or another reward."
+
+
 def data_layout(encoding: str | None, choices_field: object, chat_template: object) -> Faults:
     try:
         "a".encode(encoding or "utf-8")
@@ -96,7 +109,12 @@ def data_layout(encoding: str | None, choices_field: object, chat_template: obje
 
 def unseen_rows(training: Mapping[str, Any], evaluation: Mapping[str, Any]) -> Faults:
     def source(data: Mapping[str, Any]) -> tuple[object, ...]:
-        return data["path"] and os.path.realpath(data["path"]), data["task"], data["subset"]
+        return (
+            data["path"] and os.path.realpath(data["path"]),
+            data["task"],
+            data["task_args"],
+            data["subset"],
+        )
 
     splits = training["split"], evaluation["split"]
     # `train[:100]` lies within `train`.
@@ -113,7 +131,7 @@ def mix(sets: Mapping[str, Mapping[str, Any]]) -> Faults:
             yield ("mix", name, "mix"), "mixes do not nest. List every set under `data.mix`."
         elif "epochs" in overlay:
             yield ("mix", name, "epochs"), "counts passes over all the training data. Set `data.epochs`."
-        elif not {"path", "task", "subset", "split"} & set(overlay):
+        elif not {"path", "task", "task_args", "subset", "split"} & set(overlay):
             yield ("mix", name), "would be the same rows as `data`. Give it a `path`, `subset` or `split`."
 
 
@@ -179,16 +197,35 @@ def _reward_model(given: Mapping[str, Any], args: Mapping[str, Any]) -> Faults:
             yield ("args", name), f"must be a whole number of at least 8, not {value!r}."
 
 
-def episodes(tools: list[str], environment: str | None, args: Mapping[str, Any], max_turns: int) -> Faults:
-    if not tools and environment is None:
-        yield (), "needs `tools` or an `environment`. For one turn, remove this section."
-    if args and environment is None:
-        yield ("args",), "are for an `environment`, and there is none. Remove them."
-    if tools and max_turns == 1:
+def episodes(given: Mapping[str, Any]) -> Faults:
+    """`given` holds the keys that are not at their defaults."""
+    tools, environment, agent = given.get("tools", []), given.get("environment"), given.get("agent")
+    if not (tools or environment or agent):
+        yield (), "needs `tools`, an `environment` or an `agent`. For one turn, remove this section."
+    elif agent:
+        for name in ("tools", "environment", "style", "max_reply_tokens"):
+            if name in given:
+                yield (name,), "cannot stand beside `agent`, which runs its own loop and tools. Remove it."
+    elif environment is None:
+        for name in ("args", "style"):
+            if name in given:
+                yield (name,), "is for an `environment`, and there is none. Remove it."
+    if (tools or "style" in given) and given.get("max_turns") == 1:
         yield ("max_turns",), "leaves no turn in which to read a tool's result. Use at least 2."
     yield from _function(("environment",), environment)
+    yield from _function(("agent",), agent)
     for index, tool in enumerate(tools):
         yield from _function(("tools", index), tool)
+
+
+def blank_rows(makes_prompts: bool) -> Faults:
+    if not makes_prompts:
+        yield (), "needs an `environment` or an `agent`, as `data.task: blank` gives no prompts. Set one."
+
+
+def agent_data(given: Mapping[str, Any]) -> Faults:
+    if given.get("prefill") or given.get("last_assistant_message") == "prefill":
+        yield ("agent",), "writes its own prompts, so the data can give no prefill. Remove one of the two."
 
 
 def response_template(template: Mapping[str, Any] | None) -> Faults:
@@ -196,9 +233,9 @@ def response_template(template: Mapping[str, Any] | None) -> Faults:
         yield ("response_template",), "needs `fields`, a mapping such as {tool_calls: ...}. Add it."
 
 
-def environment_reward(used: bool, environment: object) -> Faults:
-    if used and not environment:
-        yield (), "the reward `builtin: environment` needs `episodes.environment`. Set it, or remove that."
+def environment_reward(used: bool, has_source: bool) -> Faults:
+    if used and not has_source:
+        yield (), "the reward `builtin: environment` needs `episodes.environment` or `agent`. Set one."
 
 
 def algorithm(values: Mapping[str, Any], departures: Mapping[str, Any]) -> Faults:

@@ -20,7 +20,7 @@ from forge_rl.config.origin import Origin
 from forge_rl.config.presets import PRESETS
 
 Text = Annotated[str, Field(min_length=1)]
-SOURCE_KEYS = ("path", "task", "subset", "split")
+SOURCE_KEYS = ("path", "task", "task_args", "subset", "split")
 
 
 class Section(BaseModel):
@@ -32,8 +32,10 @@ class Section(BaseModel):
 class DataConfig(Section):
     path: Text | None = None
     """A hub data set, a file or a folder."""
-    task: Literal["arithmetic"] | None = None
-    """Problems generated here, in place of `path`. Its splits are `train` and `test`."""
+    task: Text | None = None
+    """Generated rows, in place of `path`: `arithmetic`, `reasoning_gym/<name>`, or `blank` for no prompt."""
+    task_args: dict[str, Any] = Field(default_factory=dict)
+    """The settings of a reasoning-gym task, such as `size`."""
     subset: Text | None = None
     """A hub data set's configuration, or a subfolder."""
     split: Text = "train"
@@ -76,6 +78,7 @@ class DataConfig(Section):
     @model_validator(mode="after")
     def _check(self) -> Self:
         rules.enforce(rules.data_source(self.path, self.task, self.subset, self.split))
+        rules.enforce(rules.task(self.task, self.task_args))
         rules.enforce(rules.data_layout(self.encoding, self.choices_field, self.chat_template))
         rules.enforce(rules.mix(self.mix))
         self.check_overlays("mix", self.mix)
@@ -117,7 +120,7 @@ class JudgeConfig(Section):
 
 
 class RewardConfig(Section):
-    builtin: Literal["math", "exact", "regex", "environment"] | None = None
+    builtin: Literal["math", "exact", "regex", "environment", "reasoning_gym"] | None = None
     """Set this, `function`, `model` or `judge`."""
     function: str | None = None
     """`file.py:name` or `package.module:name`."""
@@ -196,24 +199,40 @@ class EpisodesConfig(Section):
     """Typed functions that the model may call, each as `file.py:name` or `package.module:name`."""
     environment: Text | None = None
     """A class with `reset` and `step`, named in the same way. It answers each turn that calls no tool."""
+    agent: Text | None = None
+    """A function with a loop of its own, which calls the model through an OpenAI-compatible URL."""
+    style: Literal["forge_rl", "trl"] = "forge_rl"
+    """`trl` is for an environment that was written for TRL's `environment_factory`."""
     args: dict[str, Any] = Field(default_factory=dict)
-    """Keyword arguments for the environment's constructor."""
+    """Keyword arguments for the environment's constructor, or for the agent."""
     max_turns: int = Field(default=4, ge=1)
-    """The most turns that the model takes in an episode."""
+    """The most turns that the model takes in an episode. For an agent, the default is 100 calls."""
     max_reply_tokens: int = Field(default=256, ge=1)
     """A longer reply of a tool or the environment is cut short."""
     timeout: float = Field(default=10.0, gt=0)
-    """Seconds for one call."""
+    """Seconds for one call. For an agent, the longest time between calls of the model: by default 600."""
     concurrency: int = Field(default=1, ge=1)
-    """Calls that may run at once."""
+    """Calls that may run at once. For an agent, episodes at once: by default 256."""
     response_template: dict[str, Any] | None = None
     """How replies are parsed, where the tokenizer does not say."""
 
+    @model_validator(mode="before")
+    @classmethod
+    def _defaults_of_an_agent(cls, given: Any) -> Any:
+        if isinstance(given, dict) and given.get("agent"):
+            return {"max_turns": 100, "timeout": 600.0, "concurrency": 256} | given
+        return given
+
     @model_validator(mode="after")
     def _check(self) -> Self:
-        rules.enforce(rules.episodes(self.tools, self.environment, self.args, self.max_turns))
+        rules.enforce(rules.episodes(self.model_dump(exclude_defaults=True)))
         rules.enforce(rules.response_template(self.response_template))
         return self
+
+    @property
+    def makes_prompts(self) -> bool:
+        """Whether the user's code may add to a row's prompt, or stand in for it."""
+        return bool(self.environment or self.agent)
 
 
 class AlgorithmConfig(Section):
@@ -481,6 +500,14 @@ class Config(Section):
         rules.enforce(rules.reward_labels([reward.label for reward in rewards]))
         return rewards
 
+    @field_validator("rewards")
+    @classmethod
+    def _check_scorer(cls, rewards: list[RewardConfig], info: ValidationInfo) -> list[RewardConfig]:
+        if "data" in info.data:
+            tasks = [data.task for data in info.data["data"].training_sets().values()]
+            rules.enforce(rules.gym_scorer([reward.builtin for reward in rewards], tasks))
+        return rewards
+
     @field_validator("rollout")
     @classmethod
     def _check_switches(cls, rollout: RolloutConfig, info: ValidationInfo) -> RolloutConfig:
@@ -529,5 +556,9 @@ class Config(Section):
         cls, section: EpisodesConfig | None, info: ValidationInfo
     ) -> EpisodesConfig | None:
         used = any(reward.builtin == "environment" for reward in info.data.get("rewards", ()))
-        rules.enforce(rules.environment_reward(used, section and section.environment))
+        rules.enforce(rules.environment_reward(used, section is not None and section.makes_prompts))
+        if "data" in info.data and info.data["data"].task == "blank":
+            rules.enforce(rules.blank_rows(section is not None and section.makes_prompts))
+        if section is not None and section.agent and "data" in info.data:
+            rules.enforce(rules.agent_data(info.data["data"].model_dump(exclude_defaults=True)))
         return section

@@ -13,7 +13,7 @@ from forge_rl.config.tree import Node
 BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _CODE = (
     *(("algorithm", "advantage_function"), ("algorithm", "loss_function")),
-    *(("episodes", "tools"), ("episodes", "environment")),
+    *(("episodes", "tools"), ("episodes", "environment"), ("episodes", "agent")),
 )
 _DIGITS = r"[0-9]+(?:_[0-9]+)*"
 _INTEGER = re.compile(rf"[-+]?{_DIGITS}")

@@ -45,7 +45,11 @@ class Example(NamedTuple):
 class Columns:
     """The recipe's column names, matched to those of each row."""
 
-    def __init__(self, data: DataConfig, key: str, needs_answer: bool, format_1: bool) -> None:
+    def __init__(
+        self, data: DataConfig, key: str, needs_answer: bool, format_1: bool, needs_prompt: bool
+    ) -> None:
+        """Without `needs_prompt`, the first row says whether the rows have prompts."""
+        self._may_lack_prompt = None if not needs_prompt and data.prompt_template is None else False
         self.data, self.key, self.needs_answer, self.format_1 = data, key, needs_answer, format_1
         self.placeholders = list(dict.fromkeys(_PLACEHOLDER.findall(data.prompt_template or "")))
         self._choices_field = data.choices_field if isinstance(data.choices_field, str) else None
@@ -99,6 +103,16 @@ class Columns:
         own = list(values.values())
         if question["content"].strip():
             own += [message["content"] for message in messages if message["role"] != "system"]
+        if self._may_lack_prompt is None:
+            self._may_lack_prompt = not own
+            if not own and data.path:
+                log.info(
+                    "%s: the first row has no %r, so prompts are left to `episodes`",
+                    self.key,
+                    data.prompt_field,
+                )
+        if self._may_lack_prompt:  # an environment or an agent makes the task, from any of the columns
+            own = [repr(row)]
         if values or data.prompt_template is not None:
             question["content"] = self._filled(question["content"], values)
         if system := data.system_prompt:
@@ -131,7 +145,8 @@ class Columns:
     def _conversation(self, place: str, row: Row) -> tuple[list[Message], str | None, str, bool]:
         """The messages, the reference reply, the prefill, and whether the row gave messages and not text."""
         field = self.data.prompt_field
-        if field not in self.inputs:
+        is_absent = self._may_lack_prompt is not False and field == "prompt" and field not in row
+        if field not in self.inputs or is_absent:
             return [{"role": "user", "content": ""}], None, "", False
         value = self._value(place, row, field, "prompt_field")
         if not conversations.is_conversation(value):

@@ -50,7 +50,10 @@ def load_prompts(
     date = now or datetime.now()
 
     def read(data: DataConfig, key: str) -> Encoder:
-        return Encoder(Table(data, key, needs_answer, format_1), tokenizer, tools, date, embedding_rows)
+        needs_prompt = format_1 or not (config.episodes and config.episodes.makes_prompts)
+        return Encoder(
+            Table(data, key, needs_answer, format_1, needs_prompt), tokenizer, tools, date, embedding_rows
+        )
 
     sources, longest = [], 0
     for key, data in config.data.training_sets().items():
@@ -149,12 +152,12 @@ def _measure(encode: Encoder) -> Indices:
     by_size = table.sizes.argsort(kind="stable")
     chunks = _chunks(by_size[::-1])
     for chunk in itertools.islice(chunks, MEASURED_CHUNKS if huge else None):
-        lengths[chunk] = [len(prompt.token_ids) for prompt in encode(chunk)]
+        lengths[chunk] = [len(prompt.token_ids) or 1 for prompt in encode(chunk)]
         if huge and lengths[chunk].max() <= limit:
             break
     if lengths[lengths > 0].min() > limit:
         chunk = by_size[:CHUNK].tolist()
-        lengths[chunk] = [len(prompt.token_ids) for prompt in encode(chunk)]
+        lengths[chunk] = [len(prompt.token_ids) or 1 for prompt in encode(chunk)]
     _report_over_long(encode, lengths[lengths > 0].tolist())
     encode.warn_of_special_tokens()
     return lengths

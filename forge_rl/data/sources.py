@@ -3,25 +3,27 @@
 import itertools
 import logging
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from forge_rl.config.schema import DataConfig
-from forge_rl.data import arithmetic
+from forge_rl.data import arithmetic, gym
 from forge_rl.data.files import ARROW_BATCH, SUFFIXES, read_file, suffix
-from forge_rl.data.rows import MAX_ROW, Rows, check_arrow_rows
+from forge_rl.data.rows import MAX_ROW, Row, Rows, check_arrow_rows
 from forge_rl.errors import SetupError
 
 log = logging.getLogger(__name__)
 
 EVAL_SPLITS = ("test", "validation", "valid", "val", "dev", "eval")
+BLANK_ROWS = {"train": range(10_000), "test": range(10_000, 10_500)}
 
 
 def read_source(data: DataConfig, key: str, wanted: set[str], format_1: bool) -> Rows:
     """`key` is where `data` sits in the recipe."""
     if data.path is None:
         _warn_of_unused_encoding(data, key)
-        return (("the arithmetic task", row) for row in arithmetic.problems()[data.split])
+        return ((f"the {data.task} task", row) for row in _task_rows(data, key))
     path = Path(data.path)
     if path.is_file():
         if data.subset is not None:
@@ -38,6 +40,14 @@ def read_source(data: DataConfig, key: str, wanted: set[str], format_1: bool) ->
     if not path.exists() and (path.is_absolute() or suffix(path) in SUFFIXES):
         raise SetupError(f"{path} does not exist. Give a file, a folder or a hub data set's name.")
     return _dataset_rows(data, key)
+
+
+def _task_rows(data: DataConfig, key: str) -> Iterable[Row]:
+    if data.task == "arithmetic":
+        return arithmetic.problems()[data.split]
+    if data.task == "blank":
+        return ({"number": number} for number in BLANK_ROWS[data.split])
+    return gym.problems(str(data.task).partition("/")[2], data.task_args, data.split, key)
 
 
 def _file_rows(files: list[Path], data: DataConfig, key: str, wanted: set[str], format_1: bool) -> Rows:

@@ -27,11 +27,13 @@ log = logging.getLogger(__name__)
 class Table:
     """The usable rows of one source, by index. `key` is where `data` sits in the recipe."""
 
-    def __init__(self, data: DataConfig, key: str, needs_answer: bool, format_1: bool) -> None:
+    def __init__(
+        self, data: DataConfig, key: str, needs_answer: bool, format_1: bool, needs_prompt: bool = True
+    ) -> None:
         self.data, self.key, self.format_1 = data, key, format_1
         self.name = key.removeprefix("data.mix.").removeprefix("eval.sets.")
         self.source_key = f"{key}.{'task' if data.path is None else 'path'}"
-        self._columns = Columns(data, key, needs_answer, format_1)
+        self._columns = Columns(data, key, needs_answer, format_1, needs_prompt)
         try:
             self._rows = _RowFile()
             identities, sizes = self._fill(self._columns)
@@ -90,7 +92,8 @@ class Table:
         notes = [f"{count:,} with {cause} (first: {first[cause]})" for cause, count in dropped.items()]
         if not self:
             why = f"only {' and '.join(notes)}" if notes else "it is empty"
-            raise SetupError(f"{self.data.path} has no usable rows: {why}. Check the data and its columns.")
+            source = self.data.path or self.data.task
+            raise SetupError(f"{source} has no usable rows: {why}. Check the data and its columns.")
         for note in notes:
             log.warning("%s: dropped rows: %s", self.key, note)
         return identities, sizes

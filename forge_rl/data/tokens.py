@@ -29,6 +29,24 @@ _CUT = "5c1eCUTe1c5"
 _OPENING_TAG = re.compile(r"<[^<>\s]+>|\[[A-Z_]+\]")
 
 
+def adds_bos(tokenizer: Any) -> bool:
+    """Many tokenizers name such a token although their models never start with it."""
+    return bool(tokenizer("a")["input_ids"][:1] == [tokenizer.bos_token_id])
+
+
+def with_one_bos(ids: Sequence[int], tokenizer: Any, always: bool) -> tuple[int, ...]:
+    bos = tokenizer.bos_token_id
+    start = next((index for index, token in enumerate(ids) if token != bos), len(ids))
+    return (bos, *ids[start:]) if start or always else tuple(ids)
+
+
+def with_prefill(text: str, prefill: str) -> str:
+    """A template may open the reply itself, as with <think>, and the prefill then goes on from there."""
+    if (tag := _OPENING_TAG.match(prefill)) and text.rstrip().endswith(tag[0]):
+        return text + prefill[tag.end() :].lstrip("\n" if text.endswith("\n") else "")
+    return text + prefill
+
+
 class Encoder:
     """Makes prompts of one table's rows."""
 
@@ -47,9 +65,7 @@ class Encoder:
         self._own_template = own_template(table.data, table.key)
         self._tokenizer = with_chat_template(tokenizer, self._own_template, now)
         self._tools, self._embedding_rows = list(tools), embedding_rows
-        self._bos = self._tokenizer.bos_token_id
-        # Many tokenizers name such a token although their models never start with it.
-        self._adds_bos = self._tokenizer("a")["input_ids"][:1] == [self._bos]
+        self._adds_bos = adds_bos(self._tokenizer)
         special = [token.content for token in self._tokenizer.added_tokens_decoder.values() if token.special]
         self._special = re.compile("|".join(map(re.escape, special)) or "(?!)")
         self._keeps_text = bool(self._tokenizer.chat_template) and not table.format_1
@@ -90,7 +106,11 @@ class Encoder:
         plain = [text for text in texts if len(text) <= PIECE and _CUT not in text]
         encoded = dict(zip(plain, self._encode(plain), strict=True))
         for example, text in zip(examples, texts, strict=True):
-            ids = self._one_bos(encoded[text] if text in encoded else self._encode_apart(text))
+            ids = with_one_bos(
+                encoded[text] if text in encoded else self._encode_apart(text),
+                self._tokenizer,
+                self._adds_bos,
+            )
             self._check_embedded(ids, example)
             yield Prompt(
                 ids,
@@ -134,10 +154,6 @@ class Encoder:
                 return start
         return [token for ids in self._encode(text.split(_CUT)) for token in ids]
 
-    def _one_bos(self, ids: list[int]) -> tuple[int, ...]:
-        start = next((index for index, token in enumerate(ids) if token != self._bos), len(ids))
-        return (self._bos, *ids[start:]) if start or self._adds_bos else tuple(ids)
-
     def _text(self, index: int, example: Example) -> str:
         """The whole prompt, with a cut in each special token that should stay text."""
         parts = example.messages[::-1], example.prefill, example.tools, example.variables
@@ -149,11 +165,7 @@ class Encoder:
                 self._special_rows[index] = found[0]
             if self._keeps_text:
                 example = quoted
-        text, prefill = self._render(example), self._prefill(example)
-        # A template may open the reply itself, as with <think>, and the prefill then goes on from there.
-        if (tag := _OPENING_TAG.match(prefill)) and text.rstrip().endswith(tag[0]):
-            return text + prefill[tag.end() :].lstrip("\n" if text.endswith("\n") else "")
-        return text + prefill
+        return with_prefill(self._render(example), self._prefill(example))
 
     def _cut_special_tokens(self, text: str) -> str:
         return self._special.sub(lambda token: token[0][:1] + _CUT + token[0][1:], text)

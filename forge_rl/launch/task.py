@@ -12,7 +12,9 @@ from forge_rl.models import loading
 from forge_rl.models.vocabulary import embedding_rows
 from forge_rl.records import ScoringModel
 from forge_rl.rewards.scorer import Rewards, Scorer
+from forge_rl.rollout.agents.playing import Agents
 from forge_rl.rollout.build import load_sampling
+from forge_rl.rollout.episodes.player import Player
 from forge_rl.rollout.episodes.playing import Episodes
 from forge_rl.rollout.sampler import Sampler
 
@@ -29,10 +31,14 @@ class Task:
         self._model_config = loading.load_model_config(config.model)
         tokenizer = loading.load_tokenizer(config.model)
         self.turn_ends = check_end_tokens(config, self._model_config, tokenizer)
-        self._episodes = cleanup.enter_context(Episodes(config, tokenizer, now)) if config.episodes else None
+        self._episodes: Player | None = None
+        if config.episodes is not None:
+            player = Agents if config.episodes.agent else Episodes
+            self._episodes = cleanup.enter_context(player(config, tokenizer, now))
         tools = self._episodes.tools if self._episodes else []
         rows = embedding_rows(self._model_config)
         self.prompts = load_prompts(config, tokenizer, self._rewards.needs_answer, tools, now, format_1, rows)
+        self.longest_prompt = max(self.prompts.longest, self._episodes.prompt_room if self._episodes else 0)
         epochs = config.data.epochs
         self.steps = config.steps if epochs is None else self.prompts.steps_for(epochs)
 

@@ -21,6 +21,7 @@ _LOAD_SECONDS = 600.0  # a file may download a model when it is imported
 _BOOT = "import sys; sys.path[:] = sys.argv[3:]; from forge_rl.plugins.worker import main; main()"
 
 caller: Connection | None = None  # in a worker, the line to the process that started it
+_pauses: list[None] = []  # in a worker, one for each `off_the_clock` that is open
 
 
 class Request(NamedTuple):
@@ -30,9 +31,9 @@ class Request(NamedTuple):
 
 
 class Reply(NamedTuple):
-    """A request's result, or word that its clock stops or runs again."""
+    """A request's result, or word that its clock stops, runs again or starts afresh."""
 
-    kind: Literal["done", "error", "pause", "resume"]
+    kind: Literal["done", "error", "pause", "resume", "restart"]
     number: int | None = None  # of the request
     value: Any = None
     sources: Sources | None = None  # those that the worker read for it
@@ -47,6 +48,10 @@ class CallError(Exception):
         self.detail = detail
 
 
+class CallTimeout(CallError):
+    """A call gave no result in time."""
+
+
 class LoadError(RunError):
     """A worker could not load its function."""
 
@@ -56,11 +61,23 @@ def off_the_clock() -> Iterator[None]:
     """In a worker, keeps one-off loading from counting against the timeout of the call that needs it."""
     if caller:
         caller.send(Reply("pause"))
+    _pauses.append(None)
     try:
         yield
     finally:
+        _pauses.pop()
         if caller:
             caller.send(Reply("resume"))
+
+
+def is_off_the_clock() -> bool:
+    return bool(_pauses)
+
+
+def restart_the_clock() -> None:
+    """In a worker whose request holds many calls, says that they are making progress."""
+    if caller:
+        caller.send(Reply("restart"))
 
 
 class Worker:
@@ -92,6 +109,8 @@ class Worker:
                     [*command, *map(str, sys.path)],
                     stdin=subprocess.PIPE,
                     bufsize=0,
+                    env=os.environ
+                    | {"PYTHONHASHSEED": "0"},  # or the order of a set would differ on resuming
                     pass_fds=[theirs.fileno()],
                     start_new_session=True,  # out of reach of the terminal's Ctrl-C
                 )
@@ -143,7 +162,7 @@ class Worker:
             reply = self._reply(timeout)
         except TimeoutError:
             self.stop()
-            raise CallError(f"was killed at its timeout of {timeout:g} s") from None
+            raise CallTimeout(f"was killed at its timeout of {timeout:g} s") from None
         except (EOFError, OSError):
             raise CallError(f"ended its process with status {self.stop()}") from None
         except BaseException:
@@ -159,9 +178,9 @@ class Worker:
             raise CallError(*reply.value)
         return reply.value
 
-    def _reply(self, seconds: float) -> Reply:
-        """The next result. While the worker is off the clock, `seconds` do not run down."""
-        pauses = 0
+    def _reply(self, timeout: float) -> Reply:
+        """The next result. While the worker is off the clock, the timeout does not run down."""
+        pauses, seconds = 0, timeout
         while True:
             began = time.monotonic()
             # poll overflows at 24 days.
@@ -170,8 +189,11 @@ class Worker:
             reply: Reply = self._line.recv()
             if not pauses:
                 seconds -= time.monotonic() - began
-            if reply.kind not in ("pause", "resume"):
+            if reply.kind in ("done", "error"):
                 return reply
+            if reply.kind == "restart":
+                seconds = timeout
+                continue
             pauses = max(0, pauses + (1 if reply.kind == "pause" else -1))
             if caller:
                 caller.send(reply)  # its clock is running too

@@ -88,10 +88,15 @@ def _serve(line: Connection) -> None:
 
 def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """The result of a user's function, be it `async` or not."""
+    result = begin(function, *args, **kwargs)
+    return begin(event_loop().run_until_complete, result) if inspect.isawaitable(result) else result
+
+
+def begin(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """The result of a user's function, which for an `async` one is still to be awaited."""
     try:
         with _forks_end_here():
-            result = function(*args, **kwargs)
-            return _event_loop().run_until_complete(result) if inspect.isawaitable(result) else result
+            return function(*args, **kwargs)
     except BaseException as error:  # sys.exit() and a cancelled task are failures like any other
         raise process.CallError(f"raised {type(error).__name__}", own_traceback(error)) from error
 
@@ -113,7 +118,7 @@ def _forks_end_here() -> Iterator[None]:
 
 
 @functools.cache
-def _event_loop() -> "asyncio.AbstractEventLoop":
+def event_loop() -> "asyncio.AbstractEventLoop":
     """One for all calls, because a client kept in a global is tied to the loop that first used it."""
     with process.off_the_clock():
         import asyncio

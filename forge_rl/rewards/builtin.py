@@ -1,7 +1,11 @@
 """The built-in rewards. They run in workers, like users' functions."""
 
+import functools
+import json
 import re
+from typing import Any
 
+from forge_rl.plugins.process import off_the_clock
 from forge_rl.records import Sample
 from forge_rl.rewards.equality import latex_verdict, plain_verdict, read
 from forge_rl.rewards.gold import alternatives
@@ -27,7 +31,30 @@ def regex(sample: Sample, pattern: str) -> bool:
     return re.search(pattern, sample.completion) is not None
 
 
-def environment(sample: Sample) -> float:
-    if sample.environment_reward is None:
-        raise ValueError("The environment failed in this episode.")
+def reasoning_gym(sample: Sample) -> float | None:
+    """The task's own scorer. Some evaluate the answer as Python, so this must stay in a worker."""
+    if (task := sample.row.get("reasoning_gym")) is None:
+        return None
+    tagged = re.findall(r"<answer>((?:(?!<answer>).)*?)</answer>", sample.response, re.DOTALL)
+    entry = {
+        "question": sample.row["prompt"],
+        "answer": sample.row["answer"],
+        "metadata": sample.row["metadata"],
+    }
+    return float(
+        _gym_task(json.dumps(task)).score_answer(tagged[-1].strip() if tagged else sample.response, entry)
+    )
+
+
+@functools.cache
+def _gym_task(task: str) -> Any:
+    with off_the_clock():
+        from reasoning_gym import create_dataset
+
+        return create_dataset(json.loads(task)["name"], **json.loads(task)["args"])
+
+
+def environment(sample: Sample) -> float | None:
+    if sample.failure is not None:
+        raise ValueError(f"In this episode, {sample.failure}.")
     return sample.environment_reward

@@ -7,11 +7,12 @@ import contextlib
 import inspect
 import math
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from forge_rl.plugins.functions import brief, check_call, load
-from forge_rl.plugins.overlap import Exchange, Tasks
 from forge_rl.plugins.process import CallError
+from forge_rl.plugins.tasks import Exchange, Tasks
 from forge_rl.plugins.worker import call
 from forge_rl.records import Completion, Prompt, Sample
 
@@ -42,7 +43,7 @@ class Own:
     TAKES = "one sample"
 
     def __init__(self, spec: str, args: dict[str, Any]) -> None:
-        self._function, self._args, self._tasks = load(spec), args, Tasks(self._awaited)
+        self._function, self._args = load(spec), args
         form = (
             f"A reward function takes {self.TAKES}, and the entries of `args` as keyword arguments. For one "
             "written for another framework, set `style: trl` or `style: verl`."
@@ -51,10 +52,14 @@ class Own:
 
     def __call__(self, message: Any) -> Any:
         if isinstance(message, Exchange):
-            return call(self._tasks.exchange, message)
+            return self._tasks.exchange(message)
         if message == IS_ASYNC:
             return any(map(inspect.iscoroutinefunction, (self._function, type(self._function).__call__)))
         return self._read(message, call(self._function, message, **self._args))
+
+    @cached_property
+    def _tasks(self) -> Tasks:
+        return Tasks(self._awaited)
 
     async def _awaited(self, message: Any) -> Any:
         return self._read(message, await self._function(message, **self._args))

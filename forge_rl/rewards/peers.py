@@ -74,11 +74,14 @@ class Trl:
             "completions": [completion for _, completion in pairs],
             "completion_ids": [item.completion.tokens.ids.tolist() for item in items],
             "trainer_state": SimpleNamespace(
-                global_step=items[0].completion.version, max_steps=items[0].steps
+                global_step=items[0].completion.version or 0, max_steps=items[0].steps
             ),
             "log_extra": logged.log_extra,
             "log_metric": logged.log_metric,
         }
+        states = [item.completion.environment_state for item in items]
+        if any(state is not None for state in states):
+            arguments["environments"] = [SimpleNamespace(**state or {}) for state in states]
         result = call(self._function, **arguments | self._args)
         rewards = (
             call(list, result) if hasattr(result, "__iter__") and not isinstance(result, Mapping) else []

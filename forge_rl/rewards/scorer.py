@@ -59,8 +59,8 @@ class Scorer:
 
     def start(self, group: Group) -> Scoring:
         """Start the calls that need no other group. It does not block, and any thread may call it."""
-        pairs = zip(group.samples(), group.completions, strict=True)
-        items = [Item(sample, group.prompt, completion, self._steps) for sample, completion in pairs]
+        parts = zip(group.samples(), group.prompts(), group.completions, strict=True)
+        items = [Item(sample, prompt, completion, self._steps) for sample, prompt, completion in parts]
         return Scoring(group, items, [reward.start(items) for reward in self._rewards.each])
 
     def finish(self, scorings: Sequence[Scoring], must_score: bool = True) -> list[ScoredGroup]:

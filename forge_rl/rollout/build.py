@@ -58,11 +58,16 @@ def sampling_for(config: RolloutConfig, tokenizer: PreTrainedTokenizerBase, ends
             tokenizer.decode(list(token_ids), skip_special_tokens=True, clean_up_tokenization_spaces=False)
         )
 
-    # Engines look for stop texts among ordinary tokens, so a special one has to end a completion by its id.
     special = {token.content: i for i, token in tokenizer.added_tokens_decoder.items() if token.special}
-    stop_ids = {special[stop] for stop in config.stop if stop in special}
-    stops = tuple(stop for stop in config.stop if stop not in special)
-    reader = ReplyReader(tokenizer, ends, stop_ids)
-    return Sampling(
-        config.max_new_tokens, config.top_p, ends | stop_ids, stops, decode, config.group_size, reader
+    reader = ReplyReader(tokenizer, ends, {special[stop] for stop in config.stop if stop in special})
+    sampling = Sampling(
+        config.max_new_tokens,
+        config.top_p,
+        ends,
+        (),
+        decode,
+        config.group_size,
+        reader,
+        special_tokens=special,
     )
+    return sampling.with_stops(config.stop)

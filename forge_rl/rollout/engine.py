@@ -1,8 +1,8 @@
 """What an engine is asked, and what it answers. Token ids go in, and token ids come out."""
 
 from array import array
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from forge_rl.models.weights import Weights
@@ -23,6 +23,15 @@ class Sampling:
     reader: ReplyReader | None = None  # without one, a completion's text is what `decode` gives
     batch_invariant: bool = False  # on a CPU, no bit of a sample may depend on the requests beside it
     sliced: bool = False  # completions come in slices, so those beside each other differ in length
+    special_tokens: Mapping[str, int] = field(default_factory=dict)
+
+    def with_stops(self, texts: Sequence[str]) -> "Sampling":
+        """Stop texts are looked for among ordinary tokens, so a special one ends a completion by its id."""
+        if not texts:
+            return self
+        ids = {self.special_tokens[text] for text in texts if text in self.special_tokens}
+        stop = (*self.stop, *(text for text in texts if text not in self.special_tokens))
+        return replace(self, end_token_ids=self.end_token_ids | ids, stop=stop)
 
     def ends(self, token_ids: Sequence[int]) -> bool:
         """Whether the newest token ends the completion."""

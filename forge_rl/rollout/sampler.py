@@ -15,7 +15,7 @@ from typing import Self, TypeVar
 from forge_rl.components import Generator
 from forge_rl.records import Completion, Group, Member, Members, Prompt, TokenArrays, Unfinished
 from forge_rl.rollout.engine import Sampling
-from forge_rl.rollout.episodes.playing import Episodes
+from forge_rl.rollout.episodes.player import Player
 from forge_rl.rollout.turns import Rollout, Turns
 
 T = TypeVar("T")
@@ -36,7 +36,7 @@ class Batch:
 
 class Sampler:
     def __init__(
-        self, generator: Generator, sampling: Sampling, seed: int, episodes: Episodes | None = None
+        self, generator: Generator, sampling: Sampling, seed: int, episodes: Player | None = None
     ) -> None:
         self._generator, self._episodes, self._limit = generator, episodes, sampling.max_new_tokens
         self._turns, self._loop = Turns(generator, sampling, seed), asyncio.new_event_loop()
@@ -47,7 +47,7 @@ class Sampler:
         return self
 
     def __exit__(self, *_: object) -> None:
-        asyncio.run_coroutine_threadsafe(_cancel_others(), self._loop).result()
+        asyncio.run_coroutine_threadsafe(self._stop(), self._loop).result()
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
         self._loop.close()
@@ -63,8 +63,8 @@ class Sampler:
     ) -> Future[list[Members]]:
         """Take each unfinished completion on to its end, or to `allowance` tokens.
 
-        When this returns, the generator has the first request of each, in order. So an engine in this
-        process has the same schedule in every run.
+        When this returns, the generator has the request of each single-turn completion, in order. So an
+        engine in this process has the same schedule in every run.
         """
         begun: Future[None] = Future()
 
@@ -98,6 +98,12 @@ class Sampler:
     def refuse_outage(self, before: Sequence[Members], after: Sequence[Members], least: int) -> None:
         if self._episodes is not None:
             self._episodes.refuse_outage(list(chain(*before)), list(chain(*after)), least)
+
+    async def _stop(self) -> None:
+        await _cancel_others()
+        if self._episodes is not None:
+            await self._episodes.stop()
+            await _cancel_others()
 
     async def _advance(self, rollout: Rollout, member: Member) -> Member:
         if isinstance(member, Completion):

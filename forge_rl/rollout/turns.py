@@ -24,6 +24,10 @@ class Rollout:
     priority: int
     allowance: int  # the length at which it pauses until the next version of the weights
 
+    @property
+    def place(self) -> tuple[str, int, int]:
+        return self.batch, self.group, self.number
+
 
 class Turns:
     def __init__(self, generator: Generator, sampling: Sampling, seed: int) -> None:
@@ -36,43 +40,52 @@ class Turns:
         room = rollout.allowance - len(before) - len(begun)
         if room <= 0:
             return begun
-        place = rollout.batch, rollout.group, rollout.number
+        seed = (
+            seed_of(self._seed, *rollout.place)
+            if number == 1
+            else seed_of(self._seed, *rollout.place, number)
+        )
+        context = rollout.prompt_ids + before.ids if before else rollout.prompt_ids
+        turn = await self.extend(rollout, context, begun, seed, room)
+        if not turn.stopped and rollout.allowance < self._sampling.max_new_tokens:
+            return turn.tokens
+        prompt = rollout.prompt
+        return self.read(replace(prompt, token_ids=tuple(context), prefill="") if before else prompt, turn)
+
+    async def extend(
+        self,
+        rollout: Rollout,
+        context: "array[int]",
+        begun: TokenArrays,
+        seed: int,
+        room: int,
+        stop: tuple[str, ...] = (),
+    ) -> Slice:
+        """`begun`, which follows the context, with up to `room` more tokens."""
         request = Request(
-            prompt=rollout.prompt_ids + before.ids + begun.ids if before or begun else rollout.prompt_ids,
-            seed=seed_of(self._seed, *place) if number == 1 else seed_of(self._seed, *place, number),
+            prompt=context + begun.ids if begun else context,
+            seed=seed,
             limit=room,
             temperature=rollout.temperature,
             already_sampled=len(begun),
             priority=rollout.priority,
             group=(rollout.batch, rollout.group),
+            stop=stop,
         )
-        tokens, stopped = self._joined(begun, await asyncio.wrap_future(self._generator.submit(request)))
-        if not stopped and rollout.allowance < self._sampling.max_new_tokens:
-            return tokens
-        reply = self._read(rollout.prompt, before, tokens)
-        return Completion(
-            tokens,
-            reply.text,
-            truncated=not stopped,
-            reasoning=reply.reasoning,
-            response=reply.response,
-            prefix=reply.prefix,
-        )
+        new = await asyncio.wrap_future(self._generator.submit(request))
+        return _joined(begun, new, self._sampling.with_stops(stop)) if begun else new
 
-    def _joined(self, begun: TokenArrays, new: Slice) -> Slice:
-        """An engine sees only its own slice, so it misses a stop text that began in the one before."""
-        if not begun:
-            return new
-        longest = max((len(stop.encode()) for stop in self._sampling.stop), default=0)
-        for count in range(1, min(longest, len(new.tokens)) + 1):
-            if self._sampling.ends(begun.ids[-longest:] + new.tokens.ids[:count]):
-                ids, logprobs = new.tokens.ids[:count], new.tokens.logprobs[:count]
-                return Slice(begun + TokenArrays.sampled_by(new.tokens.versions[0], ids, logprobs), True)
-        return Slice(begun + new.tokens, new.stopped)
+    def read(self, prompt: Prompt, turn: Slice) -> Completion:
+        reader, ids = self._sampling.reader, turn.tokens.ids
+        reply = Reply(self._sampling.decode(ids)) if reader is None else reader.read(prompt, ids)
+        return Completion(turn.tokens, truncated=not turn.stopped, **reply._asdict())
 
-    def _read(self, prompt: Prompt, before: TokenArrays, tokens: TokenArrays) -> Reply:
-        if self._sampling.reader is None:
-            return Reply(self._sampling.decode(tokens.ids))
-        if before:
-            prompt = replace(prompt, token_ids=(*prompt.token_ids, *before.ids), prefill="")
-        return self._sampling.reader.read(prompt, tokens.ids)
+
+def _joined(begun: TokenArrays, new: Slice, sampling: Sampling) -> Slice:
+    """An engine sees only its own slice, so it misses a stop text that began in the one before."""
+    longest = max((len(stop.encode()) for stop in sampling.stop), default=0)
+    for count in range(1, min(longest, len(new.tokens)) + 1):
+        if sampling.ends(begun.ids[-longest:] + new.tokens.ids[:count]):
+            ids, logprobs = new.tokens.ids[:count], new.tokens.logprobs[:count]
+            return Slice(begun + TokenArrays.sampled_by(new.tokens.versions[0], ids, logprobs), True)
+    return Slice(begun + new.tokens, new.stopped)

@@ -35,7 +35,7 @@ def code(config: Config) -> dict[str, str]:
     specs = [reward.function for reward in config.rewards]
     specs += [config.algorithm.advantage_function, config.algorithm.loss_function]
     if config.episodes is not None:
-        specs += [*config.episodes.tools, config.episodes.environment]
+        specs += [*config.episodes.tools, config.episodes.environment, config.episodes.agent]
     found: dict[str, str] = {}
     for spec in filter(None, specs):
         source = spec.rpartition(":")[0]

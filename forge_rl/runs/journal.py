@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from forge_rl.records import Metrics, ScoredGroup, TrainingGroup
+from forge_rl.records import Completion, Metrics, ScoredGroup, TrainingGroup
 
 Redact = Callable[[Any], Any]  # takes secrets out of a row
 
@@ -75,7 +75,7 @@ def rollout_rows(step: int, index: int, group: ScoredGroup) -> list[dict[str, An
         {
             "step": step,
             "group": index,
-            "prompt": group.prompt.text,
+            "prompt": completion.as_prompted(group.prompt).text,
             "completion": completion.text,
             "answer": group.prompt.answer,
             "reward": score.total,
@@ -87,16 +87,24 @@ def rollout_rows(step: int, index: int, group: ScoredGroup) -> list[dict[str, An
             "version": completion.version,
             "source": group.prompt.source,
         }
-        | ({"messages": list(completion.turns)} if completion.turns else {})
-        | (
-            {"versions": list(map(list, completion.tokens.spans))}
-            if len(completion.tokens.versions) > 1
-            else {}
-        )
+        | _conversation(completion)
         | ({"extras": score.extras} if score.extras else {})
         for completion, score, advantage in zip(group.completions, group.scores, advantages, strict=True)
     ]
     return [_strict(row) for row in rows]
+
+
+def _conversation(completion: Completion) -> dict[str, Any]:
+    """Each of these is left out where there is none."""
+    values = {
+        "opening": completion.opening and list(completion.opening.messages),
+        "messages": list(completion.turns),
+        "branches": [_conversation(branch) | {"tokens": branch.sampled} for branch in completion.branches],
+        "turn_rewards": list(completion.turn_rewards),
+        "failure": completion.failure,
+        "versions": len(completion.tokens.versions) > 1 and list(map(list, completion.tokens.spans)),
+    }
+    return {key: value for key, value in values.items() if value}
 
 
 def _append(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:

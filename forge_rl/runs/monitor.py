@@ -9,7 +9,7 @@ from statistics import fmean
 from forge_rl.components import Models
 from forge_rl.config import Config, RolloutConfig
 from forge_rl.errors import RunError
-from forge_rl.records import Metrics, TrainingGroup
+from forge_rl.records import Completion, Metrics, TrainingGroup
 from forge_rl.rewards.scorer import reward_metrics
 from forge_rl.runs import Run
 from forge_rl.system.signals import uninterrupted
@@ -98,11 +98,21 @@ def _rollout_metrics(groups: Sequence[TrainingGroup], step: int) -> Metrics:
         "tokens/completion": sum(completion.sampled for completion in completions),
         "rollout/length": fmean(completion.sampled for completion in completions),
         "rollout/truncated": fmean(completion.truncated for completion in completions),
-        "rollout/staleness": max(step - 1 - completion.version for completion in completions),
+        "rollout/staleness": max(
+            (step - 1 - c.version for c in completions if c.version is not None), default=0
+        ),
     }
-    if turns := [sum(turn["role"] == "assistant" for turn in c.turns) for c in completions if c.turns]:
-        metrics |= {"episodes/turns": fmean(turns), "episodes/errors": sum(c.errors for c in completions)}
+    if any(completion.turns for completion in completions):
+        metrics["episodes/turns"] = fmean(map(_turns, completions))
+        metrics["episodes/errors"] = sum(completion.errors for completion in completions)
+        metrics["episodes/failed"] = sum(completion.failure is not None for completion in completions)
+    if any(completion.opening for completion in completions):
+        metrics["episodes/branches"] = fmean(1 + len(completion.branches) for completion in completions)
     return metrics
+
+
+def _turns(episode: Completion) -> int:
+    return sum(turn["role"] == "assistant" for each in (episode, *episode.branches) for turn in each.turns)
 
 
 def _dynamic_sampling_metrics(groups: Sequence[TrainingGroup], config: RolloutConfig) -> Metrics:

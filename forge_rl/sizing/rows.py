@@ -1,10 +1,12 @@
 """The length of the trainer's rows."""
 
 from math import ceil
+from typing import Any
 
 from forge_rl.config import ClusterConfig, Config
 from forge_rl.config.rules import ROW_MULTIPLE
 from forge_rl.errors import SetupError
+from forge_rl.models import loading
 
 # A group that spans several rows repeats its prompt in each. This share of a row is left for the rest.
 _LEAST_USEFUL = 0.88
@@ -12,6 +14,17 @@ _LEAST_USEFUL = 0.88
 
 def whole_blocks(tokens: int) -> int:
     return ceil(tokens / ROW_MULTIPLE) * ROW_MULTIPLE
+
+
+def prompt_limit(config: Config) -> int:
+    return max(data.max_prompt_tokens for data in config.data_sets().values())
+
+
+def prompt_room(config: Config, model_config: Any) -> int:
+    """The recipe's limit on a prompt, or less where the model's context or a row has no room for that."""
+    bounds = loading.context_of(model_config), loading.rope_switch_of(model_config), config.trainer.row_tokens
+    rooms = [bound - config.rollout.max_new_tokens for bound in bounds if isinstance(bound, int)]
+    return min([prompt_limit(config), *(room for room in rooms if room > 0)])
 
 
 def row_lengths(

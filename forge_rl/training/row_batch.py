@@ -13,31 +13,35 @@ from forge_rl.training.packing import PackedRow, Tree
 
 
 class Targets:
-    """The chosen completions of some groups, numbered in order."""
+    """The sequences of some groups' chosen completions, numbered in order. Each branch is one."""
 
     def __init__(self, groups: Sequence[Group], chosen: Callable[[int, int], bool]) -> None:
         """`chosen` gets the index of a group, and that of a completion in it."""
-        self.trees: list[Tree] = []
-        self._members: list[tuple[int, int]] = []
-        for g, group in enumerate(groups):
-            indices = [i for i, c in enumerate(group.completions) if chosen(g, i) and c.sampled]
-            if branches := {
-                n: group.completions[i].tokens for n, i in enumerate(indices, len(self._members))
-            }:
-                self.trees.append(Tree(group.prompt.token_ids, branches))
-            self._members += [(g, i) for i in indices]
-        self.lengths = [groups[g].completions[i].sampled for g, i in self._members]
-        self._starts = torch.tensor([0, *self.lengths]).cumsum(0)
+        self._members = [
+            (g, i) for g, group in enumerate(groups) for i in range(len(group.completions)) if chosen(g, i)
+        ]
+        self.lengths = [groups[g].completions[i].sampled for g, i in self._members]  # of each completion
+        self._sizes: list[int] = []  # of each sequence
+        trees: dict[tuple[int, tuple[int, ...]], Tree] = {}
+        owners: list[int] = []
+        for member, (g, i) in enumerate(self._members):
+            for prompt, tokens in groups[g].completions[i].sequences(groups[g].prompt):
+                trees.setdefault((g, prompt), Tree(prompt, {})).branches[len(owners)] = tokens
+                owners.append(member)
+                self._sizes.append(tokens.sampled)
+        self.trees = list(trees.values())
+        self.owners = torch.tensor(owners, dtype=torch.long)  # the completion of each sequence
+        self._starts = torch.tensor([0, *self._sizes]).cumsum(0)
 
     def advantages(self, groups: Sequence[TrainingGroup]) -> list[Tensor]:
-        """The advantage of each sampled token, as one tensor for each completion."""
-        found = []
+        """The advantage of each sampled token, as one tensor for each sequence."""
+        found = [torch.empty(0)]
         for (g, i), length in zip(self._members, self.lengths, strict=True):
             if (by_token := groups[g].token_advantages) is None:
                 found.append(torch.tensor(groups[g].advantages[i], dtype=torch.float32).expand(length))
             else:
                 found.append(torch.frombuffer(by_token[i], dtype=torch.float32))
-        return found
+        return list(torch.cat(found).split(self._sizes))
 
     def places(self, row: PackedRow) -> Tensor:
         """Where a row's targets lie among the sampled tokens of all the completions, laid end to end."""

@@ -125,18 +125,18 @@ class Trainer:
     def prepare(self, groups: Sequence[TrainingGroup], later: bool = False) -> list[RowBatch]:
         """This rank's rows of one update, which may come `later` than the step's first. It may have none."""
         targets = Targets(groups, lambda g, i: groups[g].advantages[i] is not None)
-        trees, advantages = targets.trees, targets.advantages(groups)
-        if not trees:
+        if not (trees := targets.trees):
             return []
+        advantages = targets.advantages(groups)
         if not (self._kl_in_loss or self.policy.head.entropy_gradient):
             # A group whose advantages are all 0 has no gradient, so it is skipped, but stays in the divisor.
             # One group is always computed, so that the sampler is checked on every step.
             trees = [tree for tree in trees if any(advantages[i].any() for i in tree.branches)] or trees[:1]
         by_completion = loss_weights(self._algorithm, torch.tensor(targets.lengths), self._max_new_tokens)
-        flat, batches = torch.cat(advantages), []
+        by_sequence, flat, batches = by_completion[targets.owners], torch.cat(advantages), []
         for packed in self._pack(trees):
             row = packed or self._blank
-            weights = torch.zeros(len(row.samples)) if packed is None else by_completion[row.samples]
+            weights = torch.zeros(len(row.samples)) if packed is None else by_sequence[row.samples]
             batches.append(RowBatch.of(row, flat[targets.places(row)], weights, self._layout.device))
             if packed is not None:
                 batches[-1].flops = self._flops.of_row(row, self._config.epochs, self._kl_in_loss)

@@ -1,5 +1,6 @@
 """Nothing waits for what it does not need, and timing changes nothing."""
 
+import json
 import random
 from array import array
 from contextlib import ExitStack
@@ -151,7 +152,7 @@ def test_an_episode_and_its_group_wait_for_no_other(tmp_path):
     tokenizer, gate, order = loading.load_tokenizer(config.model), tmp_path / "gate", []
     sampling = sampling_for(config.rollout, tokenizer, frozenset([tiny.EOS]))
     (generator := Generator(tiny.Scripted(lambda request: [5, tiny.EOS], sampling), ())).load_weights({}, 0)
-    batch = Batch("test", {0: Prompt((1,), "", row={"gate": str(gate)}), 1: Prompt((1,), "")}, 1, 1.0)
+    batch = Batch("test", {0: Prompt((1,), "Q", row={"gate": str(gate)}), 1: Prompt((1,), "Q")}, 1, 1.0)
     with Episodes(config, tokenizer) as episodes, Sampler(generator, sampling, 0, episodes) as sampler:
         groups = sampler.sample(batch, lambda place, group: (order.append(place), gate.touch()))
     assert order == [1, 0]
@@ -202,8 +203,8 @@ def test_an_episode_has_global_generators_of_its_own(tmp_path):
 
     def played(order):
         for episode in (0, 1):
-            server.reset(episode, {}, 7, own_seed=episode)
-        steps = [(episode, server.step(episode, "")) for episode in order]
+            server.start(("reset", episode, {}, 7, episode))
+        steps = [(episode, json.loads(server.start(("step", episode, "")))) for episode in order]
         return [step for _, step in sorted(steps, key=lambda pair: pair[0])]
 
     first, _, other, _ = steps = played([0, 0, 1, 1])

@@ -84,7 +84,7 @@ def _run(config: Config, policy: StoredPolicy, cleanup: ExitStack) -> dict[str, 
     config = config.model_copy(update={"model": policy.base})
     task = Task(config, cleanup, policy.began, policy.format_1)
     prompts = task.prompts
-    blueprint = Blueprint.of(config, prompts.longest, engine, Hardware.of(device), training=False)
+    blueprint = Blueprint.of(config, task.longest_prompt, engine, Hardware.of(device), training=False)
     compiler.preflight(device)
     generator = blueprint.generator_alone(compiler, cleanup)
     scorer = task.scorer(blueprint.scoring_models(compiler))

@@ -79,7 +79,7 @@ class GenerateEngine(Embedded):
             [[-1] * (longest - len(r.prompt)) + list(r.prompt) for r in requests], device=device
         )
         temperatures = torch.tensor([[float(request.temperature)] for request in requests], device=device)
-        prefill = ExitStack()
+        samplings, prefill = [self._sampling.with_stops(request.stop) for request in requests], ExitStack()
 
         def choose(_: Tensor, logits: Tensor) -> Tensor:
             prefill.close()
@@ -87,7 +87,7 @@ class GenerateEngine(Embedded):
             tokens, logprobs = self._sample(logits, uniforms, temperatures, self._sampling.top_p)
             for slot, (token, logprob) in enumerate(zip(tokens.tolist(), logprobs.tolist(), strict=True)):
                 if slot in running and running[slot].add(
-                    token, logprob, self._sampling, requests[slot].limit
+                    token, logprob, samplings[slot], requests[slot].limit
                 ):
                     del running[slot]
             return torch.zeros_like(logits).scatter_(1, tokens[:, None], 1.0)  # `generate` takes the largest

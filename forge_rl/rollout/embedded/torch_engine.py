@@ -114,7 +114,8 @@ class TorchEngine(Embedded):
         tokens, logprobs = (tensor.T.tolist() for tensor in self._burst())
         for slot, sequence in list(self._running.items()):
             pairs = zip(tokens[slot], logprobs[slot], strict=True)
-            if any(sequence.output.add(*pair, self._sampling, sequence.request.limit) for pair in pairs):
+            sampling = self._sampling.with_stops(sequence.request.stop)
+            if any(sequence.output.add(*pair, sampling, sequence.request.limit) for pair in pairs):
                 ended[sequence.key] = self._running.pop(slot).output
             else:
                 sequence.token = tokens[slot][-1]

@@ -78,13 +78,23 @@ class CallReader:
         self._thought_formats = thought_formats(tokenizer)
         self._special = any_of(t.content for t in tokenizer.added_tokens_decoder.values() if t.special)
         self._opener, self._arguments_key = "", "arguments"
-        self.read: Callable[[Turn], list[ToolCall]] = self._choose(render, from_recipe)
-
-    def _choose(
-        self, render: Callable[[Sequence[Message], bool], str], from_recipe: bool
-    ) -> Callable[[Turn], list[ToolCall]]:
         text = render([QUESTION, CALL], False)
         turn = self._stand_in_turn(render([QUESTION], True), text)
+        self.read: Callable[[Turn], list[ToolCall]] = self._choose(render, text, turn, from_recipe)
+        # The first tag or bracket of a call, such as <tool_call>.
+        start = re.search(r"[<\[{][^<>\[\]{}\s]*[>\]]?", self._outside_thoughts(self._text(turn)))
+        self._call_start = (
+            "{" if start is None or start[0][0] == "{" else start[0].partition(STAND_IN.name)[0]
+        )
+
+    def before_calls(self, turn: Turn) -> str:
+        said, found, _ = self._outside_thoughts(self._text(turn)).partition(self._call_start)
+        return self._special.sub("", said).strip() if found else ""
+
+    def _choose(
+        self, render: Callable[[Sequence[Message], bool], str], text: str, turn: Turn, from_recipe: bool
+    ) -> Callable[[Turn], list[ToolCall]]:
+        """`text` is a conversation that ends with the stand-in's call, and `turn` is that call."""
         if from_recipe:
             if (found := self._by_recipe(turn)) != [STAND_IN]:
                 outcome = "; ".join(call.fault or f"{call.name} with {call.arguments}" for call in found)

@@ -9,6 +9,8 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+from forge_rl.config.interpolation import map_texts
+from forge_rl.data.tokens import adds_bos, with_one_bos, with_prefill
 from forge_rl.errors import SetupError
 from forge_rl.models.vocabulary import check_embedded
 from forge_rl.records import Message
@@ -47,6 +49,7 @@ class Chat:
         self._barred = any_of(token.content for i, token in added.items() if token.special or i >= self._rows)
         self._end = any_of(filter(None, (tokenizer.decode([end]) for end in ends)))
         self._reader: CallReader | None = None
+        self._adds_bos = adds_bos(tokenizer)
         replies = [{"role": "tool" if tools else "user", "content": "1", "name": STAND_IN.name}]
         try:
             if tools:
@@ -68,10 +71,30 @@ class Chat:
                 ids, embedding_rows, tokenizer, "The chat template", "Use another template", "episodes"
             )
 
+    def opening(self, messages: Sequence[Message], prefill: str = "") -> list[int]:
+        """The tokens of a whole conversation, up to the model's turn. Raises `ValueError`."""
+        messages = [map_texts(message, self.as_text) for message in messages]
+        text = "\n\n".join(message["content"] for message in messages)
+        if self._tokenizer.chat_template:
+            try:
+                text = self._render(messages, True, **({"tools": self._tools} if self._tools else {}))
+            except Exception as error:  # A template is the model's own code, and may raise anything.
+                raise ValueError(str(error)) from error
+        return list(
+            with_one_bos(self._embedded(with_prefill(text, prefill)), self._tokenizer, self._adds_bos)
+        )
+
+    def as_text(self, text: str) -> str:
+        """With no special token left in it: a message must not be able to end its turn."""
+        return (
+            self._barred.sub(lambda token: f"{token[0][0]} {token[0][1:]}", text)
+            .encode(errors="replace")
+            .decode()
+        )
+
     def as_reply(self, text: str, limit: int) -> str:
-        """At most `limit` tokens, none of which is special: a reply must not be able to end its turn."""
-        text = self._barred.sub(lambda token: f"{token[0][0]} {token[0][1:]}", text[: 100 * limit])
-        text = text.encode(errors="replace").decode()
+        """As text of at most `limit` tokens."""
+        text = self.as_text(text[: 100 * limit])
         ids = self._encode(text)
         return text if len(ids) <= limit else self._tokenizer.decode(ids[:limit]) + "..."
 
@@ -102,6 +125,10 @@ class Chat:
     def calls(self, prompt: Sequence[int], turn: Sequence[int], prefix: str = "") -> list[ToolCall]:
         """`prefix` is the start of the turn that the prompt holds."""
         return self._reader.read(Turn(prompt, turn, prefix)) if self._reader else []
+
+    def before_calls(self, turn: Sequence[int], prefix: str = "") -> str:
+        """What a turn that calls tools says ahead of them, its thinking apart."""
+        return self._reader.before_calls(Turn((), turn, prefix)) if self._reader else ""
 
     def _opens_reply(self, ids: Sequence[int], to_tools: bool) -> bool:
         """Whether the end token `ids[0]` belongs to the reply, so that no other end can stand in for it."""

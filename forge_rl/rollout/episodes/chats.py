@@ -30,21 +30,26 @@ class Chats:
         self._rows = embedding_rows(model_config)
         self._response_template = config.episodes.response_template if config.episodes else None
         self._kept: dict[tuple[str | None, str], Chat] = {}
-        for key, data in config.data_sets().items():
-            self._build(own_template(data, key), tools, data.chat_template_kwargs)
+        self._sets = config.data_sets()
+        self.check(())
 
-    def of(self, prompt: Prompt) -> Chat:
-        key = prompt.chat_template, repr((prompt.chat_template_kwargs, prompt.tools))
+    def check(self, own_tools: Sequence[Any]) -> None:
+        for key, data in self._sets.items():
+            self._build(own_template(data, key), [*self._tools, *own_tools], data.chat_template_kwargs)
+
+    def of(self, prompt: Prompt, own_tools: Sequence[Any] = ()) -> Chat:
+        """`own_tools` are those of one episode, or of one call of an agent."""
+        key = prompt.chat_template, repr((prompt.chat_template_kwargs, prompt.tools, own_tools))
         if key not in self._kept:
             if len(self._kept) == MAX_KEPT:
                 self._kept.clear()
-            self._kept[key] = self._for_row(prompt)
+            self._kept[key] = self._for_row(prompt, [*self._tools, *own_tools])
         return self._kept[key]
 
-    def _for_row(self, prompt: Prompt) -> Chat:
+    def _for_row(self, prompt: Prompt, tools: Sequence[Any]) -> Chat:
         template, variables = prompt.chat_template, prompt.chat_template_kwargs
-        if self._tools or not prompt.tools:
-            return self._build(template, self._tools, variables)
+        if tools or not prompt.tools:
+            return self._build(template, tools, variables)
         try:
             return self._build(template, prompt.tools, variables)
         except SetupError:

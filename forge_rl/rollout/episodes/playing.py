@@ -1,141 +1,216 @@
 """Playing episodes out. Each is one completion: the model's turns, with the replies masked between them."""
 
-import logging
+import asyncio
+import json
+from array import array
 from collections.abc import Sequence
-from dataclasses import replace
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from datetime import datetime
-from functools import partial
-from typing import Any, Self
+from typing import Any
 
 from forge_rl.config import Config
-from forge_rl.errors import RunError
-from forge_rl.models import loading
+from forge_rl.errors import SetupError
 from forge_rl.plugins.process import CallError
-from forge_rl.records import Completion, Member, Message, TokenArrays, Unfinished
+from forge_rl.records import Completion, Member, Message, Opening, Prompt, TokenArrays, Unfinished
 from forge_rl.rollout.episodes.calls import ToolCall
-from forge_rl.rollout.episodes.chats import Chats
-from forge_rl.rollout.episodes.pool import EnvironmentPool, Session
+from forge_rl.rollout.episodes.chat import Chat
+from forge_rl.rollout.episodes.player import UNPLAYED, Player
+from forge_rl.rollout.episodes.pool import MAX_RESTARTS, Seat, WorkerLost
+from forge_rl.rollout.episodes.serving import Server
+from forge_rl.rollout.episodes.session import Diverged, Session
 from forge_rl.rollout.turns import Rollout, Turns
 from forge_rl.system.seeds import seed_of
 
-log = logging.getLogger(__name__)
-
 MAX_CALLS = 16  # in one turn, as each may take its whole timeout
-_UNPLAYED = Completion(TokenArrays(), "", False, environment_reward=0.0)
 
 
-class Episodes:
-    """Building it loads and checks the recipe's tools and environment."""
+@dataclass
+class _Episode:
+    rollout: Rollout
+    session: Session
+    so_far: Completion
+
+    @property
+    def prompt(self) -> Prompt:
+        return self.so_far.as_prompted(self.rollout.prompt)
+
+    @property
+    def own_tools(self) -> list[dict[str, Any]]:
+        return self.session.history[0].result["tools"] if self.session.history else []
+
+    def append(self, tokens: TokenArrays, messages: Sequence[Message]) -> None:
+        self.update(tokens=self.so_far.tokens + tokens, turns=(*self.so_far.turns, *messages))
+
+    def update(self, **changes: Any) -> None:
+        self.so_far = replace(self.so_far, **changes)
+
+
+class Episodes(Player):
+    """For tools and environments, where the loop of turns is ours."""
 
     def __init__(self, config: Config, tokenizer: Any, now: datetime | None = None) -> None:
-        """`now` is the date that a chat template's `strftime_now` gives."""
-        assert config.episodes is not None
-        self._recipe, self._config, self._pool = config, config.episodes, EnvironmentPool(config.episodes)
+        super().__init__(Server, config, tokenizer, now)
         self._paused: dict[tuple[str, int, int], Session] = {}  # whose environments live on between slices
-        self._failure: CallError | None = None  # the latest
-        self._shown: set[str] = set()
-        try:
-            self.tools = self._pool.start()
-            self._chats = Chats(config, loading.load_model_config(config.model), tokenizer, self.tools, now)
-        except BaseException:
-            self._pool.close()
-            raise
+        self._vacancies = asyncio.Semaphore(self._config.concurrency)
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._pool.close()
+    def _check(self) -> None:
+        super()._check()
+        description, rewards = self._description, self._recipe.rewards
+        if description.class_tools:
+            self._chats.check(description.class_tools)
+        used = any(reward.builtin == "environment" for reward in rewards)
+        if used and description.gives_reward is False:
+            raise SetupError(
+                "It has no `get_reward` for `builtin: environment` to give.", "episodes.environment"
+            )
+        if self._config.style == "trl" and description.gives_reward and not used:
+            self._warn_once(
+                "unused", "To train on the environment's `get_reward`, add `builtin: environment`."
+            )
 
     async def play(self, turns: Turns, rollout: Rollout, state: Unfinished) -> Member:
-        """Sample, act, and sample again, until the episode ends or has used its allowance."""
-        place = rollout.batch, rollout.group, rollout.number
-        # A group's episodes share a seed, so that they are attempts at the same task.
-        seed = seed_of(self._recipe.seed, rollout.batch, rollout.group) % 2**32
-        own_seed = seed_of(self._recipe.seed, *place, "environment") % 2**32
-        session = self._paused.pop(place, None) or Session(
-            rollout.prompt.row, seed, own_seed, list(state.history)
-        )
-        episode, begun = _Episode(rollout, session, state.episode or _UNPLAYED), state.turn
+        own_seed = seed_of(self._recipe.seed, *rollout.place, "environment") % 2**32
+        reset_with = rollout.prompt.row, self._task_seed(rollout), own_seed
+        session = self._paused.pop(rollout.place, None) or Session(self._pool, reset_with, state.history)
+        episode = _Episode(rollout, session, UNPLAYED)
+        try:
+            if (paused := await self._attempts(turns, episode, state)) is not None:
+                self._paused[rollout.place] = session
+                return Unfinished(paused, episode.so_far, tuple(session.history))
+        except CallError as error:
+            episode.update(**self._failed(episode.so_far, error))
+        finally:
+            if rollout.place not in self._paused:
+                await self._close(episode)
+        return episode.so_far
+
+    async def stop(self) -> None:
+        sessions, self._paused = self._paused.values(), {}
+        await asyncio.gather(*(session.close() for session in sessions), return_exceptions=True)
+
+    async def _attempts(self, turns: Turns, episode: _Episode, state: Unfinished) -> TokenArrays | None:
+        """An environment that cannot be brought back to where it was starts the episode again."""
+        for _ in range(MAX_RESTARTS):
+            episode.so_far = state.episode or replace(UNPLAYED, environment_reward=0.0)
+            try:
+                return await self._take_turns(turns, episode, state.turn)
+            except Diverged:
+                self._warn_once(
+                    "diverged",
+                    "An environment was lost and a new one answered differently, so its episode restarts.",
+                )
+                await episode.session.forget()
+                state = Unfinished()
+        raise CallError(f"was lost {MAX_RESTARTS} times in one episode")
+
+    async def _take_turns(self, turns: Turns, episode: _Episode, begun: TokenArrays) -> TokenArrays | None:
+        """Sample, act, and sample again. If the allowance ends first, returns the turn's tokens so far."""
+        if self._config.environment and not episode.session.history:
+            self._open(episode, (await episode.session.call("reset"))["observation"])
+        rollout = episode.rollout
+        if episode.so_far.opening:
+            rollout = replace(rollout, prompt=episode.prompt, prompt_ids=array("i", episode.prompt.token_ids))
         while True:
             number = 1 + sum(message["role"] == "assistant" for message in episode.so_far.turns)
             turn = await turns.sample(rollout, episode.so_far.tokens, begun, number)
             if not isinstance(turn, Completion):
-                self._paused[place] = session
-                return Unfinished(turn, episode.so_far, tuple(session.history))
+                return turn
             calls, last = self._add_turn(episode, turn), number == self._config.max_turns
-            if turn.truncated:
+            if turn.truncated or (calls and last):
+                episode.update(truncated=True)
                 break
-            replies = await self._pool.run(session, partial(self._answer, episode, calls, last))
+            replies = [await self._use_tool(episode, call) for call in calls] or await self._step(episode)
             if last or not replies or not self._add_replies(episode, replies):
                 break
             begun = TokenArrays()
-        await self._pool.end(session)
-        return episode.so_far
+        if self._config.style == "trl":
+            result = await episode.session.call("finish")
+            episode.update(environment_reward=result["reward"], environment_state=result["state"])
+        return None
 
-    def refuse_total_failure(self, episodes: Sequence[Member]) -> None:
-        if self._failure and episodes and all(map(_has_failed, episodes)):
-            raise RunError(
-                f"The environment failed in all {len(episodes)} episodes. Correct it, or raise "
-                f"episodes.timeout if it is slow. It {self._failure}"
-            )
+    def _open(self, episode: _Episode, observation: str | list[Message] | None) -> None:
+        """The prompt is made again if the environment adds an observation or tools to it."""
+        prompt = episode.prompt
+        if not (observation or prompt.text):
+            raise CallError("gave no observation from `reset`, and the row has no prompt")
+        if not (observation or episode.own_tools):
+            return
+        messages = _with_observation(
+            prompt.messages, observation, "" if self._config.style == "trl" else "\n\n"
+        )
+        try:
+            ids = self._chat(episode).opening(messages, prompt.prefill)
+        except ValueError as error:
+            raise CallError("gave messages that the chat template cannot take", str(error)) from None
+        if len(ids) > self.prompt_room:
+            detail = f"It has {len(ids):,} tokens, and there is room for {self.prompt_room:,}."
+            raise CallError("made a prompt that is too long. Raise data.max_prompt_tokens", detail)
+        text = next((each["content"] for each in reversed(messages) if each["role"] == "user"), "")
+        episode.update(opening=Opening(tuple(ids), text, tuple(messages)))
 
-    def refuse_outage(self, before: Sequence[Member], after: Sequence[Member], least: int) -> None:
-        """For one slice: `least` or more episodes have reached the environment, and it has answered none."""
-        reached = [now for then, now in zip(before, after, strict=True) if _has_reached(then, now)]
-        if len(reached) >= least:
-            self.refuse_total_failure(reached)
+    def _chat(self, episode: _Episode) -> Chat:
+        return self._chats.of(episode.rollout.prompt, episode.own_tools)
 
-    def _add_turn(self, episode: "_Episode", turn: Completion) -> list[ToolCall]:
+    def _add_turn(self, episode: _Episode, turn: Completion) -> list[ToolCall]:
         """Returns the calls that are to be made."""
-        chat, before = self._chats.of(episode.prompt), (*episode.prompt.token_ids, *episode.so_far.tokens.ids)
-        calls = [] if turn.truncated else chat.calls(before, turn.tokens.ids.tolist(), turn.prefix)
+        before = (*episode.prompt.token_ids, *episode.so_far.tokens.ids)
+        calls = (
+            [] if turn.truncated else self._chat(episode).calls(before, turn.tokens.ids.tolist(), turn.prefix)
+        )
         message: Message = {"role": "assistant", "content": turn.text}
         if readable := [call.in_message() for call in calls if not call.fault]:
             message["tool_calls"] = readable
         episode.append(turn.tokens, [message])
         episode.update(text=turn.text, reasoning=turn.reasoning, response=turn.response, prefix=turn.prefix)
-        episode.update(truncated=turn.truncated)
-        if not self.tools:
+        if not (self.tools or episode.own_tools):
             return []  # a row's own tools have no functions here, so it is the environment that answers
         refusal = ToolCall("", {}, f"a turn may hold {MAX_CALLS} calls, so the rest were not made")
         return calls if len(calls) <= MAX_CALLS else [*calls[:MAX_CALLS], refusal]
 
-    def _answer(self, episode: "_Episode", calls: Sequence[ToolCall], last: bool) -> list[Message]:
-        """No reply ends the episode. This runs in the thread of the episode's worker."""
-        environment = self._config.environment
-        try:
-            if environment and len(episode.so_far.turns) == 1:
-                self._pool.reset(episode.session)
-            if calls and last:
-                episode.update(truncated=True)
-                return []
-            if calls or not environment:
-                return [self._use_tool(episode, call) for call in calls]
-            _, reply, reward = self._pool.step(episode.session, episode.so_far.text)
-        except CallError as error:
-            self._note_failure(episode, error)
+    async def _step(self, episode: _Episode) -> list[Message]:
+        """No reply ends the episode."""
+        if not self._config.environment or self._config.style == "trl":
             return []
-        episode.update(environment_reward=(episode.so_far.environment_reward or 0.0) + reward)
+        reply, reward = await episode.session.call("step", episode.so_far.text)
+        rewards = (*episode.so_far.turn_rewards, reward)
+        episode.update(turn_rewards=rewards, environment_reward=sum(rewards))
         return [] if reply is None else [{"role": "user", "content": reply}]
 
-    def _use_tool(self, episode: "_Episode", call: ToolCall) -> Message:
-        try:
-            if call.fault:
-                raise CallError(f"call cannot be read: {call.fault}")
-            content = self._pool.use_tool(episode.session, call.name, call.arguments)
-        except CallError as error:
-            episode.update(errors=episode.so_far.errors + 1)
-            tool = f"the tool {call.name}" if call.name else "the tool"
-            content = f"Error: {tool} {error.summary}"
-            if error.detail and "tool" not in self._shown:
-                self._shown.add("tool")
-                log.warning("A tool failed. The model is told, and episodes/errors counts it. It %s", error)
-        return {"role": "tool", "name": call.name, "content": content}
+    async def _use_tool(self, episode: _Episode, call: ToolCall) -> Message:
+        shared = any(tool["function"]["name"] == call.name for tool in self.tools)
+        if call.fault:
+            result = {"error": f"call cannot be read: {call.fault}", "detail": ""}
+        elif episode.own_tools and not shared:
+            result = await episode.session.call("use_tool", call.name, call.arguments)
+        else:
+            result = await self._use_shared_tool(call)
+        if "error" not in result:
+            return {"role": "tool", "name": call.name, "content": result["content"]}
+        episode.update(errors=episode.so_far.errors + 1)
+        if result["detail"]:
+            message = f"A tool failed. The model is told, and episodes/errors counts it.\n{result['detail']}"
+            self._warn_once("tool", message)
+        tool = f"the tool {call.name}" if call.name else "the tool"
+        return {"role": "tool", "name": call.name, "content": f"Error: {tool} {result['error']}"}
 
-    def _add_replies(self, episode: "_Episode", replies: Sequence[Message]) -> bool:
+    async def _use_shared_tool(self, call: ToolCall) -> dict[str, str]:
+        """It keeps nothing of the episode, so any worker will do, and its crash is only a message."""
+        seat = Seat()
+        async with self._vacancies:
+            try:
+                while True:
+                    with suppress(WorkerLost):
+                        message = "use_shared_tool", None, call.name, call.arguments
+                        return dict(json.loads(await self._pool.call(seat, message)))
+            except CallError as error:
+                return {"error": error.summary, "detail": f"It {error}"}
+            finally:
+                self._pool.leave(seat)
+
+    def _add_replies(self, episode: _Episode, replies: Sequence[Message]) -> bool:
         """Says whether the replies leave room for another turn."""
-        chat, limit = self._chats.of(episode.prompt), self._config.max_reply_tokens
+        chat, limit = self._chat(episode), self._config.max_reply_tokens
         replies = [reply | {"content": chat.as_reply(reply["content"], limit)} for reply in replies]
         ids = chat.between(replies, episode.so_far.tokens.ids[-1])
         if len(episode.so_far.tokens) + len(ids) >= self._recipe.rollout.max_new_tokens:
@@ -144,31 +219,22 @@ class Episodes:
         episode.append(TokenArrays.context(ids), replies)
         return True
 
-    def _note_failure(self, episode: "_Episode", failure: CallError) -> None:
-        self._failure = failure
-        episode.update(environment_reward=None, errors=episode.so_far.errors + 1)
-        if failure.summary not in self._shown:
-            self._shown.add(failure.summary)
-            log.warning("The environment ended an episode, which episodes/errors counts. It %s", failure)
+    async def _close(self, episode: _Episode) -> None:
+        try:
+            await episode.session.close()
+        except CallError as error:
+            episode.update(errors=episode.so_far.errors + 1)
+            self._warn_once("close", f"An environment's `close` failed, and its episode stands. It {error}")
 
 
-def _has_failed(episode: Member) -> bool:
-    return isinstance(episode, Completion) and episode.environment_reward is None
-
-
-def _has_reached(then: Member, now: Member) -> bool:
-    """Whether the episode is known to have called its environment between these two states."""
-    if isinstance(then, Completion):
-        return False
-    return not now.truncated if isinstance(now, Completion) else len(now.history) > len(then.history)
-
-
-class _Episode:
-    def __init__(self, rollout: Rollout, session: Session, so_far: Completion) -> None:
-        self.prompt, self.session, self.so_far = rollout.prompt, session, so_far
-
-    def append(self, tokens: TokenArrays, messages: Sequence[Message]) -> None:
-        self.update(tokens=self.so_far.tokens + tokens, turns=(*self.so_far.turns, *messages))
-
-    def update(self, **changes: Any) -> None:
-        self.so_far = replace(self.so_far, **changes)
+def _with_observation(
+    prompt: Sequence[Message], observation: str | list[Message] | None, separator: str
+) -> list[Message]:
+    """Text joins the user's last message, as many templates refuse two such messages in a row."""
+    messages = [message for message in prompt if message["content"] or message["role"] != "user"]
+    if not isinstance(observation, str):
+        return [*messages, *(observation or ())]
+    if not messages or messages[-1]["role"] != "user":
+        return [*messages, {"role": "user", "content": observation}]
+    last = messages.pop()
+    return [*messages, last | {"content": separator.join(filter(None, [last["content"], observation]))}]

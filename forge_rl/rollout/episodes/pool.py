@@ -1,103 +1,123 @@
-"""The worker processes in which tools and environments run, so that a call can be killed."""
+"""The worker processes in which tools, environments and agents run, and which episode sits in which."""
 
 import asyncio
-import itertools
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+from weakref import WeakKeyDictionary
 
 from forge_rl.config import EpisodesConfig
+from forge_rl.plugins.overlap import Overlapped, Suspect
 from forge_rl.plugins.pool import Pool
-from forge_rl.plugins.process import CallError, Worker
-from forge_rl.records import EnvironmentStep
-from forge_rl.rollout.episodes.serving import Server
+from forge_rl.plugins.process import CallError, CallTimeout, Worker
+from forge_rl.plugins.sources import Sources
 
-T = TypeVar("T")
+DESCRIBE = "describe"  # the one message to a worker that is no `Exchange`
+MAX_RESTARTS = 12  # of one episode, whose workers keep dying
+_QUARANTINES = 4  # workers among which the suspects of one crash are divided
+
+
+class WorkerLost(Exception):
+    """The episode's worker has died, perhaps through no fault of this episode."""
+
+
+@dataclass(eq=False)
+class _Host:
+    worker: Worker
+    calls: Overlapped
+    episodes: int = 0
 
 
 @dataclass
-class Session:
-    """One episode's dealings with its environment."""
+class Seat:
+    """An episode's place in a worker, which it takes with its first call."""
 
-    row: Mapping[str, Any]
-    seed: int
-    own_seed: int  # for the global generators, should the environment use them unseeded
-    history: list[EnvironmentStep]
-    number: int = field(default_factory=itertools.count().__next__)
-    worker: int | None = None
+    host: _Host | None = None
 
 
-class EnvironmentPool:
-    """`use_tool`, `reset` and `step` block, so they are called from the work that is given to `run`."""
+class EpisodePool:
+    """Plain functions get `concurrency` workers, and `async` ones share one."""
 
-    def __init__(self, config: EpisodesConfig) -> None:
-        self._timeout, self._has_environment = config.timeout, config.environment is not None
-        self._pool = Pool([Worker("`episodes`", Server, config) for _ in range(config.concurrency)])
-        self._locks = [asyncio.Lock() for _ in range(config.concurrency)]
-        self._vacancies = asyncio.Semaphore(config.concurrency)
-        self._sessions = [0] * config.concurrency  # that each worker holds
+    def __init__(self, server: Callable[[EpisodesConfig], Any], config: EpisodesConfig) -> None:
+        self._server, self._config, self._sources = server, config, Sources()
+        self._overlaps = False
+        self._hosts: list[_Host] = []  # that take new episodes
+        self._all: set[_Host] = set()
+        self._quarantines = WeakKeyDictionary[CallError, dict[int, _Host]]()
 
-    def start(self) -> list[dict[str, Any]]:
-        """Loads and checks the code. Returns the tools' JSON Schemas."""
-        self._pool.start("episodes", self._pool.workers)
-        return list(self._pool.workers[0].call(("schemas",), 60))
+    def start(self) -> Any:
+        """Loads and checks the code. Returns its description, which has `overlaps`."""
+        pool = Pool([self._worker() for _ in range(self._config.concurrency)])
+        try:
+            pool.start("episodes", pool.workers[:1])
+            description = pool.workers[0].call(DESCRIBE, 60)
+            self._overlaps = description.overlaps
+            if not self._overlaps:
+                pool.start("episodes", pool.workers[1:])
+        except BaseException:
+            pool.close()
+            raise
+        pool.threads.shutdown()
+        self._hosts = [self._host(worker) for worker in pool.workers[: 1 if self._overlaps else None]]
+        return description
 
     def close(self) -> None:
-        self._pool.close()
+        for host in list(self._all):
+            self._close(host)
 
-    async def run(self, session: Session, work: Callable[[], T]) -> T:
-        """An environment lives in one worker until its episode ends. Tools alone take any that is free."""
-        if self._has_environment:
-            return await self._in_worker(session, work)
-        async with self._vacancies:
-            try:
-                return await self._in_worker(session, work)
-            finally:
-                self._leave(session)
+    async def call(self, seat: Seat, message: Any, is_excused: Callable[[], bool] = lambda: False) -> Any:
+        """Raises `CallError` or `WorkerLost`. The timeout starts afresh whenever `is_excused` says so."""
+        host = seat.host or self._sit(seat, min(self._hosts, key=lambda host: host.episodes))
+        host.calls.has_background_tasks = self._overlaps  # such as those that keep a connection open
+        result = await asyncio.wrap_future(host.calls.submit(message, is_excused))
+        if isinstance(result, Suspect):
+            self._quarantine(seat, result)
+            raise WorkerLost
+        if isinstance(result, CallTimeout) and host in self._hosts:
+            # The call may have left threads and children behind, so its worker ends with its last episode.
+            self._hosts[self._hosts.index(host)] = self._host(self._worker())
+        if isinstance(result, CallError):
+            raise result
+        return result
 
-    async def end(self, session: Session) -> None:
-        if session.worker is not None:
-            await self._in_worker(session, lambda: self._forget(session))
-            self._leave(session)
+    def leave(self, seat: Seat) -> None:
+        host, seat.host = seat.host, None
+        if host is None:
+            return
+        host.episodes -= 1
+        if not host.episodes:
+            host.calls.has_background_tasks = False
+            if host not in self._hosts:
+                self._close(host)
 
-    def use_tool(self, session: Session, name: str, arguments: Mapping[str, Any]) -> str:
-        return str(self._call(session, "use_tool", name, arguments))
+    def _quarantine(self, seat: Seat, suspect: Suspect) -> None:
+        """The suspects are divided at each crash, until the one that causes it is alone."""
+        self.leave(seat)
+        hosts, part = self._quarantines.setdefault(suspect.crash, {}), suspect.place % _QUARANTINES
+        if hosts.get(part) not in self._all:
+            hosts[part] = self._host(self._worker())
+        self._sit(seat, hosts[part])
 
-    def reset(self, session: Session) -> None:
-        self._call(session, "reset", session.number, session.row, session.seed, session.own_seed)
+    def _sit(self, seat: Seat, host: _Host) -> _Host:
+        seat.host = host
+        host.episodes += 1
+        return host
 
-    def step(self, session: Session, message: str) -> EnvironmentStep:
-        result = self._call(session, "step", session.number, message)
-        if result is None:  # the run was resumed, or another episode's timeout has killed the worker
-            self.reset(session)
-            for said, *answer in session.history:
-                if list(self._call(session, "step", session.number, said)) != answer:
-                    raise CallError("answered differently when its episode was played again; use `seed`")
-            result = self._call(session, "step", session.number, message)
-        session.history.append(EnvironmentStep(message, *result))
-        return session.history[-1]
+    def _worker(self) -> Worker:
+        worker = Worker("`episodes`", self._server, self._config)
+        worker.sources = self._sources
+        return worker
 
-    async def _in_worker(self, session: Session, work: Callable[[], T]) -> T:
-        if session.worker is None:
-            session.worker = self._sessions.index(min(self._sessions))
-            self._sessions[session.worker] += 1
-        async with self._locks[session.worker]:
-            return await asyncio.wrap_future(self._pool.threads.submit(work))
+    def _host(self, worker: Worker) -> _Host:
+        limit = self._config.concurrency if self._overlaps else 1
+        if self._config.agent:  # whose paused episodes stay in flight. Its player bounds the others
+            limit = 2**31
+        self._all.add(
+            host := _Host(worker, Overlapped(worker, limit, self._config.timeout, retry_alone=False))
+        )
+        return host
 
-    def _leave(self, session: Session) -> None:
-        assert session.worker is not None
-        self._sessions[session.worker] -= 1
-        session.worker = None
-
-    def _forget(self, session: Session) -> None:
-        try:
-            self._call(session, "forget", session.number)
-        except CallError:
-            self._worker(session).stop()  # which forgets too
-
-    def _call(self, session: Session, *message: Any) -> Any:
-        return self._worker(session).call(message, self._timeout)
-
-    def _worker(self, session: Session) -> Worker:
-        assert session.worker is not None
-        return self._pool.workers[session.worker]
+    def _close(self, host: _Host) -> None:
+        self._all.discard(host)
+        host.calls.close()
+        host.worker.stop()

@@ -1,112 +1,169 @@
-"""Users' tools and environment, in a worker. The other end is pool.py."""
+"""Users' tools and environments, in a worker. The other end is pool.py."""
 
+import asyncio
+import inspect
 import json
-import math
-import numbers
 import random
-from collections.abc import Callable, Mapping
-from typing import Any
-
-import numpy as np
-from pydantic import ValidationError, validate_call
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from forge_rl.config import EpisodesConfig
 from forge_rl.errors import SetupError
-from forge_rl.plugins.functions import brief, check_call, load
+from forge_rl.plugins.functions import brief, load
 from forge_rl.plugins.process import CallError
-from forge_rl.plugins.worker import call
+from forge_rl.plugins.tasks import Exchange, Tasks, then
+from forge_rl.plugins.worker import begin
+from forge_rl.rollout.episodes.styles import OwnStyle, TrlStyle, is_finite
+from forge_rl.rollout.episodes.tools import Tool, as_json, schema_of, use_tool
+
+
+class Description(NamedTuple):
+    overlaps: bool  # whether calls share one worker
+    tools: list[dict[str, Any]]  # the JSON Schemas of `episodes.tools`
+    class_tools: list[dict[str, Any]]  # of the environment's own, as far as its class shows them
+    gives_reward: bool | None = None  # None if only an instance could tell
+    problem: str | None = None
 
 
 class _GlobalGenerators:
     """One episode's state of `random` and `numpy.random`, as timing decides how episodes interleave."""
 
     def __init__(self, seed: int) -> None:
+        import numpy.random
+
+        self._numpy = numpy.random
         random.seed(seed)
-        np.random.seed(seed)
-        self.__exit__()
+        self._numpy.seed(seed)
+        self.save()
 
-    def __enter__(self) -> None:
-        random.setstate(self._python)
-        np.random.set_state(self._numpy)
+    def restore(self) -> None:
+        random.setstate(self._states[0])
+        self._numpy.set_state(self._states[1])
 
-    def __exit__(self, *_: object) -> None:
-        self._python, self._numpy = random.getstate(), np.random.get_state()
+    def save(self) -> None:
+        self._states = random.getstate(), self._numpy.get_state()
+
+
+@dataclass
+class _Episode:
+    generators: _GlobalGenerators
+    environment: Any
+    tools: dict[str, Tool] = field(default_factory=dict)
+    in_call: bool = False  # it stays set after a call that has failed
 
 
 class Server:
-    """A message is the name of a method, and its arguments."""
+    """A message in an `Exchange` is the name of a method, an episode's number, and further arguments."""
 
     def __init__(self, config: EpisodesConfig) -> None:
-        self._config, self._schemas = config, list[dict[str, Any]]()
-        self._tools: dict[str, Callable[..., Any]] = {}
-        self._episodes: dict[int, tuple[Any, _GlobalGenerators]] = {}
-        for spec in config.tools:
-            self._add_tool(spec)
-        if spec_ := config.environment:
-            self._environment = load(spec_)
-            check_call(spec_, self._environment, "Its constructor takes `episodes.args`.", **config.args)
-            for name, arguments in ("reset", ("self", "row", "seed")), ("step", ("self", "message")):
-                form = "An environment is a class with `reset(self, row, seed)` and `step(self, message)`."
-                if not callable(method := getattr(self._environment, name, None)):
-                    raise SetupError(f"{spec_} has no `{name}`. {form}")
-                check_call(f"{spec_}.{name}", method, form, *arguments)
+        self._tools: dict[str, Tool] = {}
+        for tool in map(load, config.tools):
+            self._tools = _with_tool(self._tools, getattr(tool, "__name__", ""), tool)
+        style = TrlStyle if config.style == "trl" else OwnStyle
+        self._style: Any = style(config.environment, config.args) if config.environment else None
+        self._episodes: dict[int, _Episode] = {}
+        self._tasks = Tasks(self.start, before_kill=self._close_all)
+        if self._style:
+            _GlobalGenerators(0)  # imports NumPy now, and not within a call's timeout
 
-    def __call__(self, message: tuple[Any, ...]) -> Any:
-        return getattr(self, message[0])(*message[1:])
-
-    def schemas(self) -> list[dict[str, Any]]:
-        return self._schemas
-
-    def use_tool(self, name: str, arguments: Mapping[str, Any]) -> str:
-        """The summary of a failure is for the model to read."""
-        if name not in self._tools:
-            raise CallError(f"does not exist. The tools are: {', '.join(self._tools)}")
+    def __call__(self, message: Any) -> Any:
+        if isinstance(message, Exchange):
+            return self._tasks.exchange(message)
         try:
-            result = call(self._tools[name], **arguments)
-        except CallError as error:
-            cause = error.__cause__
-            if not isinstance(cause, ValidationError):
-                raise CallError(f"{error.summary}: {cause}", error.detail) from None
-            faults = (f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in cause.errors())
-            raise CallError(f"cannot take these arguments. {'; '.join(faults)}") from None
-        return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
+            return self._describe()
+        except SetupError as error:
+            return Description(False, [], [], problem=str(error))
 
-    def reset(self, episode: int, row: Mapping[str, Any], seed: int, own_seed: int) -> None:
-        generators = _GlobalGenerators(own_seed)
-        with generators:
-            environment = call(self._environment, **self._config.args)
-            self._episodes[episode] = environment, generators
-            result = call(environment.reset, row, seed)
-        if result is not None:
-            raise CallError("returned something from `reset`; the prompt comes from the data", brief(result))
-
-    def step(self, episode: int, message: str) -> tuple[str | None, float] | None:
-        """None if this process does not know the episode."""
-        if episode not in self._episodes:
+    def start(self, message: tuple[Any, ...]) -> Any:
+        """The result as JSON, or an awaitable of it. None if this process does not know the episode."""
+        method, number, *arguments = message
+        if method == "use_shared_tool":
+            return then(begin(use_tool, self._tools, *arguments, as_json), json.dumps)
+        if method == "reset":
+            generators = _GlobalGenerators(arguments.pop())
+            self._episodes[number] = _Episode(generators, self._style.create())
+            generators.save()
+        if (episode := self._episodes.get(number)) is None:
             return None
-        environment, generators = self._episodes[episode]
-        with generators:
-            result = call(environment.step, message)
-        match result:
-            case (str() | None as reply, numbers.Real() as reward) if math.isfinite(reward):
-                return reply, float(reward)
-        raise CallError("returned no pair of a reply (text or None) and a finite reward", brief(result))
+        if method == "close":
+            del self._episodes[number]
+            return then(self._style.close(episode.environment, episode.in_call), lambda _: "null")
 
-    def forget(self, episode: int) -> None:
-        self._episodes.pop(episode, None)
+        def end(result: Any) -> str:
+            episode.generators.save()
+            episode.in_call = False
+            return json.dumps(result)
 
-    def _add_tool(self, spec: str) -> None:
-        from transformers.utils.chat_template_utils import get_json_schema
+        episode.generators.restore()
+        episode.in_call = True
+        return then(getattr(self, f"_{method}")(episode, *arguments), end)
 
-        function = load(spec)
-        try:
-            schema, checked = get_json_schema(function), validate_call(function)
-        except Exception as error:  # transformers' and pydantic's share no base class
-            raise SetupError(
-                f"{spec} cannot be described to the model: {error}\nGive each argument a type, and the "
-                "function a docstring with an `Args:` section."
-            ) from None
-        if (name := schema["function"]["name"]) in self._tools:
-            raise SetupError(f"Two tools are called {name}. Rename one.")
-        self._tools[name] = checked
-        self._schemas.append(schema)
+    def _describe(self) -> Description:
+        own: dict[str, Tool] = {}
+        called, gives_reward = list(self._tools.values()), None
+        if self._style is not None:
+            factory = self._style.factory
+            own = self._own_tools(factory)
+            methods = inspect.getmembers(factory, inspect.isfunction)
+            called += [method for name, method in methods if name not in ("reset", "close", "get_reward")]
+            if inspect.isclass(factory):
+                gives_reward = not isinstance(self._style, TrlStyle) or hasattr(factory, "get_reward")
+        shared, class_tools = ([schema_of(tool) for tool in each.values()] for each in (self._tools, own))
+        return Description(any(map(inspect.iscoroutinefunction, called)), shared, class_tools, gives_reward)
+
+    def _own_tools(self, environment: Any) -> dict[str, Tool]:
+        every = self._tools
+        for name in self._style.tool_names(environment):
+            every = _with_tool(every, name, getattr(environment, name))
+        return {name: tool for name, tool in every.items() if name not in self._tools}
+
+    def _reset(self, episode: _Episode, row: Mapping[str, Any], seed: int) -> Any:
+        def read(observation: Any) -> dict[str, Any]:
+            if not (observation is None or isinstance(observation, str) or _are_messages(observation)):
+                form = "returned neither None, text nor a list of messages from `reset`"
+                raise CallError(form, brief(observation))
+            try:
+                episode.tools = self._own_tools(episode.environment)
+                schemas = [schema_of(tool) for tool in episode.tools.values()]
+            except SetupError as error:
+                raise CallError("has tools that cannot be used", str(error)) from None
+            return {"observation": observation, "tools": schemas}
+
+        return then(self._style.reset(episode.environment, row, seed), read)
+
+    def _step(self, episode: _Episode, message: str) -> Any:
+        def read(result: Any) -> tuple[str | None, float]:
+            match result:
+                case (str() | None as reply, reward) if is_finite(reward):
+                    return reply, float(reward)
+            raise CallError("returned no pair of a reply (text or None) and a finite reward", brief(result))
+
+        return then(begin(episode.environment.step, message), read)
+
+    def _use_tool(self, episode: _Episode, name: str, arguments: Mapping[str, Any]) -> Any:
+        return begin(use_tool, self._tools | episode.tools, name, arguments, self._style.as_text)
+
+    def _finish(self, episode: _Episode) -> Any:
+        return self._style.finish(episode.environment)
+
+    def _close_all(self) -> None:
+        """The main thread hangs beyond help, and the worker is about to be killed."""
+        for episode in list(self._episodes.values()):
+            with suppress(BaseException):
+                if inspect.iscoroutine(closing := self._style.close(episode.environment, True)):
+                    asyncio.run(closing)
+
+
+def _with_tool(known: Mapping[str, Tool], name: str, tool: Tool) -> dict[str, Tool]:
+    if name in known:
+        raise SetupError(f"Two tools are called {name}. Rename one.")
+    return {**known, name: tool}
+
+
+def _are_messages(value: Any) -> bool:
+    return isinstance(value, list | tuple) and all(
+        isinstance(each, dict) and all(isinstance(each.get(key), str) for key in ("role", "content"))
+        for each in value
+    )

@@ -92,7 +92,7 @@ class VllmEngine:
         from vllm.inputs import tokens_input
         from vllm.sampling_params import RequestOutputKind
 
-        sampling, offset = self._sampling, request.already_sampled
+        sampling, offset = self._sampling.with_stops(request.stop), request.already_sampled
         parameters = SamplingParams(
             temperature=request.temperature,
             top_p=sampling.top_p,

@@ -8,16 +8,13 @@ from pathlib import Path
 import pytest
 import torch
 
-from forge_rl.data import load_prompts
 from forge_rl.errors import SetupError
 from forge_rl.models import loading
 from forge_rl.records import Prompt, TrainingGroup
-from forge_rl.rollout.build import sampling_for
 from forge_rl.rollout.episodes.playing import Episodes
-from forge_rl.rollout.generator import Generator
 from tests import tiny
+from tests.rollout.scripted import END, call, replies
 
-END = "<|endoftext|>"
 CALCULATOR = f"{Path(__file__).parents[3]}/recipes/calculator.py:calculate"
 CODE = '''
 import random, time
@@ -55,42 +52,10 @@ class Silent(Counter):
 '''
 
 
-def call(name, arguments):
-    return f'<tool_call>{{"name": "{name}", "arguments": {arguments}}}</tool_call>'
-
-
 @pytest.fixture
 def code(tmp_path):
     (tmp_path / "mine.py").write_text(CODE)
     return f"{tmp_path}/mine.py"
-
-
-@pytest.fixture
-def play(tmp_path):
-    """The episodes of one prompt. `turns` are in the order in which they are sampled."""
-    folder = tiny.save(tmp_path / "model", template=tiny.CHAT_TEMPLATE)
-    tokenizer = loading.load_tokenizer(folder)
-
-    def play(turns, samples=1, limit=2000, data=None, prompt=None, now=None, **settings):
-        config = tiny.config(folder, episodes=settings, rollout={"max_new_tokens": limit}, data=data or {})
-        sampling = sampling_for(config.rollout, tokenizer, frozenset([tiny.EOS]))
-        script = iter(turns)
-        engine = tiny.Scripted(lambda request: tokenizer.encode(answer(request, script) + END), sampling)
-        (generator := Generator(engine, ())).load_weights({}, version=5)
-        with Episodes(config, tokenizer, now) as episodes:
-            prompts = load_prompts(config, tokenizer, True, episodes.tools).batch(1)[:1]
-            return tiny.sample(generator, [prompt or prompts[0]], samples, episodes=episodes)[0]
-
-    def answer(request, script):
-        turn = next(script)
-        return turn(tokenizer.decode(request.prompt.tolist())) if callable(turn) else turn
-
-    play.tokenizer, play.decode = tokenizer, lambda ids: tokenizer.decode(list(ids))
-    return play
-
-
-def replies(completion):
-    return [turn["content"] for turn in completion.turns if turn["role"] != "assistant"]
 
 
 def test_a_tool_call_keeps_every_sampled_token_though_the_template_drops_thinking(play):
@@ -117,7 +82,7 @@ def test_whatever_goes_wrong_with_a_call_becomes_a_message(play, code):
         call("wait", '{"seconds": "long"}'): "seconds: Input should be a valid number",
         call("wait", '{"minutes": 1}'): "minutes: Unexpected keyword",
         call("calculate", '{"expression": "1/0"}'): "raised ZeroDivisionError",
-        call("wait", '{"seconds": 600}'): "killed at its timeout of 2 s",
+        call("wait", '{"seconds": 600}'): "stopped at its timeout of 2 s",
         call("wait", '{"seconds": 0}'): '{"waited": 0.0}',
     }
     tools = [CALCULATOR, f"{code}:wait", f"{code}:say"]
@@ -241,7 +206,7 @@ def test_a_real_model_is_trained_on_its_own_tokens_alone(engine, code, tmp_path,
         episodes = cleanup.enter_context(
             Episodes(tiny.config(folder, **sections), loading.load_tokenizer(folder))
         )
-        groups = tiny.sample(generator, [*tiny.prompts(2), Prompt((5,) * 40, "")], episodes=episodes)
+        groups = tiny.sample(generator, [*tiny.prompts(2), Prompt((5,) * 40, "Q")], episodes=episodes)
     model, groups = (
         tiny.plain(folder),
         [TrainingGroup.unscored(g, advantages=(1.0, -2.0, 0.5, 3.0)) for g in groups],

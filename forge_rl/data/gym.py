@@ -1,0 +1,79 @@
+"""`task: reasoning_gym/<name>`: problems from the reasoning-gym package.
+
+They are generated in a worker. Some tasks iterate over sets of strings, whose order follows Python's hash
+seed, and workers have a fixed one. So a resumed run gets the same problems.
+"""
+
+import difflib
+import json
+import random
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from forge_rl.data.rows import Row
+from forge_rl.errors import SetupError
+from forge_rl.plugins.process import CallError, LoadError, Worker
+from forge_rl.plugins.worker import call
+from forge_rl.system.extras import require_extra
+
+TRAIN_SIZE, MOST_TEST_SIZE = 2000, 500
+_TEST_SEED = 2**30  # problem i has the seed `seed + i`, so the splits lie this far apart
+_BATCH, _BATCH_SECONDS = 50, 600.0
+
+
+def problems(name: str, args: Mapping[str, Any], split: str, key: str) -> Iterator[Row]:
+    require_extra("gym", "reasoning_gym", key=f"{key}.task", otherwise="arithmetic")
+    settings = {"seed": 0, "size": TRAIN_SIZE} | dict(args)
+    for setting, least in ("seed", 0), ("size", 1):
+        if type(settings[setting]) is not int or settings[setting] < least:
+            raise SetupError(f"Give a whole number of at least {least}.", f"{key}.task_args.{setting}")
+    if split == "test":
+        settings |= {"seed": settings["seed"] + _TEST_SEED, "size": min(settings["size"], MOST_TEST_SIZE)}
+    worker = Worker("reasoning_gym", _Generator, name, settings)
+    try:
+        for start in range(0, settings["size"], _BATCH):
+            for entry in json.loads(
+                worker.call(range(start, min(start + _BATCH, settings["size"])), _BATCH_SECONDS)
+            ):
+                yield {
+                    "prompt": entry.pop("question"),
+                    **entry,
+                    "reasoning_gym": {"name": name, "args": settings},
+                }
+    except LoadError as error:
+        raise SetupError(str(error), f"{key}.task") from None
+    except CallError as error:
+        raise SetupError(
+            f"Change these or the task. Generating its problems {error}", f"{key}.task_args"
+        ) from None
+    finally:
+        worker.stop()
+
+
+class _Generator:
+    def __init__(self, name: str, settings: Mapping[str, Any]) -> None:
+        from reasoning_gym.factory import DATASETS, create_dataset
+
+        if name not in DATASETS:
+            close = difflib.get_close_matches(name, DATASETS) or sorted(DATASETS)
+            raise SetupError(f"reasoning-gym has no task {name!r}. Use one such as: {', '.join(close)}.")
+        try:
+            self._dataset = create_dataset(name, **settings)
+        except Exception as error:  # its checks are assertions, and a wrong name is a TypeError
+            known = ", ".join(DATASETS[name][1].__dataclass_fields__)
+            raise SetupError(f"{name} refuses `task_args`: {error}. Its settings are: {known}.") from None
+
+    def __call__(self, indices: range) -> str:
+        return json.dumps([call(self._entry, index) for index in indices], default=_plain)
+
+    def _entry(self, index: int) -> Any:
+        import numpy.random
+
+        # A few tasks also draw from the global generators.
+        random.seed(seed := self._dataset.seed + index)
+        numpy.random.seed(seed % 2**32)
+        return self._dataset[index]
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else str(value)

@@ -1,0 +1,122 @@
+"""Many calls in flight in one worker. The other end is overlap.py.
+
+A worker answers one request at a time. So each request brings the calls that are to start, lets the event
+loop run for a moment, and takes back the results that there are.
+"""
+
+import asyncio
+import inspect
+import time
+from collections import deque
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from forge_rl.plugins.functions import own_traceback
+from forge_rl.plugins.process import CallError, CallTimeout
+from forge_rl.plugins.watchdog import Interrupted, Watchdog
+from forge_rl.plugins.worker import call, event_loop
+
+_MOMENT = 0.02  # seconds
+
+
+class Exchange(NamedTuple):
+    starting: dict[int, Any]  # messages, by the numbers of their calls
+    running: dict[int, bool]  # the earlier calls, and whether each one's timeout starts afresh
+    timeout: float
+
+
+class Failure(NamedTuple):
+    summary: str
+    detail: str = ""
+    timed_out: bool = False
+
+    def as_error(self) -> CallError:
+        return (CallTimeout if self.timed_out else CallError)(self.summary, self.detail)
+
+
+@dataclass
+class _Running:
+    task: asyncio.Task[Any]
+    seconds: float = 0.0
+
+
+class Tasks:
+    def __init__(self, start: Callable[[Any], Any], before_kill: Callable[[], None] = lambda: None) -> None:
+        """`start` takes a message, and gives its result or an awaitable of it.
+
+        It is called while no event loop runs, as a plain function may want to run one of its own.
+        """
+        self._start, self._loop, self._timeout = start, event_loop(), 0.0
+        self._queued, self._running = deque[tuple[int, Any]](), dict[int, _Running]()
+        self._watchdog = Watchdog(self._loop, before_kill)
+
+    def exchange(self, request: Exchange) -> dict[int, Any]:
+        """The results of the calls that have ended. That of one that failed is a `Failure`."""
+        if request.running.keys() - self._running.keys() - dict(self._queued).keys():
+            raise CallError("ended its process")  # between two exchanges, and this is a new one
+        self._timeout, began = request.timeout, time.monotonic()
+        self._queued.extend(request.starting.items())
+        ended = self._start_some(until=began + _MOMENT)
+        if self._running or not ended:
+            with self._watchdog.watching(self._timeout):
+                call(self._run_for, 0 if ended or self._queued else _MOMENT)
+        # The others must not time out because one call has blocked the loop.
+        seconds = min(time.monotonic() - began, self._timeout / 4)
+        for number, each in list(self._running.items()):
+            each.seconds = 0.0 if request.running.get(number) else each.seconds + seconds
+            if each.task.done():
+                ended[number] = self._running.pop(number).task.result()
+            elif each.seconds > self._timeout:
+                self._running.pop(number).task.cancel()
+                ended[number] = self._timed_out()
+        return ended
+
+    def _start_some(self, until: float) -> dict[int, Any]:
+        """At least one call is started. Returns the results of those that have already ended."""
+        ended = {}
+        while self._queued:
+            number, message = self._queued.popleft()
+            try:
+                with self._watchdog.watching(self._timeout):
+                    result = self._start(message)
+            except BaseException as error:
+                result = self._failure(error)
+            if inspect.isawaitable(result):
+                self._running[number] = _Running(self._loop.create_task(self._result(result)))
+            else:
+                ended[number] = self._timed_out() if self._watchdog.fired else result
+            if time.monotonic() > until:
+                break
+        return ended
+
+    async def _run_for(self, seconds: float) -> None:
+        if tasks := [each.task for each in self._running.values()]:
+            await asyncio.wait(tasks, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
+        else:
+            await asyncio.sleep(seconds)
+
+    async def _result(self, awaitable: Awaitable[Any]) -> Any:
+        try:
+            return await awaitable
+        except BaseException as error:  # sys.exit() would end the loop, and with it every other call
+            return self._failure(error)
+
+    def _failure(self, error: BaseException) -> Failure:
+        if isinstance(cause := error.__cause__ if isinstance(error, CallError) else error, Interrupted):
+            return self._timed_out(own_traceback(cause))
+        if isinstance(error, CallError):
+            return Failure(error.summary, error.detail)
+        return Failure(f"raised {type(error).__name__}", own_traceback(error))
+
+    def _timed_out(self, where: str = "") -> Failure:
+        return Failure(f"was stopped at its timeout of {self._timeout:g} s", where, timed_out=True)
+
+
+def then(result: Any, read: Callable[[Any], Any]) -> Any:
+    """`read(result)`, for a function that may or may not have been `async`."""
+
+    async def later() -> Any:
+        return read(await result)
+
+    return later() if inspect.isawaitable(result) else read(result)

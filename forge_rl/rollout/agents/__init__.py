@@ -1,0 +1,1 @@
+"""Agents that keep their own loop, and call the model through an OpenAI-compatible endpoint."""

@@ -1,0 +1,14 @@
+"""The limit on a process's open files, which is often 1,024 or 256 unless it asks for more."""
+
+import resource
+from contextlib import suppress
+
+_WANTED = 65536
+
+
+def allow_many_open_files() -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _WANTED if hard == resource.RLIM_INFINITY else min(_WANTED, hard)
+    if 0 <= soft < wanted:
+        with suppress(ValueError):  # macOS has a further limit of its own
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

@@ -1,0 +1,1 @@
+from tests.rollout.scripted import play  # noqa: F401
