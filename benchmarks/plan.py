@@ -8,7 +8,7 @@ from benchmarks.contenders import FORGE, TRL, default_contenders, default_engine
 from benchmarks.records import Record
 from benchmarks.workloads import GROWTH, LONG_TAIL, WORKLOADS, Workload
 
-PARTS = ("warm-up", "steps", "trainer", "streaming", "hybrid", "growth")
+PARTS = ("warm-up", "steps", "trainer", "streaming", "agents", "hybrid", "growth")
 LONG_ROW, GROWTH_ROW = 2048, 1536
 
 
@@ -34,6 +34,7 @@ def plan(options: Namespace, device: str) -> list[Job]:
         ("steps", first),
         ("trainer", _trainer(options, device)),
         ("streaming", _streaming(options, device)),
+        ("agents", _agents(options, device)),
         ("hybrid", _hybrid(options, device)),
         ("growth", _growth(options, device)),
         ("steps", last),
@@ -87,6 +88,12 @@ def _streaming(options: Namespace, device: str) -> Iterator[Job]:
     yield Job("streaming/long-tail", "long_tail", task | sizes)
     yield Job("streaming/episodes", "uneven_episodes", task | FORGE["torch"] | {"steps": options.steps})
     yield Job("streaming/host", "host", {})
+
+
+def _agents(options: Namespace, device: str) -> Iterator[Job]:
+    task = _task(options, device, "gsm8k") | FORGE["torch"] | {"max_new_tokens": 32}
+    yield Job("agents/tiny model", "waiting_episodes", task | {"tiny": True, "steps": 2 * options.steps})
+    yield Job("agents/model", "waiting_episodes", task | {"tiny": False, "steps": 1})
 
 
 def _hybrid(options: Namespace, device: str) -> Iterator[Job]:

@@ -187,6 +187,11 @@ def _streaming(jobs: Jobs) -> Iterator[str]:
         batch, alone = median(job["batch"]), median(job["alone"])
         name = f"seconds for {job['episodes']} episodes with uneven delays, against one alone"
         rows.append([name, f"{batch:.2f} against {alone:.2f}: {batch / alone:.2f}x"])
+    for model in ("model", "tiny model"):
+        for kind, seconds in job["kinds"].items() if (job := jobs.get(f"agents/{model}")) else ():
+            batch, least = median(seconds["episodes"]), median(seconds["sampling"]) + 1
+            name = f"seconds for {job['episodes']} episodes ({kind}, {model}), against their sampling and 1 s"
+            rows.append([name, f"{batch:.2f} against {least:.2f}: {batch / least:.2f}x"])
     if job := jobs.get("streaming/host"):
         rows.append(["bytes of host memory for each sampled token", f"{job['bytes'] / job['tokens']:.1f}"])
         rows += [

@@ -1,5 +1,5 @@
 # yaml-language-server: $schema=../recipe.schema.json
-# The quick start, graded by another model (the `judge` extra). Hardware: any laptop, and a server for the judge.
+# The quick start, graded by another model (the `judge` extra). Hardware: any laptop, and a judge's server.
 # Set JUDGE_URL and JUDGE_MODEL to any OpenAI-compatible server. These defaults are for Ollama on this machine.
 compile: true
 defaults: [smollm2_135m]

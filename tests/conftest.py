@@ -98,3 +98,12 @@ def hub(tmp_path, monkeypatch):
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     return hub
+
+
+@pytest.fixture(scope="module")
+def private_ray():
+    """With room for eight workers, whatever the number of cores."""
+    from forge_rl.launch.cluster.session import ray_session
+
+    with ray_session(None, 8):
+        yield

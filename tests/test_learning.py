@@ -113,6 +113,12 @@ def test_each_method_learns(config, override, tmp_path):
         assert merged - before >= 0.15
 
 
+@pytest.mark.parametrize("seed", [0, 1])
+def test_an_agent_learns_through_the_endpoint(seed, tmp_path):
+    metrics = run("../recipes/agent.yaml", tmp_path, f"seed={seed}")
+    assert metrics[-1]["eval/reward"] - metrics[0]["eval/reward"] >= 0.25
+
+
 def run_scaled_down(folder, *overrides):
     if not (data := os.environ.get("FORGE_RL_TEST_DATA")):
         pytest.skip("FORGE_RL_TEST_DATA does not name a folder with gsm8k/train.jsonl")

@@ -11,6 +11,7 @@ import forge_rl
 from forge_rl.config import RewardConfig
 from forge_rl.records import Group, Prompt
 from tests import tiny
+from tests.rewards.test_judge import server, verdict  # noqa: F401
 
 RECIPES = Path(__file__).parents[1] / "recipes"
 # Rows in the layouts of the hub's data sets.
@@ -25,7 +26,10 @@ HUB = {
 
 
 @pytest.mark.parametrize("path", sorted(RECIPES.glob("*.yaml")), ids=lambda path: path.stem)
-def test_it_runs_for_two_steps_on_a_tiny_model(path, tmp_path, aot_eager):
+def test_it_runs_for_two_steps_on_a_tiny_model(path, tmp_path, aot_eager, request, monkeypatch):
+    if path.stem == "judge":
+        (server := request.getfixturevalue("server")).answer = lambda response: verdict(len(response) % 2)
+        monkeypatch.setenv("JUDGE_URL", f"http://127.0.0.1:{server.server_port}/v1")
     recipe = forge_rl.load_config(path)
     template = "".join(f"{{{{ {name} }}}}" for name in recipe.data.chat_template_kwargs) + tiny.CHAT_TEMPLATE
     model = tiny.save(tmp_path / "model", template=template, eos_token_id=tuple(range(256, 290)))

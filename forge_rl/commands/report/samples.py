@@ -2,16 +2,18 @@
 
 import json
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import dropwhile, groupby
 from pathlib import Path
 from typing import Any
 
+from forge_rl.commands.report.markup import figure
 from forge_rl.commands.report.rows import JsonLine, backwards, forwards, number
 
 SHOWN = 2  # of the best, and of the worst
 CHARACTERS = 4000  # of one text
 TURNS = 20  # of one conversation
+BRANCHES = 4  # of one episode, besides that of its last call
 
 
 @dataclass(frozen=True)
@@ -22,13 +24,22 @@ class Passage:
     head: str
     omitted: int = 0
     tail: str = ""
+    note: str = ""  # the tools that it calls, or the reward that it got
+
+
+@dataclass(frozen=True)
+class Conversation:
+    turns: list[Passage]
+    omitted_turns: int  # from the middle
 
 
 @dataclass(frozen=True)
 class Example:
-    prompt: Passage
-    turns: list[Passage]
-    omitted_turns: int  # from the middle
+    conversation: Conversation
+    branches: list[Conversation]
+    omitted_branches: int
+    remarks: list[Passage]  # texts that rewards gave, such as a judge's reasons
+    failure: str | None
     answer: Passage | None
     reward: float | None
     terms: dict[str, float | None]
@@ -88,12 +99,13 @@ def _first(rows: Sequence[JsonLine], sign: int = 0) -> list[JsonLine]:
 
 
 def _example(row: JsonLine) -> Example:
-    messages = row.get("messages") or [{"role": "completion", "content": row.get("completion")}]
-    kept = messages if len(messages) <= TURNS else messages[: TURNS // 2] + messages[-TURNS // 2 :]
+    branches, extras = row.get("branches") or [], row.get("extras") or {}
     return Example(
-        prompt=_passage("prompt", row.get("prompt")),
-        turns=[_passage(str(message.get("role")), message.get("content")) for message in kept],
-        omitted_turns=len(messages) - len(kept),
+        conversation=_conversation(row),
+        branches=[_conversation(branch) for branch in branches[:BRANCHES]],
+        omitted_branches=len(branches[BRANCHES:]),
+        remarks=[_passage(name, text) for name, text in extras.items() if isinstance(text, str)],
+        failure=row.get("failure"),
         answer=None if row.get("answer") is None else _passage("answer", row["answer"]),
         reward=number(row.get("reward")),
         terms={name: number(value) for name, value in (row.get("rewards") or {}).items()},
@@ -101,6 +113,23 @@ def _example(row: JsonLine) -> Example:
         tokens=number(row.get("tokens")),
         truncated=bool(row.get("truncated")),
     )
+
+
+def _conversation(row: JsonLine) -> Conversation:
+    opening = row.get("opening") or [{"role": "prompt", "content": row.get("prompt")}]
+    turns = [_passage(str(message.get("role")), message.get("content")) for message in opening]
+    rewards = list(row.get("turn_rewards") or ())
+    for message in row.get("messages") or [{"role": "completion", "content": row.get("completion")}]:
+        role, note = str(message.get("role")), ""
+        if calls := message.get("tool_calls"):
+            note = "calls " + ", ".join(call["function"]["name"][:40] for call in calls[:8])
+        elif role == "assistant" and rewards:
+            note = f"reward {figure(number(rewards.pop(0)))}"
+        elif role == "tool":
+            note = str(message.get("name") or "")[:40]
+        turns.append(replace(_passage(role, message.get("content")), note=note))
+    kept = turns if len(turns) <= TURNS + 1 else turns[: TURNS // 2 + 1] + turns[-TURNS // 2 :]
+    return Conversation(kept, len(turns) - len(kept))
 
 
 def _passage(role: str, content: Any) -> Passage:

@@ -13,6 +13,7 @@ from forge_rl.plugins.process import CallError
 from forge_rl.plugins.tasks import Exchange, Tasks
 from forge_rl.plugins.worker import begin, event_loop
 from forge_rl.records import Episode
+from forge_rl.rollout.agents.certificates import load_certificates_lazily
 from forge_rl.rollout.episodes.serving import Description
 from forge_rl.rollout.episodes.styles import is_finite
 
@@ -27,6 +28,7 @@ class AgentServer:
             os.environ |= dict.fromkeys(
                 ("no_proxy", "NO_PROXY"), ",".join(filter(None, [others, "127.0.0.1"]))
             )
+        load_certificates_lazily()
         assert config.agent is not None
         self._agent, self._args, self._tasks = load(config.agent), config.args, Tasks(self._run)
         form = "An agent takes a `forge_rl.Episode`, and the entries of `episodes.args` as keyword arguments."

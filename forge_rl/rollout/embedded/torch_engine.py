@@ -29,6 +29,7 @@ from forge_rl.system.hardware import upload
 # Tokens decoded between two looks at the results. A look makes a GPU wait for the host, and costs a CPU
 # nothing; a sequence that has ended keeps its slot until the next.
 BURST = {"cpu": 1, "cuda": 16}
+RECENT_PROMPTS = 4  # whose keys and values are kept, where each prompt is computed alone
 
 
 @dataclass(eq=False)
@@ -74,6 +75,7 @@ class TorchEngine(Embedded):
             self._decoder, plan.sequences, plan.sequence_tokens, self._lane, scope, self._by_block
         )
         self._waiting: deque[_Sequence] = deque()  # by priority
+        self._recent: deque[tuple[Sequence[int], PromptKV]] = deque(maxlen=RECENT_PROMPTS)
         self._running: dict[int, _Sequence] = {}  # by slot
         self._held = [_NOBODY] * plan.sequences  # the latest sequence of each slot
         # The compiler tunes its kernels for the first sizes that it sees.
@@ -92,10 +94,12 @@ class TorchEngine(Embedded):
     def load_weights(self, weights: Weights) -> None:
         super().load_weights(weights)
         self._packed.refresh()
+        self._recent.clear()
 
     def sleep(self) -> None:
         """The cache stays, because the CUDA graph holds its addresses."""
         self._packed.release()
+        self._recent.clear()
 
     def add(self, key: int, request: Request) -> None:
         ids = request.prompt
@@ -141,7 +145,10 @@ class TorchEngine(Embedded):
     def _prefill(self) -> PromptKV:
         """Compute the first waiting prompt, and with it those that fit a row without much padding."""
         batch = [self._waiting[0].prompt]
-        for sequence in () if self._invariant else self._waiting:
+        if self._invariant:
+            batch[0].kv = self._prefill_alone(batch[0].ids)
+            return batch[0].kv
+        for sequence in self._waiting:
             if sequence.prompt.kv is None and sequence.prompt not in batch:
                 lengths = [len(prompt.ids) for prompt in (*batch, sequence.prompt)]
                 padded = len(lengths) * max(lengths)
@@ -152,6 +159,13 @@ class TorchEngine(Embedded):
         for prompt, kv in zip(batch, kvs, strict=True):
             prompt.kv = kv
         return kvs[0]
+
+    def _prefill_alone(self, ids: Sequence[int]) -> PromptKV:
+        """The first turns of a group's episodes have one prompt, but do not arrive together."""
+        kv = next((kv for known, kv in self._recent if known == ids), None)
+        if kv is None:
+            self._recent.append((ids, kv := prefill(self._model, [ids])[0]))
+        return kv
 
     def _burst(self) -> tuple[Tensor, Tensor]:
         """Tokens and log-probs [steps, slots].

@@ -19,6 +19,7 @@ def slow(*values, vllm=False):
     ("names", "layout", "compile", "engine"),
     [
         ("reinforce_pp+lora+episodes+model", {"shards": 2}, True, "torch"),
+        slow("agent", {"shards": 2}, False, "torch"),
         slow("dapo+own+mix", {"replicas": 2}, False, "torch"),
         slow("gspo+lora", {"shards": 2, "tensor_parallel": 2}, True, "torch"),
         slow("dr_grpo+lora+episodes+partial", {"shards": 2}, False, "vllm", vllm=True),

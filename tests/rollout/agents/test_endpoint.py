@@ -202,3 +202,17 @@ def test_mistakes_in_an_agent_are_explained(play):
     with pytest.raises(SetupError, match=r"An agent takes a `forge_rl.Episode`"):
         play([], agent=f"{code}:none")
     assert "got no reply from the model" in play([], agent=f"{code}:idle").completions[0].failure
+
+
+def test_certificates_that_are_loaded_late_still_decide_who_is_trusted(run):
+    source = """
+import certifi, ssl
+def agent(episode):
+    ask(episode, episode.messages)
+    assert ssl.create_default_context(cafile=certifi.where()).cert_store_stats()["x509_ca"] > 9
+    try:
+        ssl.create_default_context(cafile="missing.pem").wrap_bio(ssl.MemoryBIO(), ssl.MemoryBIO())
+    except FileNotFoundError:
+        return 1
+"""
+    assert run(source, ["a"]).completions[0].environment_reward == 1

@@ -1,0 +1,69 @@
+"""256 episodes at once, each waiting for a second, against their requests sent straight to the engine."""
+
+import time
+from contextlib import ExitStack
+from pathlib import Path
+
+import transformers
+
+from benchmarks import environment
+from benchmarks.records import Record
+from benchmarks.workers import serve
+from benchmarks.workers.recipe import recipe
+from forge_rl.commands.doctor.random_model import save_random_model
+from forge_rl.compilation import Compiler
+from forge_rl.config import DataConfig, EpisodesConfig
+from forge_rl.launch.devices import claim_devices
+from forge_rl.launch.task import Task
+from forge_rl.rollout.sampler import Batch
+
+GROUPS, GROUP_SIZE = 32, 8
+KINDS = {"environment": "Waiting", "agent": "waiting_agent"}
+
+
+class Recording:
+    """A generator that keeps its requests."""
+
+    def __init__(self, generator):
+        self._submit, self.wait, self.requests = generator.submit, generator.wait, []
+
+    def submit(self, request):
+        self.requests.append(request)
+        return self._submit(request)
+
+
+def measure(task: Record) -> Record:
+    if task["tiny"]:  # it samples so fast that all other costs show
+        task["model"] = save_random_model(Path(task["folder"], "model"))
+        transformers.GenerationConfig(eos_token_id=list(range(256, 300))).save_pretrained(task["model"])
+    return {"kinds": {kind: _seconds(task, kind) for kind in KINDS}, "episodes": GROUPS * GROUP_SIZE}
+
+
+def _seconds(task: Record, kind: str) -> Record:
+    code = {kind: f"{environment.__file__}:{KINDS[kind]}"}
+    changes = {
+        "episodes": EpisodesConfig(**code, max_turns=2, concurrency=GROUPS * GROUP_SIZE),
+        "data": DataConfig(task="arithmetic", system_prompt="Be brief.", max_prompt_tokens=64),
+    }
+    config = recipe(task | {"prompts_per_step": GROUPS}).model_copy(update=changes)
+    seconds: Record = {"episodes": [], "sampling": []}
+    with ExitStack() as cleanup:
+        inputs = Task(config, cleanup)
+        models = claim_devices(config, Compiler(config.compile), cleanup)(inputs.longest_prompt)
+        models.weight_sync.publish(0)
+        sampler = inputs.sampler(recording := Recording(models.generator))
+        for step, count in enumerate([1, *[GROUPS] * task["steps"]]):
+            start, prompts = time.perf_counter(), dict(enumerate(inputs.prompts.batch(1)[:count]))
+            groups = sampler.sample(Batch(f"step {step}", prompts, GROUP_SIZE, 1.0))
+            seconds["episodes"].append(time.perf_counter() - start)
+            assert not any(episode.failure for group in groups for episode in group.completions)
+            requests, recording.requests = sorted(recording.requests, key=lambda each: each.prompt), []
+            start = time.perf_counter()
+            for answer in [models.generator.submit(request) for request in requests]:
+                models.generator.wait(answer)
+            seconds["sampling"].append(time.perf_counter() - start)
+    return {name: each[1:] for name, each in seconds.items()}
+
+
+if __name__ == "__main__":
+    serve(measure)

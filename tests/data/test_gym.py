@@ -1,0 +1,60 @@
+"""The real reasoning-gym package."""
+
+import importlib.util
+import json
+
+import pytest
+
+from forge_rl.config import RewardConfig
+from forge_rl.data import gym
+from forge_rl.errors import SetupError
+from forge_rl.records import Group, Prompt
+from tests import tiny
+
+pytestmark = pytest.mark.skipif(not importlib.util.find_spec("reasoning_gym"), reason="needs the gym extra")
+
+
+def problems(name, split="train", **args):
+    return list(gym.problems(name, {"size": 3} | args, split, "data"))
+
+
+def scores(row, *texts, timeout=10.0):
+    group = Group(Prompt((1,), "", row=row), tuple(tiny.completion([1], text=text) for text in texts))
+    with tiny.scorer([RewardConfig(builtin="reasoning_gym", timeout=timeout, on_error=-1.0)]) as scorer:
+        return [score.total for score in scorer.score([group])[0].scores]
+
+
+def test_problems_do_not_follow_the_hash_seed_and_their_scorer_is_killable(monkeypatch):
+    found = []
+    for seed in "12":
+        monkeypatch.setenv("PYTHONHASHSEED", seed)
+        found.append(problems("ransom_note"))
+    assert found[0] == found[1]
+    (row, *_) = problems("binary_matrix", "test")
+    answer = f"<think>Hm.</think>So <answer>{row['answer']}</answer>"
+    assert scores(row, answer, "No.", "9**9**9**9", timeout=1.0) == [1, 0, -1]
+
+
+def test_a_wrong_setting_is_explained():
+    with pytest.raises(SetupError, match=r"refuses `task_args`.*max_animals"):
+        problems("leg_counting", animals=3)
+
+
+@pytest.mark.slow
+def test_every_task_scores_its_own_answers_as_it_does_without_us():
+    from reasoning_gym.factory import DATASETS, create_dataset
+
+    from forge_rl.records import Sample
+    from forge_rl.rewards.builtin import reasoning_gym
+
+    settings, differing = {"seed": 0, "size": 2}, []
+    for name in sorted(set(DATASETS) - {"composite"}):
+        dataset = create_dataset(name, **settings)
+        for entry, stored in zip(dataset, json.loads(gym._Generator(name, settings)(range(2))), strict=True):
+            row = {"prompt": stored["question"], **stored, "reasoning_gym": {"name": name, "args": settings}}
+            ours = reasoning_gym(
+                Sample(prompt="", completion=f"<answer>{stored['answer']}</answer>", row=row)
+            )
+            if ours != dataset.score_answer(str(entry["answer"]).strip(), entry):
+                differing.append(name)
+    assert differing == []
