@@ -28,6 +28,17 @@ TRL: dict[str, Record] = {
 }
 
 
+# Arguments of TRL's SFTConfig and DPOConfig, over those in workers/trl_examples.py.
+TRL_OFFLINE: dict[str, dict[str, Record]] = {
+    "sft": {
+        "trl, micro-batches of 4": {"micro": 4},
+        "trl, packing": {"micro": 1, "packing": True, "max_length": 512},
+        "trl, micro-batches of 1": {"micro": 1},
+    },
+    "dpo": {"trl, micro-batches of 1": {"micro": 1}},  # on a CPU, larger ones only add padding
+}
+
+
 def default_engine(device: str) -> str:
     """What `rollout.engine: auto` chooses. It is also the name of that engine's compiled contender."""
     return "vllm" if device == "cuda" else "torch"

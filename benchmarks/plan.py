@@ -4,11 +4,11 @@ from argparse import Namespace
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from benchmarks.contenders import FORGE, TRL, default_contenders, default_engine
+from benchmarks.contenders import FORGE, TRL, TRL_OFFLINE, default_contenders, default_engine
 from benchmarks.records import Record
 from benchmarks.workloads import GROWTH, LONG_TAIL, WORKLOADS, Workload
 
-PARTS = ("warm-up", "steps", "trainer", "streaming", "agents", "hybrid", "growth")
+PARTS = ("warm-up", "steps", "trainer", "streaming", "agents", "sft", "dpo", "hybrid", "growth")
 LONG_ROW, GROWTH_ROW = 2048, 1536
 
 
@@ -35,6 +35,8 @@ def plan(options: Namespace, device: str) -> list[Job]:
         ("trainer", _trainer(options, device)),
         ("streaming", _streaming(options, device)),
         ("agents", _agents(options, device)),
+        ("sft", _offline(options, device, "sft")),
+        ("dpo", _offline(options, device, "dpo")),
         ("hybrid", _hybrid(options, device)),
         ("growth", _growth(options, device)),
         ("steps", last),
@@ -94,6 +96,14 @@ def _agents(options: Namespace, device: str) -> Iterator[Job]:
     task = _task(options, device, "gsm8k") | FORGE["torch"] | {"max_new_tokens": 32}
     yield Job("agents/tiny model", "waiting_episodes", task | {"tiny": True, "steps": 2 * options.steps})
     yield Job("agents/model", "waiting_episodes", task | {"tiny": False, "steps": 1})
+
+
+def _offline(options: Namespace, device: str, method: str) -> Iterator[Job]:
+    task = _task(options, device, "gsm8k") | {"method": method, "steps": 1 + options.steps}
+    task["examples"] = str(options.output / "inputs" / "examples.jsonl")
+    yield Job(f"{method}/forge_rl", "forge_examples", task)
+    for name, settings in TRL_OFFLINE[method].items():
+        yield Job(f"{method}/{name}", "trl_examples", task | {"settings": settings}, ".venv-trl")
 
 
 def _hybrid(options: Namespace, device: str) -> Iterator[Job]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from statistics import median
 
 from benchmarks import figures
-from benchmarks.contenders import FORGE, TRL, default_engine
+from benchmarks.contenders import FORGE, TRL, TRL_OFFLINE, default_engine
 from benchmarks.figures import Jobs, middle, timed
 from benchmarks.markdown import table
 from benchmarks.plan import LONG_ROW
@@ -26,6 +26,7 @@ def report(results: Record) -> str:
         "Compile warm-up": [*_warm_up(jobs)],
         "The trainer alone": [*_trainer(jobs)],
         "Streaming": [*_streaming(jobs)],
+        "SFT and DPO": [*_offline(jobs)],
         "Hybrid": [*_hybrid(jobs)],
         "Growth": [*_growth(jobs)],
         "Failed": ["\n".join(failures)] if failures else [],
@@ -199,6 +200,22 @@ def _streaming(jobs: Jobs) -> Iterator[str]:
         ]
     if rows:
         yield table(["Figure", "Measured"], rows)
+
+
+def _offline(jobs: Jobs) -> Iterator[str]:
+    rows = []
+    for method in TRL_OFFLINE:
+        rates = {
+            name: median(step["tokens"] / step["seconds"] for step in job["steps"][1:])
+            for name, job in jobs.items()
+            if name.startswith(f"{method}/")
+        }
+        best = max((rate for name, rate in rates.items() if "/trl" in name), default=None)
+        rows += [
+            [name, f"{rate:,.0f}", f"{rate / best:.2f}x" if best else ""] for name, rate in rates.items()
+        ]
+    if rows:
+        yield table(["Contender", "Trained tokens/s", "Against the fastest TRL"], rows)
 
 
 def _hybrid(jobs: Jobs) -> Iterator[str]:

@@ -2,10 +2,12 @@
 
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 from benchmarks.records import Record
 
+EXAMPLES_PER_STEP = {"sft": 16, "dpo": 8}
 GROUP_SIZE = 8
 KL_COEF = 0.04
 LEARNING_RATE = 1e-6
@@ -49,3 +51,15 @@ def _few_shot(problems: Sequence[Record], index: int, tokens: int, encode: Encod
         text = f"Question: {problems[index]['question']}\nAnswer: {problems[index]['answer']}\n\n{text}"
     fitting = bisect_right(range(1, len(text) + 1), tokens, key=lambda size: len(encode(text[-size:])))
     return text[-max(fitting, len(question)) :]
+
+
+def examples_for(problems: Sequence[Record], count: int) -> list[Record]:
+    """For SFT and DPO. A prompt is about as long as its solution. The next problem's is rejected."""
+    return [
+        {"prompt": [{"role": "user", "content": problem["question"]}]}
+        | {
+            column: [{"role": "assistant", "content": each["answer"]}]
+            for column, each in (("completion", problem), ("chosen", problem), ("rejected", following))
+        }
+        for problem, following in pairwise(problems[: count + 1])
+    ]

@@ -7,7 +7,17 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from forge_rl.models.weights import Tensors
-from forge_rl.records import Group, LogRatios, Metrics, Request, ScoringModel, Slice, TrainingGroup
+from forge_rl.records import (
+    Group,
+    InFlight,
+    LogRatios,
+    Metrics,
+    Request,
+    ScoredGroup,
+    ScoringModel,
+    Slice,
+    TrainingGroup,
+)
 
 
 class Generator(Protocol):
@@ -18,11 +28,32 @@ class Generator(Protocol):
         """Keep the requests moving until `done` has an outcome. Only the loop's thread calls this."""
 
 
+class Source(Protocol):
+    """Where a method's sequences come from: the policy's samples, or the data."""
+
+    def collect(self, step: int) -> list[ScoredGroup]: ...
+
+    def collect_more(self, step: int, have: int, count: int) -> list[ScoredGroup]: ...
+
+    def wait_for_generator(self) -> None: ...
+
+    def in_flight(self, step: int) -> InFlight:
+        """What a checkpoint after `step` must hold of later steps."""
+
+    def worth_logging(self, batch: Sequence[TrainingGroup]) -> Sequence[TrainingGroup]:
+        """The groups that go into the run's rollouts."""
+
+    def metrics(self, batch: Sequence[TrainingGroup], step: int) -> Metrics: ...
+
+
 class Trainer(Protocol):
     def log_ratios(self, groups: Sequence[Group]) -> list[LogRatios] | None:
         """The policy against the reference, for each group. None unless the KL term is in the reward."""
 
     def step(self, groups: Sequence[TrainingGroup], step: int) -> Metrics: ...
+
+    def evaluate(self, groups: Sequence[TrainingGroup]) -> Metrics:
+        """The loss and the method's own metrics, with no update."""
 
     def policy_weights(self) -> Tensors: ...
 
@@ -45,7 +76,7 @@ class WeightSync(Protocol):
 
 
 class Models(NamedTuple):
-    generator: Generator
+    generator: Generator | None  # None where nothing is sampled
     trainer: Trainer
     weight_sync: WeightSync
     dtype: torch.dtype  # that the policy computes in

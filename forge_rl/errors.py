@@ -1,5 +1,8 @@
 """The ways in which a command fails with a message and no traceback."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class SetupError(Exception):
     """The recipe, data or machine cannot run this. Exit status 2.
@@ -11,6 +14,17 @@ class SetupError(Exception):
     def __init__(self, message: str, key: str | None = None) -> None:
         super().__init__(message)
         self.key = key
+
+
+@contextmanager
+def blaming(key: str) -> Iterator[None]:
+    """For code that was written for `model`, and is given the model that `key` names."""
+    try:
+        yield
+    except SetupError as error:
+        if error.key in (None, "model"):
+            error.key = key
+        raise
 
 
 class RunError(Exception):

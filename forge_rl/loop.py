@@ -1,16 +1,19 @@
-"""GRPO: sample a group of completions for each prompt, and move the policy towards the better ones."""
+"""GRPO: sample a group of completions for each prompt, and move the policy towards the better ones.
+
+A method is a source of sequences, a way to weigh them, and a loss. In SFT and DPO the source is the data, and
+in distillation a teacher adds to the advantages. The loop is the same.
+"""
 
 from forge_rl.algorithms.estimator import Estimator
-from forge_rl.components import Trainer, WeightSync
+from forge_rl.components import Source, Trainer, WeightSync
 from forge_rl.rollout.evaluation import Evaluator
-from forge_rl.rollout.schedule import Rollouts
 from forge_rl.runs.monitor import Monitor
 from forge_rl.runs.saver import Saver
 
 
 def run_loop(
     steps: range,
-    rollouts: Rollouts,
+    source: Source,
     estimator: Estimator,
     trainer: Trainer,
     weight_sync: WeightSync,
@@ -27,9 +30,9 @@ def run_loop(
     save_and_evaluate(steps.start - 1)
     for step in steps:
         with monitor.measuring(step):
-            groups = rollouts.collect(step)  # sampled and scored
+            groups = source.collect(step)  # in RL, sampled and scored
             while lacking := estimator.groups_lacking(groups):  # dynamic sampling
-                groups += rollouts.collect_more(step, len(groups), lacking)
+                groups += source.collect_more(step, len(groups), lacking)
             with monitor.training():
                 weight_sync.sleep()
                 log_ratios = trainer.log_ratios(estimator.select(groups))  # for a KL term in the reward
@@ -37,6 +40,6 @@ def run_loop(
                 monitor.record_rollouts(step, batch)
                 with saver.updating(step):
                     monitor.record_update(step, trainer.step(batch, step))
-            rollouts.wait_for_generator()  # it may be sampling later batches with the old weights
+            source.wait_for_generator()  # it may be sampling later batches with the old weights
             weight_sync.publish(version=step)
         save_and_evaluate(step)

@@ -64,6 +64,11 @@ class TokenArrays:
         return cls(ids, array("f", logprobs), (Span(len(ids), version),))
 
     @classmethod
+    def given(cls, ids: Sequence[int]) -> "TokenArrays":
+        """Tokens of the data that are trained on, as if the first weights had sampled them."""
+        return cls.sampled_by(0, ids, array("f", [0.0]) * len(ids))
+
+    @classmethod
     def context(cls, ids: Sequence[int]) -> "TokenArrays":
         return cls(array("i", ids), array("f", [0.0]) * len(ids), (Span(len(ids), None),))
 
@@ -138,6 +143,13 @@ class Completion:
         """Each conversation's prompt, and what follows it. Timing has no part in their order."""
         pairs = [(each.as_prompted(prompt).token_ids, each.tokens) for each in (self, *self.branches)]
         return sorted((pair for pair in pairs if pair[1].sampled), key=lambda pair: (pair[0], pair[1].ids))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Demonstration(Prompt):
+    """A row with replies of its own: one for SFT, or a chosen and a rejected one for DPO."""
+
+    replies: tuple[Completion, ...]
 
 
 class EnvironmentCall(NamedTuple):

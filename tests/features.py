@@ -42,6 +42,9 @@ NAMES = [
     "agent",
     "mix",
     "partial",
+    "sft",
+    "dpo",
+    "distill",
 ]
 
 
@@ -52,6 +55,7 @@ def config(names, folder, compile=False, **changes):
         tiny.save(model, eos_token_id=tuple(range(256, 290)))
         tiny.save_classifier(folder / "judge", "distilbert")
         (folder / "echo.py").write_text(ECHO)
+        tiny.save(folder / "teacher", "llama", seed=1, vocab_size=300, hidden_size=96)
         (folder / "agent.py").write_text(AGENT)
         (folder / "more.csv").write_text("prompt,answer\nOne,1\nTwo,2\nThree,3\n")
     features = {
@@ -77,6 +81,11 @@ def config(names, folder, compile=False, **changes):
             "data": {"max_prompt_tokens": 104},
             "rollout": {"max_staleness": 1},
         },
+        "sft": {"algorithm": {"name": "sft"}, "trainer": {"optimizer": {"betas": [0.8, 0.9], "eps": 1e-6}}},
+        "dpo": {"algorithm": {"name": "dpo"}},
+        "distill": {"algorithm": {"name": "distill", "teacher": str(folder / "teacher")}, "rewards": []},
+        "adapters": {"trainer": {"lora": {"rank": 4}}},
+        "muon": {"trainer": {"optimizer": {"name": "muon"}}},
         "partial": {"rollout": {"max_staleness": 3, "partial": True}},
         "mix": {
             "data": {"mix": {"more": {"path": str(folder / "more.csv"), "weight": 0.7}}},
@@ -90,6 +99,9 @@ def config(names, folder, compile=False, **changes):
         "trainer": {"lr": 1e-3},
         "checkpoint": {"every": 1},
     }
+    if {"sft", "dpo"} & set(names.split("+")):
+        sections |= {"rewards": [], "rollout": None, "data": {"task": None, "path": f"{RECIPES}/sums.csv"}}
+        sections |= {"trainer": {"lr": 1e-3, "batch_size": 7}, "eval": {"holdout": 5}}
     for layer in [*(features[name] for name in names.split("+")), changes]:
-        sections |= {k: sections.get(k, {}) | v if isinstance(v, dict) else v for k, v in layer.items()}
+        sections |= {k: (sections.get(k) or {}) | v if isinstance(v, dict) else v for k, v in layer.items()}
     return tiny.config(model, compile, **sections)

@@ -17,6 +17,10 @@ RECIPES = Path(__file__).parents[1] / "recipes"
 # Rows in the layouts of the hub's data sets.
 HUB = {
     "openai/gsm8k": {"question": "Tom has 3 pears and buys 4. How many?", "answer": "3 + 4 = 7\n#### 7"},
+    "trl-lib/ultrafeedback_binarized": {
+        key: [{"role": "user", "content": "Hello."}, {"role": "assistant", "content": key}]
+        for key in ("chosen", "rejected")
+    },
     "google-research-datasets/mbpp": {
         "text": "Write add.",
         "test_list": ["assert add(1, 2) == 3"],
@@ -34,26 +38,31 @@ def test_it_runs_for_two_steps_on_a_tiny_model(path, tmp_path, aot_eager, reques
     template = "".join(f"{{{{ {name} }}}}" for name in recipe.data.chat_template_kwargs) + tiny.CHAT_TEMPLATE
     model = tiny.save(tmp_path / "model", template=template, eos_token_id=tuple(range(256, 290)))
     overrides = [f"model='{model}'", f"output_dir='{tmp_path}/run'", "device=cpu", "steps=2"]
-    overrides += [
-        "rollout={prompts_per_step:4,group_size:2,max_new_tokens:48}",
-        "eval.limit=2",
-        "data.max_prompt_tokens=999",
-    ]
+    overrides.append("eval.limit=2")
+    if recipe.is_offline:
+        overrides.append("trainer.batch_size=4")
+    else:
+        overrides += [
+            "rollout={prompts_per_step:4,group_size:2,max_new_tokens:48}",
+            "data.max_prompt_tokens=999",
+        ]
+    if recipe.algorithm.teacher:
+        overrides.append(f"algorithm.teacher='{tiny.save(tmp_path / 'teacher', 'llama')}'")
     if recipe.cluster:  # the tests of the cluster have its layouts
         overrides += ["cluster=null", "rollout.engine=torch"]
     if row := HUB.get(recipe.data.path):
         (tmp_path / "data.jsonl").write_text(json.dumps(row))
         overrides.append(f"data.path='{tmp_path}/data.jsonl'")
-    if recipe.rewards[0].model:
+    if recipe.rewards and recipe.rewards[0].model:
         judge = tiny.save_classifier(
             tmp_path / "judge", "distilbert", id2label={0: "NEGATIVE", 1: "POSITIVE"}
         )
         overrides.append(f"rewards.0.model='{judge}'")
     config = forge_rl.load_config(path, overrides)
     metrics = forge_rl.train(config).metrics
-    assert (recipe.compile, metrics["step"], metrics["reward/errors"]) == (True, 2, 0)
+    assert (recipe.compile, metrics["step"], metrics.get("reward/errors", 0)) == (True, 2, 0)
     total = sum(reward.weight * metrics[f"reward/{reward.label}"] for reward in config.rewards)
-    assert metrics["reward/mean"] == pytest.approx(total)
+    assert metrics.get("reward/mean", 0) == pytest.approx(total)
 
 
 def test_unit_tests_score_code_within_limits_and_leave_no_process(tmp_path):

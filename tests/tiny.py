@@ -118,16 +118,17 @@ def config(folder, compile=False, **sections):
         "trainer": {"precision": "fp32", "row_tokens": 128},
     }
     merged = {k: base.get(k, {}) | v if isinstance(v, dict) else v for k, v in sections.items()}
-    return Config(**base | merged)
+    return Config(**{key: value for key, value in (base | merged).items() if value is not None})
 
 
 def build(folder, compile=False, *, longest_prompt=40, cleanup=None, **sections):
     """A generator, a trainer and their compiler, assembled as a run assembles them."""
     recipe, compiler = config(folder, compile, **sections), Compiler(compile)
-    engine = "vllm" if recipe.rollout.engine == "vllm" else "torch"
+    engine = "none" if not recipe.generates else "vllm" if recipe.rollout.engine == "vllm" else "torch"
     blueprint = Blueprint.of(recipe, longest_prompt, engine, Hardware.of(torch.device(recipe.device)))
     generator, trainer, *_ = build_here(blueprint, compiler, cleanup or ExitStack())
-    generator.load_weights(trainer.weights(), version=0)
+    if generator is not None:
+        generator.load_weights(trainer.weights(), version=0)
     return generator, trainer, compiler
 
 

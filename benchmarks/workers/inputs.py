@@ -11,7 +11,15 @@ import transformers
 
 from benchmarks.records import Record, read_lines, write_lines
 from benchmarks.workers import serve
-from benchmarks.workloads import GROWTH, LEAST_PROMPTS, WORKLOADS, Encode, prompts_for
+from benchmarks.workloads import (
+    EXAMPLES_PER_STEP,
+    GROWTH,
+    LEAST_PROMPTS,
+    WORKLOADS,
+    Encode,
+    examples_for,
+    prompts_for,
+)
 from forge_rl.commands.doctor.random_model import byte_tokenizer, save_random_model
 from forge_rl.system.hardware import Hardware
 
@@ -62,6 +70,7 @@ def prepare(task: Record) -> Record:
     transformers.AutoModelForCausalLM.from_pretrained(task["model"])
     for name, workload in WORKLOADS.items():
         write_lines(folder / f"{name}.jsonl", prompts_for(workload, problems, task["steps"], encode))
+    write_lines(folder / "examples.jsonl", examples_for(problems, task["steps"] * EXAMPLES_PER_STEP["sft"]))
     save_random_model(folder / "random-model")
     sums = [{"question": f"What is {a} + {a * a}?"} for a in range(10 * LEAST_PROMPTS)]
     write_lines(folder / "growth.jsonl", prompts_for(GROWTH, sums, 10, encoder(byte_tokenizer())))

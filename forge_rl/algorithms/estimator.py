@@ -94,7 +94,18 @@ class Estimator:
         firsts, each = tuple(None if a is None else a[0].item() for a in by_token), None
         if log_ratios is not None and self._config.kl_in == "returns":
             each = tuple(array("f", b"" if a is None else a.float().numpy().tobytes()) for a in by_token)
+        if self._config.name == "distill" and kept:  # the teacher has something to say of every completion
+            firsts = tuple(first or 0.0 for first in firsts)
         return TrainingGroup(group.prompt, group.completions, group.scores, firsts, kept, log_ratios, each)
+
+
+class FixedSigns(Estimator):
+    """For SFT and DPO. The first reply of a row is to be made more likely, and a second one less."""
+
+    def with_advantages(
+        self, groups: Sequence[ScoredGroup], log_ratios: Sequence[LogRatios] | None = None
+    ) -> list[TrainingGroup]:
+        return [TrainingGroup.unscored(group, (1.0, -1.0)[: len(group.completions)]) for group in groups]
 
 
 def has_reward_variance(group: ScoredGroup) -> bool:

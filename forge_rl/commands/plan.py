@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
-from itertools import groupby
+from itertools import chain, groupby
 from math import ceil
 
 import torch
@@ -20,12 +20,12 @@ from forge_rl.sizing.disk import disk_bytes
 from forge_rl.sizing.memory import GIB, USABLE
 from forge_rl.sizing.rows import prompt_limit, prompt_room
 from forge_rl.system.hardware import Hardware, select_device
-from forge_rl.weights.starting_point import whole_model
+from forge_rl.weights.starting_point import whole_model, with_whole_teacher
 
 ASSUMED_GPU = 80 * GIB
 _ORDER = (
     *("weights", "master weights", "optimiser", "gradients"),
-    *("gathered layers", "transfer buffers", "activations", "reference"),
+    *("gathered layers", "transfer buffers", "activations", "reference", "teacher"),
     *("generator's weights", "KV cache", "reward models", "runtime"),
 )
 
@@ -39,7 +39,7 @@ def plan(config: Config, gpu_memory: str | None, as_json: bool = False) -> tuple
         return json.dumps(_facts(blueprint), indent=2), blueprint.plan.fits
     sections = {
         "Model": _model(blueprint),
-        "Each step": _step(blueprint),
+        "Each step": chain((_given if config.is_offline else _sampled)(blueprint), _rows(blueprint)),
         f"compile: {str(config.compile).lower()}": _flag(blueprint),
         "Processes": _processes(blueprint),
         "Disk": _disk(blueprint),
@@ -59,7 +59,9 @@ def blueprint_for(config: Config, gpu_memory: str | None = None) -> Blueprint:
     else:
         hardware, engine = Hardware.of(select_device(config.device)), config.rollout.engine
         engine = choose_engine(config.rollout, hardware.device) if engine == "auto" else engine
+    engine = engine if config.generates else "none"
     config = pin_model(config.model_copy(update={"model": whole_model(config.model, merge=False)}))
+    config = with_whole_teacher(config, merge=False)
     longest = prompt_room(config, loading.load_model_config(config.model))
     return Blueprint.draft(config, longest, engine, hardware)
 
@@ -84,7 +86,7 @@ def _facts(blueprint: Blueprint) -> dict[str, object]:
         "row_tokens": plan.row_tokens,
         "activation_checkpointing": plan.activation_checkpointing,
         "gathered_blocks": plan.gathered_blocks,
-        "kv_cache_sequences": plan.sequences,
+        "kv_cache_sequences": plan.sequences if blueprint.config.generates else 0,
         "kv_cache_bytes": plan.kv_cache_bytes,
         "capacity_bytes": plan.capacity_bytes,
         "peak_bytes": plan.peak_bytes,
@@ -105,11 +107,23 @@ def _model(blueprint: Blueprint) -> Iterator[str]:
     if config.trainer.precision == "fp8":
         dtype += ", with FP8 matrix products"
     yield f"{config.model}: {size.parameters:,} parameters in {size.layers} blocks, computed in {dtype}."
+    if size.teacher:
+        yield f"Its teacher, {config.algorithm.teacher}, has {size.teacher.parameters:,}."
     if lora := config.trainer.lora:
         yield f"Those are frozen. LoRA of rank {lora.rank} trains {lora.rank * size.adapter_width:,} more."
 
 
-def _step(blueprint: Blueprint) -> Iterator[str]:
+def _given(blueprint: Blueprint) -> Iterator[str]:
+    config, plan = blueprint.config, blueprint.plan
+    rows = f"{config.batch_size:,} {'pairs' if config.algorithm.name == 'dpo' else 'examples'}"
+    yield f"{config.algorithm.name} makes 1 update of {rows}, each of up to {plan.longest_example:,} tokens."
+    if config.generates:
+        yield f"For evaluations, the {blueprint.engine} engine's KV cache holds {plan.sequences:,} sequences."
+    else:
+        yield "Nothing is sampled, so no generator starts."
+
+
+def _sampled(blueprint: Blueprint) -> Iterator[str]:
     config, plan = blueprint.config, blueprint.plan
     rollout, trainer, limit = config.rollout, config.trainer, config.rollout.max_new_tokens
     completions, updates = rollout.prompts_per_step * rollout.group_size, trainer.minibatches * trainer.epochs
@@ -125,25 +139,32 @@ def _step(blueprint: Blueprint) -> Iterator[str]:
     each = "about " if rollout.prompts_per_step % trainer.minibatches else ""
     each += f"{completions // trainer.minibatches:,} completions"
     yield f"{config.algorithm.name} makes {updates} update{'s' if updates > 1 else ''} of {each}."
-    checkpointing = "with" if plan.activation_checkpointing else "without"
-    yield f"It trains on rows of {plan.row_tokens:,} tokens, {checkpointing} activation checkpointing."
-    if plan.gathered_blocks:
-        yield f"{plan.gathered_blocks} of the {blueprint.size.layers} blocks stay gathered from row to row."
     if lag := rollout.max_staleness:
         overlap = ", and overlaps it" if config.cluster else ""
         yield f"Sampling lags training by {lag} step{'s' if lag > 1 else ''}{overlap}."
     if rollout.partial:
         yield f"A completion is sampled in up to {lag} slices of {ceil(limit / lag):,} tokens."
+
+
+def _rows(blueprint: Blueprint) -> Iterator[str]:
+    config, plan = blueprint.config, blueprint.plan
+    checkpointing = "with" if plan.activation_checkpointing else "without"
+    yield f"It trains on rows of {plan.row_tokens:,} tokens, {checkpointing} activation checkpointing."
+    if plan.gathered_blocks:
+        yield f"{plan.gathered_blocks} of the {blueprint.size.layers} blocks stay gathered from row to row."
     if epochs := config.data.epochs:
         yield f"With data.epochs={epochs:g}, the number of steps follows from the data's size."
     else:
-        yield f"{config.steps:,} steps train on {config.steps * rollout.prompts_per_step:,} prompts in all."
+        yield f"{config.steps:,} steps train on {config.steps * config.batch_size:,} prompts in all."
 
 
 def _flag(blueprint: Blueprint) -> Iterator[str]:
     config = blueprint.config
-    consumers = ["trainer", "reference"] if config.algorithm.kl_coef > 0 else ["trainer"]
-    consumers.append(f"{blueprint.engine} engine")
+    consumers = ["trainer", "reference"] if config.algorithm.has_reference else ["trainer"]
+    if config.algorithm.teacher:
+        consumers.append("teacher")
+    if config.generates:
+        consumers.append(f"{blueprint.engine} engine")
     if blueprint.reward_models:
         consumers.append("reward model")
     for consumer in consumers:

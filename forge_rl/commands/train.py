@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from forge_rl.algorithms.estimator import Estimator
+from forge_rl.algorithms.estimator import Estimator, FixedSigns
 from forge_rl.algorithms.loss import own_policy_loss
 from forge_rl.commands.explaining import describe_training, explained
 from forge_rl.commands.report import write_report
@@ -18,13 +18,12 @@ from forge_rl.components import Models
 from forge_rl.config import Config
 from forge_rl.data.chat_templates import own_template
 from forge_rl.launch.devices import check_machine, claim_devices
+from forge_rl.launch.method import method_for
 from forge_rl.launch.task import Task
 from forge_rl.loop import run_loop
 from forge_rl.models.loading import commit_of, load_model_config
 from forge_rl.models.revision import pin_model
 from forge_rl.records import Metrics
-from forge_rl.rollout.evaluation import Evaluator
-from forge_rl.rollout.schedule import Rollouts
 from forge_rl.runs import Run, fingerprints
 from forge_rl.runs.checkpoints import Checkpoints
 from forge_rl.runs.identity import Identity, earlier_run
@@ -35,7 +34,7 @@ from forge_rl.runs.space import check_disk
 from forge_rl.sizing.size import ModelSize
 from forge_rl.system.hardware import Hardware, select_device
 from forge_rl.system.timers import Timers
-from forge_rl.weights.starting_point import whole_model
+from forge_rl.weights.starting_point import whole_model, with_whole_teacher
 from forge_rl.weights.sync import TimedSync
 from forge_rl.weights.trainer_files import TrainerFiles
 
@@ -71,7 +70,7 @@ def _train(config: Config, cleanup: ExitStack) -> RunResult:
     as_written, config = config, _as_begun(config, identity)
     build = claim_devices(config, compiler, cleanup)
     run = cleanup.enter_context(Run(as_written, began))
-    estimator = Estimator(config.algorithm, config.rollout)
+    estimator = (FixedSigns if config.is_offline else Estimator)(config.algorithm, config.rollout)
     own_policy_loss(config.algorithm)  # so that a mistake in it shows before any model loads
     task = task or Task(config, cleanup, began, format_1)
     _claim_inputs(config, run, task)
@@ -92,18 +91,17 @@ def _wire_and_loop(
     checkpoints = Checkpoints(
         config.checkpoint, run.folder, run.wandb_id, files.save_policy, files.save_state, adapter
     )
-    sampler, scorer, timers = task.sampler(models.generator), task.scorer(models.reward_models), Timers()
-    rollouts = Rollouts(config, task.prompts, sampler, scorer, timers, run.progress.in_flight)
-    evaluator = Evaluator(config.eval, task.prompts.eval_sets, sampler, scorer, config.steps)
-    weight_sync = TimedSync(models.weight_sync, timers)
+    timers = Timers()
+    source, evaluator, sync = method_for(config, task, models, estimator, timers, run.progress.in_flight)
+    weight_sync = TimedSync(sync, timers)
     run.start(models.compile_report, "bf16" if models.dtype == torch.bfloat16 else "fp32")
-    monitor = Monitor(config, run, models, timers)
+    monitor = Monitor(config, run, models, source, timers)
     steps = range(run.progress.step + 1, config.steps + 1)
     with (
         compiler.explain_failures(),
-        Saver(config, run.folder, checkpoints, monitor, rollouts.in_flight) as saver,
+        Saver(config, run.folder, checkpoints, monitor, source.in_flight) as saver,
     ):
-        run_loop(steps, rollouts, estimator, models.trainer, weight_sync, evaluator, saver, monitor)
+        run_loop(steps, source, estimator, models.trainer, weight_sync, evaluator, saver, monitor)
 
 
 def _write_report(folder: Path) -> None:
@@ -117,6 +115,7 @@ def _as_begun(config: Config, identity: Identity) -> Config:
     """With the run's commit and precision. Chosen afresh, either could give another policy."""
     check_machine(config)  # before the hub is asked for anything
     config = pin_model(config.model_copy(update={"model": whole_model(config.model)}), identity.commit)
+    config = with_whole_teacher(config)
     if config.trainer.precision != "auto":
         return config
     trainer = config.trainer.model_copy(update={"precision": identity.precision})

@@ -31,11 +31,12 @@ class Compiler:
         """What the flag will do for a consumer, in words."""
         gpu = device.type == "cuda"
         if not self._enabled:
-            attends_itself = consumer in ("trainer", "reference", "torch engine")
+            attends_itself = consumer in ("trainer", "reference", "teacher", "torch engine")
             return "eager, but for the attention kernel" if gpu and attends_itself else "eager"
         return {
             "trainer": "each block is compiled, and the log-prob head with its gradient",
             "reference": "each block is compiled, and the log-prob head",
+            "teacher": "each block is compiled, and the log-prob head",
             "vllm engine": "vLLM compiles its kernels" + (", and captures CUDA graphs" if gpu else ""),
             "torch engine": "the decode step is compiled"
             + (", and captured as a CUDA graph if the model allows it" if gpu else ""),

@@ -2,11 +2,11 @@
 
 from forge_rl.config.loading import dump_config, load_config, stored_recipe
 from forge_rl.config.origin import Origin
-from forge_rl.config.schema import (
+from forge_rl.config.schema import Config
+from forge_rl.config.sections import (
     AlgorithmConfig,
     CheckpointConfig,
     ClusterConfig,
-    Config,
     DataConfig,
     EpisodesConfig,
     EvalConfig,

@@ -6,7 +6,7 @@ from forge_rl.config.schema import Config
 
 
 def warnings_for(config: Config) -> Iterator[str]:
-    if not (config.eval.sets or config.eval.holdout) and config.eval.model_dump(exclude_defaults=True):
+    if not config.evaluates and config.eval.model_dump(exclude_defaults=True):
         yield "Nothing will be evaluated, so `eval` has no effect. Add eval.sets or eval.holdout."
     if any(reward.builtin == "reasoning_gym" for reward in config.rewards):
         yield (

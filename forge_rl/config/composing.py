@@ -8,7 +8,7 @@ from types import NoneType
 from forge_rl.config import keys
 from forge_rl.config.origin import Key, Place, Problem, RecipeError
 from forge_rl.config.reading import read_file
-from forge_rl.config.schema import SOURCE_KEYS
+from forge_rl.config.sections import SOURCE_KEYS
 from forge_rl.config.tree import Node
 from forge_rl.config.values import BOOLEANS
 

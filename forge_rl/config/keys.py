@@ -7,7 +7,8 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from forge_rl.config.origin import Key, dotted
 from forge_rl.config.rules import SECOND_SWITCH, is_compile_switch
-from forge_rl.config.schema import Config, DataConfig, Section
+from forge_rl.config.schema import Config
+from forge_rl.config.sections import DataConfig, Section
 
 OVERLAYS = (("eval", "sets"), ("data", "mix"))  # named sets, each with the keys of `data`
 _UNSUPPORTED_SAMPLING = ("top_k", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")

@@ -23,4 +23,9 @@ PRESETS: dict[str, dict[str, Any]] = {
     },
     # Hu et al., 2025, "REINFORCE++"
     "reinforce_pp": {"baseline": "none", "scale": "whiten", "kl_estimator": "k1", "kl_in": "returns"},
+    # Agarwal et al., 2024, "On-Policy Distillation of Language Models"
+    "distill": {"aggregation": "token"},
+    # These two are no policy gradients, and take none of the keys.
+    "sft": {},
+    "dpo": {},
 }

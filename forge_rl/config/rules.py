@@ -260,6 +260,11 @@ def algorithm(values: Mapping[str, Any], departures: Mapping[str, Any]) -> Fault
         )
 
 
+def betas(values: list[float]) -> Faults:
+    if len(values) != 2:
+        yield ("betas",), "must be two numbers, as in [0.9, 0.999]."
+
+
 def lora(used: bool, precision: str) -> Faults:
     if used and precision == "fp8":
         yield ("precision",), "`fp8` cannot be combined with `lora`. Use `bf16`."

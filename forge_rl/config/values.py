@@ -106,7 +106,7 @@ def _absolute(text: str, key: Key, folder: Path) -> str:
         return f"{beside(file)}:{name}" if file.endswith(".py") else text
     if (
         (key[0] == "rewards" and key[2:] == ("model",))
-        or key == ("model",)
+        or key in (("model",), ("algorithm", "teacher"))
         or (key[-1] == "path" and key[0] in ("data", "eval"))
     ):
         like_hub_name = _HUB_NAME.fullmatch(text) and not _DATA_FILE.search(text)

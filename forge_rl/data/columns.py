@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from forge_rl.config.interpolation import map_texts
-from forge_rl.config.schema import DataConfig
+from forge_rl.config.sections import DataConfig
 from forge_rl.data import choices, conversations
 from forge_rl.data.cells import ABSENT, as_text, lookup, steps, structure
 from forge_rl.data.rows import Row, fold
@@ -34,6 +34,10 @@ class Example(NamedTuple):
     prefill: str  # the row's own
     tools: tuple[Row, ...]
     variables: Row  # the row's own, for the chat template
+    # Only for SFT and DPO:
+    replies: tuple[list[Message], ...] = ()  # each of which follows `messages`
+    is_plain: bool = False  # text for which no chat template is meant
+    is_whole: bool = False  # the assistant's turns among `messages` are trained on too
 
     def has_lost_backslash(self) -> bool:
         text = f"{self.text} {self.answer}"
@@ -124,6 +128,10 @@ class Columns:
             messages, question["content"], answer, row, conversational, prefill, tools, variables
         )
         return example, own
+
+    def fault(self, example: Example) -> str | None:
+        """Why a row is of no use, beyond the causes that hold for every method."""
+        return None
 
     def _value(self, place: str, row: Row, path: str, field: str) -> Any:
         """`field` is the recipe's key that names `path`."""

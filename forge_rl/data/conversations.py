@@ -33,14 +33,10 @@ def read_conversation(place: str, value: Any, row: Row, last: str) -> tuple[list
     """
     if isinstance(value, str):
         value = parse(place, value)
-    if not isinstance(value, list):
-        raise ValueError("it is neither text nor a list")
-    messages = [_message(place, message) for message in value]
+    messages = _messages(place, value, row)
     if not any(message["role"] == "user" for message in messages):
         raise ValueError("no message has the role `user`")
     is_sharegpt = value[0].get("role") is None
-    if is_sharegpt and messages[0]["role"] != "system" and (system := as_text(row.get("system"))):
-        messages.insert(0, {"role": "system", "content": system})
     if messages[-1]["role"] != "assistant":
         return messages, None, ""
     closing = messages.pop()
@@ -55,6 +51,33 @@ def read_conversation(place: str, value: Any, row: Row, last: str) -> tuple[list
     while messages[-1]["role"] == "assistant":
         messages.pop()
     return messages, closing["content"], ""
+
+
+def read_messages(place: str, value: Any, row: Row) -> list[Message]:
+    """All of them, with each call's arguments as the mapping that templates take. Raises `ValueError`."""
+    messages = _messages(place, parse(place, value) if isinstance(value, str) else value, row)
+    for message in messages:
+        if calls := structure(place, message.pop("tool_calls", None)):
+            message["tool_calls"] = [_call(place, call) for call in calls]
+    return messages
+
+
+def _call(place: str, call: Any) -> Row:
+    if not isinstance(call, dict) or not isinstance(function := call.get("function", call), dict):
+        raise ValueError("a tool call is not a mapping")
+    function = function | {"arguments": structure(place, function.get("arguments")) or {}}
+    called: Row = _without_nulls(call | {"function": function} if "function" in call else function)
+    return called
+
+
+def _messages(place: str, value: Any, row: Row) -> list[Message]:
+    if not isinstance(value, list):
+        raise ValueError("it is neither text nor a list")
+    messages = [_message(place, message) for message in value]
+    is_sharegpt = bool(value) and value[0].get("role") is None
+    if is_sharegpt and messages[0]["role"] != "system" and (system := as_text(row.get("system"))):
+        messages.insert(0, {"role": "system", "content": system})
+    return messages
 
 
 def _message(place: str, value: Any) -> Message:

@@ -40,7 +40,7 @@ class Stream:
         table = encode.table
         self.weight = table.data.weight
         self._table, self._rows, self._encode, self._seed = table, rows, encode, seed
-        self._limit = min(longest, table.data.max_prompt_tokens)
+        self._limit = min(longest, encode.limit)
         self._orders: dict[int, tuple[int, Indices]] = {}  # by round: the latest epoch, and its order
 
     def __len__(self) -> int:
@@ -53,7 +53,7 @@ class Stream:
         """Each further round of dynamic sampling goes through the rows in a random order of its own."""
         rows = [self._row_at(position, round_) for position in positions]
         prompts = [
-            prompt if len(prompt.token_ids) <= self._limit else self._replacement(position)
+            prompt if self._encode.length(prompt) <= self._limit else self._replacement(position)
             for position, prompt in zip(positions, self._encode(rows), strict=True)
         ]
         self._encode.warn_of_special_tokens()
@@ -72,6 +72,8 @@ class Stream:
         log.warning("%s: replaced a prompt of over %d tokens with another row", self._table.key, self._limit)
         for draw in np.random.PCG64([self._seed, position, 2]).random_raw(REPLACEMENT_DRAWS).tolist():
             (prompt,) = self._encode([int(self._rows[draw % len(self)])])
-            if len(prompt.token_ids) <= self._limit:
+            if self._encode.length(prompt) <= self._limit:
                 return prompt
-        raise RunError(f"Nearly every prompt has over {self._limit} tokens. Raise data.max_prompt_tokens.")
+        raise RunError(
+            f"Nearly every prompt has over {self._limit} tokens. Raise data.{self._encode.limit_key}."
+        )

@@ -12,11 +12,17 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from forge_rl.config.schema import Config, DataConfig
+from forge_rl.config.schema import Config
+from forge_rl.config.sections import DataConfig
+from forge_rl.data.columns import Columns
+from forge_rl.data.end_tokens import completion_end_ids
 from forge_rl.data.order import Indices, Stream, dealt, permutation
+from forge_rl.data.replies import ReplyColumns
+from forge_rl.data.reply_tokens import ReplyEncoder
 from forge_rl.data.table import Table
 from forge_rl.data.tokens import Encoder
 from forge_rl.errors import SetupError
+from forge_rl.models import loading
 from forge_rl.records import Prompt
 
 if TYPE_CHECKING:
@@ -50,17 +56,23 @@ def load_prompts(
     date = now or datetime.now()
 
     def read(data: DataConfig, key: str) -> Encoder:
-        needs_prompt = format_1 or not (config.episodes and config.episodes.makes_prompts)
-        return Encoder(
-            Table(data, key, needs_answer, format_1, needs_prompt), tokenizer, tools, date, embedding_rows
-        )
+        common = tokenizer, tools, date, embedding_rows
+        if not config.is_offline:
+            needs_prompt = format_1 or not (config.episodes and config.episodes.makes_prompts)
+            return Encoder(Table(Columns(data, key, needs_answer, format_1, needs_prompt)), *common)
+        needs_reply = not (config.rewards and key.startswith("eval"))
+        table = Table(ReplyColumns(data, key, needs_answer, config.algorithm.name, needs_reply))
+        model_config = loading.load_model_config(config.model)
+        limit = min(data.max_tokens, loading.longest_sequence(model_config) - config.new_tokens)
+        ends = completion_end_ids(config, model_config, tokenizer)
+        return ReplyEncoder(table, *common, limit=max(limit, 1), ends=ends)
 
     sources, longest = [], 0
     for key, data in config.data.training_sets().items():
         encode = read(data, key)
         lengths = _measure(encode)
-        rows = np.flatnonzero(lengths <= data.max_prompt_tokens)
-        longest = max(longest, int(lengths[rows].max()) if lengths.all() else data.max_prompt_tokens)
+        rows = np.flatnonzero(lengths <= encode.limit)
+        longest = max(longest, int(lengths[rows].max()) if lengths.all() else encode.limit)
         sources.append((encode, rows))
     trained = np.concatenate([encode.table.identities[rows] for encode, rows in sources])
     eval_sets = {}
@@ -78,15 +90,16 @@ def load_prompts(
     count = sum(len(rows) for _, rows in sources)
     sizes = "".join(f"; {name}: {len(prompts):,}" for name, prompts in eval_sets.items())
     log.info("Prompts: %s to train on%s", f"{count:,}", sizes)
-    if count < config.rollout.prompts_per_step:
-        log.warning("data: there are fewer rows than rollout.prompts_per_step, so each step repeats some")
-    longest = max([longest, *(len(prompt.token_ids) for prompts in eval_sets.values() for prompt in prompts)])
+    if count < config.batch_size:
+        key = "trainer.batch_size" if config.is_offline else "rollout.prompts_per_step"
+        log.warning(f"data: there are fewer rows than {key}, so each step repeats some")
+    longest = max([longest, *(encode.length(prompt) for prompts in eval_sets.values() for prompt in prompts)])
     streams = [Stream(encode, rows, config.seed, longest) for encode, rows in sources]
-    return Prompts(streams, config.rollout.prompts_per_step, eval_sets, longest)
+    return Prompts(streams, config.batch_size, eval_sets, longest)
 
 
 class Prompts:
-    """Training prompts by step, and the evaluation sets. No prompt has more than `longest` tokens."""
+    """Training prompts by step, and the evaluation sets. None, with any reply, exceeds `longest` tokens."""
 
     def __init__(
         self, streams: list[Stream], batch_size: int, eval_sets: dict[str, list[Prompt]], longest: int
@@ -146,18 +159,18 @@ def _distinct(order: Indices, table: Table) -> Indices:
 def _measure(encode: Encoder) -> Indices:
     """The tokens of each row. Of a huge table only the extremes are measured; the other rows get 0."""
     table = encode.table
-    limit = table.data.max_prompt_tokens
+    limit = encode.limit
     lengths = np.zeros(len(table), np.int64)
     huge = len(table) > MEASURE_ALL_ROWS
     by_size = table.sizes.argsort(kind="stable")
     chunks = _chunks(by_size[::-1])
     for chunk in itertools.islice(chunks, MEASURED_CHUNKS if huge else None):
-        lengths[chunk] = [len(prompt.token_ids) or 1 for prompt in encode(chunk)]
+        lengths[chunk] = [encode.length(prompt) or 1 for prompt in encode(chunk)]
         if huge and lengths[chunk].max() <= limit:
             break
     if lengths[lengths > 0].min() > limit:
         chunk = by_size[:CHUNK].tolist()
-        lengths[chunk] = [len(prompt.token_ids) or 1 for prompt in encode(chunk)]
+        lengths[chunk] = [encode.length(prompt) or 1 for prompt in encode(chunk)]
     _report_over_long(encode, lengths[lengths > 0].tolist())
     encode.warn_of_special_tokens()
     return lengths
@@ -167,8 +180,8 @@ def _first_that_fit(encode: Encoder, order: Indices, count: int | None) -> dict[
     chosen, lengths = {}, []
     prompts = (pair for chunk in _chunks(order) for pair in zip(chunk, encode(chunk), strict=True))
     for index, prompt in prompts:
-        lengths.append(len(prompt.token_ids))
-        if lengths[-1] <= encode.table.data.max_prompt_tokens:
+        lengths.append(encode.length(prompt))
+        if lengths[-1] <= encode.limit:
             chosen[index] = prompt
         if len(chosen) == count:
             break
@@ -182,14 +195,16 @@ def _report_over_long(encode: Encoder, lengths: list[int]) -> None:
         return f"over {encode.counted_tokens:,}" if length > encode.counted_tokens else f"{length:,}"
 
     table = encode.table
-    limit = table.data.max_prompt_tokens
+    limit = encode.limit
     if min(lengths) > limit:
         raise SetupError(
             f"Every prompt has over {limit} tokens; the shortest has {shown(min(lengths))}. Raise the limit.",
-            f"{table.key}.max_prompt_tokens",
+            f"{table.key}.{encode.limit_key}",
         )
     if over := sum(length > limit for length in lengths):
-        note = f"{over:,} with over {limit} tokens (max_prompt_tokens; the longest has {shown(max(lengths))})"
+        note = (
+            f"{over:,} with over {limit} tokens ({encode.limit_key}; the longest has {shown(max(lengths))})"
+        )
         log.warning("%s: dropped rows: %s", table.key, note)
 
 

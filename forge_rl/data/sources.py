@@ -2,12 +2,13 @@
 
 import itertools
 import logging
+import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from forge_rl.config.schema import DataConfig
+from forge_rl.config.sections import DataConfig
 from forge_rl.data import arithmetic, gym
 from forge_rl.data.files import ARROW_BATCH, SUFFIXES, read_file, suffix
 from forge_rl.data.rows import MAX_ROW, Row, Rows, check_arrow_rows
@@ -25,6 +26,8 @@ def read_source(data: DataConfig, key: str, wanted: set[str], format_1: bool) ->
         _warn_of_unused_encoding(data, key)
         return ((f"the {data.task} task", row) for row in _task_rows(data, key))
     path = Path(data.path)
+    if os.path.isfile(path / "run.json") and os.path.isdir(path / "rollouts"):  # noqa: PTH112, PTH113
+        path = path / "rollouts"
     if path.is_file():
         if data.subset is not None:
             raise SetupError(f"{path} is one file, which has no subsets. Remove `subset`.", f"{key}.subset")

@@ -14,7 +14,6 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from forge_rl.config.schema import DataConfig
 from forge_rl.data.columns import Columns, Example
 from forge_rl.data.json_files import WrittenFloat
 from forge_rl.data.rows import CHUNK, Row
@@ -25,15 +24,17 @@ log = logging.getLogger(__name__)
 
 
 class Table:
-    """The usable rows of one source, by index. `key` is where `data` sits in the recipe."""
+    """The usable rows of one source, by index."""
 
-    def __init__(
-        self, data: DataConfig, key: str, needs_answer: bool, format_1: bool, needs_prompt: bool = True
-    ) -> None:
-        self.data, self.key, self.format_1 = data, key, format_1
-        self.name = key.removeprefix("data.mix.").removeprefix("eval.sets.")
-        self.source_key = f"{key}.{'task' if data.path is None else 'path'}"
-        self._columns = Columns(data, key, needs_answer, format_1, needs_prompt)
+    def __init__(self, columns: Columns) -> None:
+        self.data, self.key, self.format_1, self._columns = (
+            columns.data,
+            columns.key,
+            columns.format_1,
+            columns,
+        )
+        self.name = self.key.removeprefix("data.mix.").removeprefix("eval.sets.")
+        self.source_key = f"{self.key}.{'task' if self.data.path is None else 'path'}"
         try:
             self._rows = _RowFile()
             identities, sizes = self._fill(self._columns)
@@ -73,12 +74,13 @@ class Table:
         for place, row in read_source(self.data, self.key, columns.wanted, self.format_1):
             example, own = columns.read(place, row)
             own_text = "".join(own).strip()
-            if cause := _unusable(example, own_text, columns.needs_answer):
+            if cause := columns.fault(example) or _unusable(example, own_text, columns.needs_answer):
                 dropped[cause] += 1
                 first.setdefault(cause, place)
                 continue
             try:
-                sizes.append(len("".join([message["content"] for message in example.messages]).encode()))
+                messages = [*example.messages, *(each for reply in example.replies for each in reply)]
+                sizes.append(len("".join([message["content"] for message in messages]).encode()))
             except UnicodeEncodeError as error:
                 half = error.object[error.start]
                 raise SetupError(f"{place}: {half!r} is half of a character. Remove it.") from error

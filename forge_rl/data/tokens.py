@@ -50,6 +50,8 @@ def with_prefill(text: str, prefill: str) -> str:
 class Encoder:
     """Makes prompts of one table's rows."""
 
+    limit_key = "max_prompt_tokens"
+
     def __init__(
         self,
         table: Table,
@@ -57,11 +59,12 @@ class Encoder:
         tools: Sequence[Any],
         now: datetime,
         embedding_rows: int | None = None,
+        limit: int | None = None,
     ) -> None:
         """`tools` are JSON Schemas, for the chat template to list."""
-        self.table = table
+        self.table, self.limit = table, limit or table.data.max_prompt_tokens
         # A prompt with more tokens than this is too long in any case, so the rest of it is not tokenised.
-        self.counted_tokens = max(2 * table.data.max_prompt_tokens, PIECE)
+        self.counted_tokens = max(2 * self.limit, PIECE)
         self._own_template = own_template(table.data, table.key)
         self._tokenizer = with_chat_template(tokenizer, self._own_template, now)
         self._tools, self._embedding_rows = list(tools), embedding_rows
@@ -84,6 +87,10 @@ class Encoder:
                 batch, size = [], 0
         if batch:
             yield from self._prompts(batch)
+
+    def length(self, prompt: Prompt) -> int:
+        """What `limit` bounds."""
+        return len(prompt.token_ids)
 
     def warn_of_special_tokens(self) -> None:
         """Once, for the rows that have been tokenised so far."""
@@ -129,7 +136,7 @@ class Encoder:
     def _check_embedded(self, ids: Sequence[int], example: Example) -> None:
         rows, table = self._embedding_rows, self.table
         # A prompt that is too long is dropped, so the model never reads it.
-        if rows is None or len(ids) > table.data.max_prompt_tokens or max(ids, default=0) < rows:
+        if rows is None or len(ids) > self.limit or max(ids, default=0) < rows:
             return
         if self._tokenizer.decode([max(ids)]) in str(self._tokenizer.chat_template or ""):
             subject, remedy = "The chat template", "Use another template"
@@ -145,6 +152,11 @@ class Encoder:
         # The tokenizer's own special tokens would repeat the template's, or end the prompt with EOS.
         return list(self._tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"])
 
+    def _tokens(self, text: str) -> list[int]:
+        return (
+            self._encode([text])[0] if len(text) <= PIECE and _CUT not in text else self._encode_apart(text)
+        )
+
     def _encode_apart(self, text: str) -> list[int]:
         """For text that has cuts, or that may be too long to tokenise whole."""
         start: list[int] = []
@@ -156,16 +168,20 @@ class Encoder:
 
     def _text(self, index: int, example: Example) -> str:
         """The whole prompt, with a cut in each special token that should stay text."""
-        parts = example.messages[::-1], example.prefill, example.tools, example.variables
+        example = self._quoted(index, example)
+        return with_prefill(self._render(example), self._prefill(example))
+
+    def _quoted(self, index: int, example: Example) -> Example:
+        parts = example.messages[::-1], example.replies, example.prefill, example.tools, example.variables
         if found := self._special.search(str(parts)):
             quoted = self.table.example(index, self._cut_special_tokens)
             replies = [message for message in example.messages if message["role"] == "assistant"]
             # Those in the recipe's own texts are meant as markup, and are not counted.
-            if _CUT in str(quoted) or self._special.search(str((replies, example.prefill))):
+            if _CUT in str(quoted) or self._special.search(str((replies, example.replies, example.prefill))):
                 self._special_rows[index] = found[0]
             if self._keeps_text:
-                example = quoted
-        return with_prefill(self._render(example), self._prefill(example))
+                return quoted
+        return example
 
     def _cut_special_tokens(self, text: str) -> str:
         return self._special.sub(lambda token: token[0][:1] + _CUT + token[0][1:], text)
@@ -173,12 +189,12 @@ class Encoder:
     def _prefill(self, example: Example) -> str:
         return (self.table.data.prefill or "") + example.prefill
 
-    def _render(self, example: Example) -> str:
+    def _render(self, example: Example, prompting: bool = True) -> str:
         messages, table = example.messages, self.table
         variables, tools = self._variables(example), self._tools or list(example.tools)
         if self._tools and example.tools:
             self._warn_once("the rows' `tools` are not listed, as the model can only call `episodes.tools`")
-        if not self._tokenizer.chat_template:
+        if example.is_plain or not self._tokenizer.chat_template:
             if len(messages) > 1:
                 self._warn_once("there is no chat template, so messages are joined by blank lines")
             if example.tools:
@@ -186,7 +202,7 @@ class Encoder:
             return "\n\n".join(message["content"] for message in messages)
         try:
             text: str = self._tokenizer.apply_chat_template(
-                messages, tools or None, tokenize=False, add_generation_prompt=True, **variables
+                messages, tools or None, tokenize=False, add_generation_prompt=prompting, **variables
             )
             system = messages[0]["content"].strip()[:PIECE] if messages[0]["role"] == "system" else ""
             # Some templates take switches such as /no_think out of it, so one word stands for the whole.

@@ -2,14 +2,14 @@
 
 import logging
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from forge_rl.compilation import Compiler, CompileScope
 from forge_rl.config import Config
-from forge_rl.errors import SetupError
+from forge_rl.errors import SetupError, blaming
 from forge_rl.models import loading
 from forge_rl.models.architecture import Architecture
 from forge_rl.models.weights import export_weights, frozen_copy
@@ -25,8 +25,10 @@ from forge_rl.sizing.remedies import shortfall
 from forge_rl.sizing.size import ModelSize
 from forge_rl.system.hardware import Hardware
 from forge_rl.training.layout import Layout
+from forge_rl.training.teacher import Teacher
 from forge_rl.training.trainer import Trainer
 from forge_rl.weights.sharded_loading import allocate, empty_model
+from forge_rl.weights.starting_point import TEACHER
 
 log = logging.getLogger(__name__)
 
@@ -44,6 +46,7 @@ class Blueprint:
     size: ModelSize
     reward_models: list[RewardModelSpec]
     shortfall: str | None  # why it does not fit, and what would
+    teacher_config: PreTrainedConfig | None = None
 
     @classmethod
     def draft(
@@ -51,8 +54,9 @@ class Blueprint:
     ) -> "Blueprint":
         """It needs the configs of the models, and none of their weights."""
         model_config = loading.load_model_config(config.model)
-        _check_context(model_config, longest_prompt, config.rollout.max_new_tokens)
+        _check_context(model_config, longest_prompt, config.new_tokens)
         _check_layout(config, model_config, engine)
+        teacher_config = _teacher_config(config, longest_prompt, engine)
         specs = [
             RewardModelSpec.of(reward, f"rewards.{index}", longest_prompt + config.rollout.max_new_tokens)
             for index, reward in enumerate(config.rewards)
@@ -61,10 +65,14 @@ class Blueprint:
         size = ModelSize.of(
             model_config, config.trainer.lora, tuple(s.numbers(hardware.device) for s in specs)
         )
+        if teacher_config is not None:
+            size = replace(size, teacher=ModelSize.of(teacher_config))
         plan = plan_memory(config, size, longest_prompt, engine, hardware, training)
         why = None if plan.fits else shortfall(config, size, longest_prompt, engine, hardware, plan, training)
         dtype = hardware.compute_dtype(config.trainer.precision)
-        return cls(config, model_config, engine, hardware.device, dtype, plan, size, specs, why)
+        return cls(
+            config, model_config, engine, hardware.device, dtype, plan, size, specs, why, teacher_config
+        )
 
     @classmethod
     def of(
@@ -121,7 +129,12 @@ class Blueprint:
         return self.generator(embedded_engine(model, architecture, sampling, self.plan, scope))
 
     def trainer(
-        self, model: PreTrainedModel, architecture: Architecture, layout: Layout, compiler: Compiler
+        self,
+        model: PreTrainedModel,
+        architecture: Architecture,
+        layout: Layout,
+        compiler: Compiler,
+        teacher: Teacher | None = None,
     ) -> Trainer:
         config = self.config
         return Trainer(
@@ -135,13 +148,35 @@ class Blueprint:
             steps=config.steps,
             seed=config.seed,
             compiler=compiler,
+            teacher=teacher,
+            evaluates=config.evaluates and (config.is_offline or not config.rewards),
         )
+
+    def teacher(self) -> Teacher | None:
+        if (name := self.config.algorithm.teacher) is None or self.teacher_config is None:
+            return None
+        with blaming(TEACHER):
+            model, architecture, files = empty_model(name, self.teacher_config, self.device)
+        return Teacher(frozen_copy(model, self.dtype), architecture, files.fill)
 
     def reward_model(self, spec: RewardModelSpec, compiler: Compiler) -> RewardModel:
         return RewardModel(spec, self.device, self.dtype, compiler.scope(f"reward/{spec.config.label}"))
 
     def scoring_models(self, compiler: Compiler) -> dict[str, ScoringModel]:
         return {spec.config.label: self.reward_model(spec, compiler).score for spec in self.reward_models}
+
+
+def _teacher_config(config: Config, longest_prompt: int, engine: str) -> PreTrainedConfig | None:
+    if config.algorithm.teacher is None:
+        return None
+    with blaming(TEACHER):
+        model_config = loading.load_model_config(config.algorithm.teacher)
+    try:
+        _check_context(model_config, longest_prompt, config.new_tokens)
+        _check_layout(config, model_config, engine)
+    except SetupError as error:
+        raise SetupError(f"For the teacher: {error}", error.key) from None
+    return model_config
 
 
 def _check_context(model_config: PreTrainedConfig, longest_prompt: int, max_new_tokens: int) -> None:

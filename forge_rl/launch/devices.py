@@ -9,7 +9,7 @@ from forge_rl.components import Models
 from forge_rl.config import Config
 from forge_rl.launch.blueprint import Blueprint
 from forge_rl.launch.local import build_here
-from forge_rl.rollout.build import choose_engine
+from forge_rl.rollout.build import engine_for
 from forge_rl.system.extras import require_extra
 from forge_rl.system.hardware import Hardware, select_device
 from forge_rl.system.signals import children_survive_hangup
@@ -31,7 +31,7 @@ def claim_devices(config: Config, compiler: Compiler, cleanup: ExitStack) -> Cal
     check_machine(config)
     if config.cluster is None:
         device = select_device(config.device)
-        engine, hardware = choose_engine(config.rollout, device), Hardware.of(device)
+        engine, hardware = engine_for(config, device), Hardware.of(device)
         return lambda longest: build_here(Blueprint.of(config, longest, engine, hardware), compiler, cleanup)
     from forge_rl.launch.cluster.build import Cluster
 

@@ -22,7 +22,7 @@ from forge_rl.system.profiling import Profiler
 from forge_rl.system.spinning import spin_only_while_quiet
 from forge_rl.training.layout import Layout
 from forge_rl.weights.sharded_loading import empty_model, load_policy
-from forge_rl.weights.sync import LocalSync
+from forge_rl.weights.sync import LocalSync, SyncWhenNeeded
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +32,8 @@ def build_here(blueprint: Blueprint, compiler: Compiler, cleanup: ExitStack) -> 
     compiler.preflight(device)
     log.info("loading and warming up")
     engine: Engine | None = None
-    sampling, scope = blueprint.sampling(), compiler.scope("generator")
+    if config.generates:
+        sampling, scope = blueprint.sampling(), compiler.scope("generator")
     if blueprint.engine == "vllm":
         # First, while the GPU is empty. It is asleep before the trainer takes any memory.
         engine = cleanup.enter_context(closing(blueprint.vllm(sampling, scope)))
@@ -44,16 +45,19 @@ def build_here(blueprint: Blueprint, compiler: Compiler, cleanup: ExitStack) -> 
         lora.add_adapters(model, config.trainer.lora, blueprint.dtype)
         files.fill(model, device)
     unwrapped = sharing_weights(model)
-    trainer = blueprint.trainer(model, architecture, Layout(device, blueprint.dtype), compiler)
-    engine = engine or embedded_engine(unwrapped, architecture, sampling, blueprint.plan, scope)
+    trainer = blueprint.trainer(
+        model, architecture, Layout(device, blueprint.dtype), compiler, blueprint.teacher()
+    )
+    if blueprint.engine == "torch":
+        engine = embedded_engine(unwrapped, architecture, sampling, blueprint.plan, scope)
     rewards = blueprint.scoring_models(compiler)
-    generator = blueprint.generator(engine)
+    generator = None if engine is None else blueprint.generator(engine)
     tune_allocator(device)
     spin_only_while_quiet(device)
     return Models(
         generator,
         trainer,
-        LocalSync(trainer.weights, generator),
+        SyncWhenNeeded(None) if generator is None else LocalSync(trainer.weights, generator),
         blueprint.dtype,
         compiler.report(),
         partial(worker_stats, compiler, device),

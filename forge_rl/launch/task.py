@@ -8,8 +8,9 @@ from forge_rl.components import Generator
 from forge_rl.config import Config
 from forge_rl.data import load_prompts
 from forge_rl.data.end_tokens import check_end_tokens
+from forge_rl.errors import blaming
 from forge_rl.models import loading
-from forge_rl.models.vocabulary import embedding_rows
+from forge_rl.models.vocabulary import check_same_tokens, embedding_rows
 from forge_rl.records import ScoringModel
 from forge_rl.rewards.scorer import Rewards, Scorer
 from forge_rl.rollout.agents.playing import Agents
@@ -30,6 +31,9 @@ class Task:
         # Ahead of the tokenizer, as it refuses a wrong model more clearly.
         self._model_config = loading.load_model_config(config.model)
         tokenizer = loading.load_tokenizer(config.model)
+        if config.algorithm.teacher is not None:
+            with blaming("algorithm.teacher"):
+                check_same_tokens(tokenizer, loading.load_tokenizer(config.algorithm.teacher))
         self.turn_ends = check_end_tokens(config, self._model_config, tokenizer)
         self._episodes: Player | None = None
         if config.episodes is not None:

@@ -92,6 +92,10 @@ def context_of(config: PreTrainedConfig) -> int | None:
     return context if context > 0 else None
 
 
+def longest_sequence(config: PreTrainedConfig) -> int:
+    return min(filter(None, [context_of(config), rope_switch_of(config), 2**31]))
+
+
 def rope_switch_of(config: PreTrainedConfig) -> int | None:
     """The length beyond which LongRoPE takes other frequencies, for all of a sequence's tokens."""
     ropes = [rope for rope in _ropes(config, "longrope") if rope["short_factor"] != rope["long_factor"]]

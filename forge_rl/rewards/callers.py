@@ -4,7 +4,7 @@ import queue
 from concurrent.futures import Future
 from typing import Any, Protocol
 
-from forge_rl.config.schema import RewardConfig
+from forge_rl.config.sections import RewardConfig
 from forge_rl.plugins.overlap import Overlapped
 from forge_rl.plugins.pool import Pool
 from forge_rl.plugins.process import CallError, Worker

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from concurrent.futures import Future
 from typing import Any
 
-from forge_rl.config.schema import RewardConfig
+from forge_rl.config.sections import RewardConfig
 from forge_rl.models.thinking import split_thinking
 from forge_rl.plugins.functions import brief
 from forge_rl.plugins.process import CallError

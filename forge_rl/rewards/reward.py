@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from dataclasses import replace
 from typing import Any
 
-from forge_rl.config.schema import RewardConfig
+from forge_rl.config.sections import RewardConfig
 from forge_rl.errors import RunError
 from forge_rl.plugins.process import CallError, LoadError
 from forge_rl.records import ScoringModel

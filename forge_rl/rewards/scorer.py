@@ -3,11 +3,11 @@
 import logging
 import math
 from collections.abc import Mapping, Sequence
-from itertools import islice
+from itertools import islice, repeat
 from statistics import fmean
 from typing import NamedTuple, Self
 
-from forge_rl.config.schema import RewardConfig
+from forge_rl.config.sections import RewardConfig
 from forge_rl.plugins.process import CallError
 from forge_rl.records import Group, Metrics, Score, ScoredGroup, ScoringModel
 from forge_rl.rewards.answers import looks_like_proof
@@ -85,7 +85,7 @@ class Scorer:
             if must_score:
                 reward.refuse_total_failure(reward_outcomes)
             reward.show_failures(reward_outcomes)
-        scores = map(self._combine, zip(*outcomes, strict=True))
+        scores = map(self._combine, zip(*outcomes, strict=True)) if rewards else repeat(Score(None))
         return [
             ScoredGroup(g.prompt, g.completions, tuple(islice(scores, len(g.completions)))) for g in groups
         ]

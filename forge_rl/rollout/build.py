@@ -19,6 +19,10 @@ from forge_rl.system.extras import install_command, is_installed, require_extra
 log = logging.getLogger(__name__)
 
 
+def engine_for(config: Config, device: torch.device) -> str:
+    return choose_engine(config.rollout, device) if config.generates else "none"
+
+
 def choose_engine(config: RolloutConfig, device: torch.device) -> str:
     if config.engine == "vllm":
         require_extra("vllm", "vllm", key="rollout.engine", otherwise="torch")

@@ -1,6 +1,7 @@
-"""Scoring the policy on prompts that it is not trained on."""
+"""Measuring the policy on rows that it is not trained on."""
 
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
@@ -9,35 +10,54 @@ from forge_rl.records import Metrics, Prompt, ScoredGroup
 from forge_rl.rewards.scorer import Scorer, Scoring, reward_metrics
 from forge_rl.rollout.sampler import Batch, Sampler
 
+Measure = Callable[[str, Sequence[Prompt]], Metrics]  # takes a set's name and its rows
+_AVERAGED = ("reward", "loss", "dpo/accuracy", "dpo/margin", "distill/kl")  # over the sets
+
 
 @dataclass
 class Evaluator:
     config: EvalConfig
     sets: Mapping[str, Sequence[Prompt]]
-    sampler: Sampler
-    scorer: Scorer
+    measures: Sequence[Measure]
     last_step: int
 
-    def evaluate_if_due(self, step: int) -> Metrics:
-        """It is due before the first step, after the last, and every `eval.every` steps."""
+    def is_due(self, step: int) -> bool:
+        """Before the first step, after the last, and every `eval.every` steps."""
         every = self.config.every
-        if step not in (0, self.last_step) and (every is None or step % every):
-            return {}
-        metrics, means = {}, []
-        for name in self.sets:
-            rewards = reward_metrics(self.groups_of(name, must_score=False))
-            if "reward/mean" in rewards:
-                means.append(rewards.pop("reward/mean"))
-            for key, value in rewards.items():
-                if value or key not in ("reward/errors", "reward/unscored"):
-                    metrics[key.replace("reward/", f"eval/{name}/", 1)] = value
-        return ({"eval/reward": fmean(means)} if means else {}) | metrics
+        return step in (0, self.last_step) or (every is not None and step % every == 0)
 
-    def groups_of(self, name: str, must_score: bool = True) -> list[ScoredGroup]:
+    def evaluate_if_due(self, step: int) -> Metrics:
+        metrics, means = {}, defaultdict(list)
+        for name, rows in self.sets.items() if self.is_due(step) else ():
+            for measure in self.measures:
+                for key, value in measure(name, rows).items():
+                    if key.startswith("reward/"):
+                        metrics[key.replace("reward/", f"eval/{name}/", 1)] = value
+                    elif key in _AVERAGED:
+                        means[f"eval/{key}"].append(value)
+                        metrics |= {} if key == "reward" else {f"eval/{name}/{key}": value}
+        return {key: fmean(values) for key, values in means.items()} | metrics
+
+
+@dataclass
+class SampledSets:
+    config: EvalConfig
+    sampler: Sampler
+    scorer: Scorer
+
+    def rewards(self, name: str, prompts: Sequence[Prompt]) -> Metrics:
+        metrics = reward_metrics(self.groups(name, prompts, must_score=False))
+        if "reward/mean" in metrics:
+            metrics["reward"] = metrics.pop("reward/mean")
+        return {
+            key: value
+            for key, value in metrics.items()
+            if value or key not in ("reward/errors", "reward/unscored")
+        }
+
+    def groups(self, name: str, prompts: Sequence[Prompt], must_score: bool = True) -> list[ScoredGroup]:
         """Every evaluation draws with the same seeds, so two of them differ only by the weights."""
-        batch = Batch(
-            f"eval {name}", dict(enumerate(self.sets[name])), self.config.samples, self.config.temperature
-        )
+        batch = Batch(f"eval {name}", dict(enumerate(prompts)), self.config.samples, self.config.temperature)
         scorings: dict[int, Scoring] = {}
         groups = self.sampler.sample(batch, lambda i, group: scorings.update({i: self.scorer.start(group)}))
         if must_score:

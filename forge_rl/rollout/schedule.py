@@ -10,14 +10,16 @@ and each version up to k - 2 adds a slice of max_new_tokens / S tokens to its un
 So a step waits for one slice, and not for the longest completion.
 """
 
+from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from math import ceil
 
 from forge_rl.config import Config, RolloutConfig
 from forge_rl.data import Prompts
-from forge_rl.records import Group, InFlight, Members, ScoredGroup
-from forge_rl.rewards.scorer import Scorer, Scoring
+from forge_rl.records import Group, InFlight, Members, Metrics, ScoredGroup, TrainingGroup
+from forge_rl.rewards.scorer import Scorer, Scoring, reward_metrics
+from forge_rl.rollout.metrics import dynamic_sampling_metrics, rollout_metrics
 from forge_rl.rollout.sampler import Batch, Sampler
 from forge_rl.system.timers import Timers
 
@@ -86,6 +88,15 @@ class Rollouts:
     def in_flight(self, step: int) -> InFlight:
         """What a checkpoint after `step` must hold, because the weights that sampled it will be gone."""
         return {later: begun.members for later, begun in self._begun.items() if later > step}
+
+    def worth_logging(self, batch: Sequence[TrainingGroup]) -> Sequence[TrainingGroup]:
+        return batch
+
+    def metrics(self, batch: Sequence[TrainingGroup], step: int) -> Metrics:
+        metrics = (reward_metrics(batch) if self._config.rewards else {}) | rollout_metrics(batch, step)
+        if self._config.algorithm.dynamic_rounds:
+            metrics |= dynamic_sampling_metrics(batch, self._config.rollout)
+        return metrics
 
     def _batch(self, step: int, round_: int = 0, part: slice = slice(None)) -> Batch:
         rollout, prompts = self._config.rollout, list(enumerate(self._prompts.batch(step, round_)))

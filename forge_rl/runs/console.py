@@ -97,6 +97,8 @@ class Display:
         fields = []
         if "reward/mean" in metrics:
             fields.append(f"reward {metrics['reward/mean']:.3f}")
+        elif name := next((name for name in ("distill/kl", "loss") if name in metrics), None):
+            fields.append(f"{name} {metrics[name]:.3f}")
         if seconds := metrics.get("time/step"):
             if "tokens/completion" in metrics:
                 fields.append(f"{metrics['tokens/completion'] / seconds:,.0f} tokens/s")

@@ -11,7 +11,7 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 
 from forge_rl.config import Config
-from forge_rl.models.loading import reading
+from forge_rl.models.loading import commit_of, reading
 from forge_rl.models.revision import pinned
 from forge_rl.runs.storage import checksum
 
@@ -31,7 +31,7 @@ def model_files(name: str, key: str = "model") -> dict[str, int] | None:
 
 
 def code(config: Config) -> dict[str, str]:
-    """A fingerprint of each Python file and each reward model that the recipe names."""
+    """A fingerprint of each Python file, reward model and teacher that the recipe names."""
     specs = [reward.function for reward in config.rewards]
     specs += [config.algorithm.advantage_function, config.algorithm.loss_function]
     if config.episodes is not None:
@@ -45,6 +45,8 @@ def code(config: Config) -> dict[str, str]:
         if reward.model:
             key = f"rewards.{index}.model"
             found[reward.model] = pinned(reward.model, key=key).commit or str(model_files(reward.model, key))
+    if teacher := config.algorithm.teacher:
+        found[teacher] = commit_of(teacher) or str(model_files(teacher, "algorithm.teacher"))
     return found
 
 

@@ -87,6 +87,7 @@ def rollout_rows(step: int, index: int, group: ScoredGroup) -> list[dict[str, An
             "version": completion.version,
             "source": group.prompt.source,
         }
+        | ({"opening": list(group.prompt.messages)} if len(group.prompt.messages) > 1 else {})
         | _conversation(completion)
         | ({"extras": score.extras} if score.extras else {})
         for completion, score, advantage in zip(group.completions, group.scores, advantages, strict=True)

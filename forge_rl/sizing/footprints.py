@@ -59,6 +59,7 @@ class Footprints:
         state = self._trainer_state() if self._training else Parts()
         update = Parts({"gradients": 4 * self._trained})
         update += self._row_on_gpu(rows) if self._on_gpu else self._row_on_cpu(rows)
+        update = self._with_teacher(update, rows)
         awake = self._weights + Parts({"KV cache": cache_bytes})
         sampling = self._packed.copy()
         if self._on_gpu and self._engine == "torch":
@@ -73,14 +74,22 @@ class Footprints:
             # that Ray sends, but by then the update has freed its own.
             bucket = min(BUCKET_BYTES, self._size.parameters * 4)
             update["transfer buffers"] = max(0, 5 * bucket - update.total())
-            workers = {"trainer": state + update, "generator": self._workspace + awake + sampling}
+            workers = {"trainer": state + update}
+            if self._config.generates:
+                workers["generator"] = self._workspace + awake + sampling
             if self._scorers:
                 workers["reward model"] = max(self._scorers, key=Parts.total)
             return {name: self._runtime + parts for name, parts in workers.items()}
         always = sum(self._scorers, self._runtime + state + self._workspace)
+        if not self._config.generates:
+            return {"training": always + update}
         generating = {"generating": always + awake + sampling}
         if not self._training:
             return generating
+        if (
+            self._config.is_offline or not self._config.rewards
+        ):  # an evaluation's loss runs beside the generator
+            generating["generating"]["activations"] += self._forward_bytes(self._size, rows)
         # Beside a trainer, vLLM gives its weights and cache back between batches, but only on a GPU.
         sleeps = self._engine == "vllm" and self._on_gpu
         return {"training": always + update + (Parts() if sleeps else awake), **generating}
@@ -94,9 +103,32 @@ class Footprints:
             state["weights"] += self._trained * width
         if config.trainer.lora:
             state["weights"] += self._own * width
-        elif config.algorithm.kl_coef > 0:
+        elif config.algorithm.has_reference:
             state["reference"] = self._own * width
+        if teacher := self._size.teacher:
+            split = teacher.block_parameters // self._layout.tensor_parallel
+            ends = teacher.parameters - teacher.block_parameters
+            state["teacher"] = (ends + split) // self._layout.shards * width
+        if config.trainer.optimizer.name == "muon":  # which has one moment, and leaves the ends to AdamW
+            state["optimiser"] -= 4 * (self._trained - (0 if config.trainer.lora else self._ends))
         return state
+
+    def _forward_bytes(self, size: ModelSize, rows: Rows) -> int:
+        """Without a gradient: one block's activations, or one chunk of logits."""
+        logits = rows.head_chunk * size.vocabulary * self._compiler.choose(2 * self._width, 24)
+        return max(logits, rows.tokens * self._width * size.saved_per_layer)
+
+    def _with_teacher(self, update: Parts, rows: Rows) -> Parts:
+        """The teacher reads the rows before the update begins."""
+        if (teacher := self._size.teacher) is None:
+            return update
+        reading = Parts({"activations": self._forward_bytes(teacher, rows)})
+        if self._config.cluster is not None:  # the ends, a block at work, and the next in two buffers
+            block = teacher.block_parameters // (self._layout.tensor_parallel * teacher.layers)
+            reading["gathered layers"] = (
+                2 * (teacher.parameters - teacher.block_parameters) + 3 * block
+            ) * self._width
+        return max(update, reading, key=Parts.total) if self._on_gpu else update + reading
 
     def _scan_bytes(self, rows: Rows) -> int:
         """For backward through transformers' own recurrent scan, which keeps every chunk in fp32."""

@@ -46,6 +46,7 @@ class MemoryPlan:
     neighbours: dict[str, int] = field(default_factory=dict)  # by kind, the workers in one machine's memory
     gathered_blocks: int = 0  # that FSDP keeps whole from row to row
     vllm_setting: str | None = None  # the argument by which the user has sized vLLM's cache
+    longest_example: int = 0  # for SFT and DPO, a prompt with one reply
 
     @property
     def peak_bytes(self) -> int:
@@ -67,7 +68,15 @@ class MemoryPlan:
     @property
     def hopeless(self) -> bool:
         """By the parts whose size is known, not estimated."""
-        known = ("weights", "master weights", "optimiser", "gradients", "reference", "generator's weights")
+        known = (
+            "weights",
+            "master weights",
+            "optimiser",
+            "gradients",
+            "reference",
+            "teacher",
+            "generator's weights",
+        )
         return any(
             sum(parts[name] for name in known) > self.capacity_bytes for parts in self.footprints.values()
         )
@@ -85,7 +94,7 @@ def plan_memory(
     sizes, rollout, on_gpu = _SIZES[hardware.device.type], config.rollout, hardware.device.type == "cuda"
     cluster, usable = config.cluster or ClusterConfig(), int(USABLE * hardware.capacity_bytes)
     footprints = Footprints(config, size, engine, hardware, training)
-    sequence_tokens = slot_tokens = longest_prompt + rollout.max_new_tokens
+    sequence_tokens = slot_tokens = longest_prompt + config.new_tokens
     if engine == "vllm":  # its cache is made of whole blocks, and needs some to spare
         slot_tokens = whole_blocks(sequence_tokens) + ROW_MULTIPLE
     elif on_gpu:
@@ -96,6 +105,8 @@ def plan_memory(
     per_sequence += (
         (3 if engine == "vllm" else 1) * 4 * size.state_per_sequence // cluster.generator.tensor_parallel
     )
+    if not config.generates:
+        per_sequence = 0
     wanted = ceil(rollout.prompts_per_step / cluster.generator.replicas) * rollout.group_size
     if rollout.partial and on_gpu:  # a CPU pays for every slot in each step, used or not
         wanted *= rollout.max_staleness
@@ -117,10 +128,11 @@ def plan_memory(
             f"The model has {size.layers} blocks. Set it to that or less, or to auto.",
             key="cluster.trainer.gathered_blocks",
         )
+    shares_prompts = not any(each.state_per_sequence for each in (size, size.teacher) if each)
     choices = [
         Rows(tokens, min(sizes.head_chunk, tokens), checkpointing, 0 if gathered == "auto" else gathered)
         for checkpointing in ((False, True) if recompute == "auto" else (recompute,))
-        for tokens in row_lengths(config, longest_prompt, sizes.row_tokens, not size.state_per_sequence)
+        for tokens in row_lengths(config, longest_prompt, sizes.row_tokens, shares_prompts)
     ]
     rows = next((rows for rows in choices if to_spare(rows) >= 0), choices[-1])
     # Workers on CPUs may share one machine's memory, so none of them takes what is to spare.
@@ -153,6 +165,7 @@ def plan_memory(
         neighbours=_neighbours(config, hardware),
         gathered_blocks=rows.gathered_blocks,
         vllm_setting=setting,
+        longest_example=longest_prompt if config.is_offline else 0,
     )
 
 
@@ -182,7 +195,7 @@ def _neighbours(config: Config, hardware: Hardware) -> dict[str, int]:
         return {}
     workers = {
         "trainer": cluster.trainer.workers,
-        "generator": cluster.generator.replicas * cluster.generator.tensor_parallel,
+        "generator": config.generator_replicas * cluster.generator.tensor_parallel,
         "reward model": sum(1 for reward in config.rewards if reward.model),
     }
     return {kind: count for kind, count in workers.items() if count}

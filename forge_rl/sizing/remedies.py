@@ -88,7 +88,7 @@ def _as_typed(overrides: dict[str, Any], gpus: int) -> str:
 
 def _options(config: Config, longest_prompt: int, engine: str, hardware: Hardware) -> dict[str, list[Any]]:
     """Values to try, from mild to drastic."""
-    cluster, limit = config.cluster or ClusterConfig(), config.rollout.max_new_tokens
+    cluster, limit = config.cluster or ClusterConfig(), config.new_tokens
     gpus = hardware.device.type == "cuda"  # workers on one CPU would share its memory
     options: dict[str, list[Any]] = {
         "trainer.activation_checkpointing": [True],

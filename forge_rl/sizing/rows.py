@@ -17,13 +17,15 @@ def whole_blocks(tokens: int) -> int:
 
 
 def prompt_limit(config: Config) -> int:
-    return max(data.max_prompt_tokens for data in config.data_sets().values())
+    """For SFT and DPO, here and in all of sizing, a prompt counts with the reply that the data gives it."""
+    sets = config.data_sets().values()
+    return max(data.max_tokens if config.is_offline else data.max_prompt_tokens for data in sets)
 
 
 def prompt_room(config: Config, model_config: Any) -> int:
     """The recipe's limit on a prompt, or less where the model's context or a row has no room for that."""
     bounds = loading.context_of(model_config), loading.rope_switch_of(model_config), config.trainer.row_tokens
-    rooms = [bound - config.rollout.max_new_tokens for bound in bounds if isinstance(bound, int)]
+    rooms = [bound - config.new_tokens for bound in bounds if isinstance(bound, int)]
     return min([prompt_limit(config), *(room for room in rooms if room > 0)])
 
 
@@ -35,6 +37,8 @@ def row_lengths(
     Each holds whole completions of the greatest length with their prompts, so that a row is full even if
     every completion is cut off. About `efficient` tokens keep the device busy.
     """
+    if config.is_offline:
+        return _for_examples(config, longest_prompt, efficient)
     rollout, requested = config.rollout, config.trainer.row_tokens
     group, limit = rollout.group_size, rollout.max_new_tokens
     if requested != "auto":
@@ -65,3 +69,20 @@ def row_lengths(
         best = min(own, group * ceil(ceil(own / group) / rows))
     counts = [count for count in (*parts_of_group, *range(group, best, group)) if count < best]
     return sorted({whole_blocks(length(count)) for count in (*counts, best)}, reverse=True)
+
+
+def _for_examples(config: Config, longest: int, efficient: int) -> list[int]:
+    """Examples are uneven, so a step's last row is half empty on average, and shorter rows waste less."""
+    if (requested := config.trainer.row_tokens) != "auto":
+        if requested < longest:
+            raise SetupError(
+                f"A row of {requested} tokens cannot hold the longest example ({longest}). Set it to "
+                f"{whole_blocks(longest)} or auto, or lower data.max_tokens.",
+                key="trainer.row_tokens",
+            )
+        return [requested]
+    layout = (config.cluster or ClusterConfig()).trainer
+    whole = longest * (2 if config.algorithm.name == "dpo" else 1)
+    own = whole * ceil(config.trainer.batch_size / (layout.replicas * layout.shards))
+    best = max(whole, min(own // 2, efficient // 2), min(own // 32, efficient))
+    return sorted({whole_blocks(tokens) for tokens in (best, whole, longest)}, reverse=True)

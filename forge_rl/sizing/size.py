@@ -41,6 +41,7 @@ class ModelSize:
     kv_heads: int
     adapter_width: int  # the parameters of LoRA adapters of rank 1
     reward_numbers: tuple[int, ...]  # that each reward model holds
+    teacher: "ModelSize | None" = None
 
     @classmethod
     def of(

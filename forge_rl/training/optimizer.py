@@ -1,13 +1,15 @@
-"""AdamW on fp32 master weights, behind a model that may compute in bf16."""
+"""AdamW, or Muon beside it, on fp32 master weights, behind a model that may compute in bf16."""
 
 import math
 from collections import defaultdict
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from forge_rl.config import TrainerConfig
 from forge_rl.errors import RunError
+from forge_rl.models.architecture import blocks_of
 from forge_rl.models.weights import full_tensor, plain_name, shard_like
 
 
@@ -40,17 +42,29 @@ class Optimizer:
             for module in model.modules():
                 if isinstance(module, nn.Embedding):
                     module.sparse = module.weight.is_cpu
+        matrices = _block_matrices(model) if config.optimizer.name == "muon" else set()
         # One operation cannot span device meshes, and tensor parallelism leaves parameters on two.
-        meshes = defaultdict(list)
-        for parameter in self.master.values():
-            meshes[getattr(parameter, "device_mesh", None)].append(parameter)
-        groups = [{"params": parameters} for parameters in meshes.values()]
-        self._adamw = torch.optim.AdamW(groups, weight_decay=config.weight_decay, fused=True)
+        meshes, for_muon = defaultdict(list), []
+        for name, parameter in self.master.items():
+            if self._compute[name] in matrices:
+                for_muon.append(parameter)
+            else:
+                meshes[getattr(parameter, "device_mesh", None)].append(parameter)
+        (first, second), eps, decay = config.optimizer.betas, config.optimizer.eps, config.weight_decay
+        self._optimizers: list[torch.optim.Optimizer] = []
+        if groups := [{"params": parameters} for parameters in meshes.values()]:
+            adamw = torch.optim.AdamW(groups, betas=(first, second), eps=eps, weight_decay=decay, fused=True)
+            self._optimizers.append(adamw)
+        if for_muon:  # Liu et al., 2025, "Muon is Scalable for LLM Training", so that one lr serves both
+            self._optimizers.append(
+                torch.optim.Muon(for_muon, weight_decay=decay, adjust_lr_fn="match_rms_adamw")
+            )
+        self._owners = {p: each for each in self._optimizers for g in each.param_groups for p in g["params"]}
 
     @torch.no_grad()
     def step(self, lr: float) -> float:
         """Clip, update and drop the gradients. Returns their norm before clipping."""
-        groups = self._adamw.param_groups
+        groups = [group for each in self._optimizers for group in each.param_groups]
         gradients = [[p.grad for p in group["params"] if p.grad is not None] for group in groups]
         total = torch.stack([full_tensor(nn.utils.get_total_norm(each)) for each in gradients]).norm()
         norm: float = total.item()
@@ -63,7 +77,8 @@ class Optimizer:
             group["lr"] = lr
             if norm > self._max_grad_norm:
                 nn.utils.clip_grads_with_norm_(group["params"], self._max_grad_norm, total)
-        self._adamw.step()
+        for optimizer in self._optimizers:
+            optimizer.step()
         self.zero_grad()
         for name, parameter in self._compute.items():
             if parameter is not self.master[name]:
@@ -73,14 +88,15 @@ class Optimizer:
 
     def zero_grad(self) -> None:
         """A GPU needs the memory for the KV cache. A CPU would only have to fault it in again."""
-        self._adamw.zero_grad(set_to_none=not next(iter(self.master.values())).is_cpu)
+        for optimizer in self._optimizers:
+            optimizer.zero_grad(set_to_none=not next(iter(self.master.values())).is_cpu)
 
     def state(self) -> dict[str, Tensor]:
-        """Adam's moments and counts, as `<parameter>.<kind>`."""
+        """The moments and counts, as `<parameter>.<kind>`."""
         return {
             f"{name}.{kind}": tensor
             for name, parameter in self.master.items()
-            for kind, tensor in self._adamw.state.get(parameter, {}).items()
+            for kind, tensor in self._owners[parameter].state.get(parameter, {}).items()
         }
 
     def restore(self, key: str, tensor: Tensor) -> None:
@@ -88,7 +104,12 @@ class Optimizer:
         name, _, kind = key.rpartition(".")
         parameter = self.master[name]
         own = tensor.to(parameter.device) if kind == "step" else shard_like(parameter, tensor)
-        self._adamw.state[parameter][kind] = own.clone()
+        self._owners[parameter].state[parameter][kind] = own.clone()
+
+
+def _block_matrices(model: Any) -> set[nn.Parameter]:
+    """Muon is not meant for embeddings, the head, norms or stacks of experts."""
+    return {parameter for parameter in blocks_of(model).parameters() if parameter.ndim == 2}
 
 
 def gradient_sum(parameter: Tensor) -> Tensor | None:

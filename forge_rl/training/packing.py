@@ -85,24 +85,34 @@ _Contents = dict[int, dict[int, TokenArrays]]  # a row's branches, by the index 
 
 
 def pack(
-    trees: Sequence[Tree], row_tokens: int, sharing: Sharing = "prompts", rank: int = 0, ranks: int = 1
+    trees: Sequence[Tree],
+    row_tokens: int,
+    sharing: Sharing = "prompts",
+    rank: int = 0,
+    ranks: int = 1,
+    whole: bool = False,
 ) -> list[PackedRow | None]:
-    """One rank's rows. Every rank gets equally many, as they run in lock-step; None makes up the number."""
+    """One rank's rows. Every rank gets equally many, as they run in lock-step; None makes up the number.
+
+    With `whole`, a tree that fits a row is never split.
+    """
     trees = sorted(trees, key=lambda tree: tree.prompt)
     if sharing != "prompts":
         trees = [Tree(tree.prompt, {n: tokens}) for tree in trees for n, tokens in tree.branches.items()]
     prompts = _Prompts([tree.prompt for tree in trees], shared=sharing == "prompts")
     if sharing == "nothing":
-        rows = [(_size(tree), {index: tree.branches}) for index, tree in enumerate(trees)]
+        rows = [(tree_size(tree), {index: tree.branches}) for index, tree in enumerate(trees)]
     else:
-        rows = _first_fit(trees, prompts, row_tokens)
+        rows = _first_fit(trees, prompts, row_tokens, whole)
     # Ranks wait for each other at every row, so rows of like cost go side by side.
     rows.sort(key=lambda row: row[0], reverse=True)
     turns = [rows[start : start + ranks] for start in range(0, len(rows), ranks)]
     return [_lay_out(turn[rank][1], prompts, row_tokens) if rank < len(turn) else None for turn in turns]
 
 
-def _first_fit(trees: Sequence[Tree], prompts: _Prompts, row_tokens: int) -> list[tuple[int, _Contents]]:
+def _first_fit(
+    trees: Sequence[Tree], prompts: _Prompts, row_tokens: int, whole: bool
+) -> list[tuple[int, _Contents]]:
     """Each row's used length and contents.
 
     The largest group goes first, and rows that hold the start of its prompt are tried first. A group that no
@@ -112,12 +122,13 @@ def _first_fit(trees: Sequence[Tree], prompts: _Prompts, row_tokens: int) -> lis
     most = sum(len(tree.branches) for tree in trees)
     free = np.full(most, row_tokens)
     placed_rows, placed_prompts, placed = np.empty(most, np.int64), np.empty(most, np.int64), 0
-    for index in sorted(range(len(trees)), key=lambda index: _size(trees[index]), reverse=True):
+    for index in sorted(range(len(trees)), key=lambda index: tree_size(trees[index]), reverse=True):
         left = dict(sorted(trees[index].branches.items(), key=lambda item: -_room(item[1])))
         held = np.zeros(len(rows), np.int64)  # of the prompt's tokens, by each row
         np.maximum.at(held, placed_rows[:placed], prompts.shared_with(index)[placed_prompts[:placed]])
         room = free[: len(rows)] - len(trees[index].prompt) + held
-        usable = np.flatnonzero(room >= min(map(_room, left.values()), default=0))
+        rooms = list(map(_room, left.values()))
+        usable = np.flatnonzero(room >= (sum(rooms) if whole else min(rooms, default=0)))
         choices = ((row, room[row]) for row in usable[np.argsort(-held[usable], kind="stable")])
         while left:
             row, space = next(choices, (len(rows), row_tokens - len(trees[index].prompt)))
@@ -146,7 +157,7 @@ def _room(completion: TokenArrays) -> int:
     return len(completion.ids) - 1
 
 
-def _size(tree: Tree) -> int:
+def tree_size(tree: Tree) -> int:
     return len(tree.prompt) + sum(map(_room, tree.branches.values()))
 
 

@@ -57,14 +57,25 @@ class RowBatch:
     row: PackedRow
     advantages: Tensor
     loss_weights: Tensor  # of each token in the update's loss
-    completions: Tensor  # counted from 0 within the row
+    completions: Tensor  # or pairs, counted from 0 within the row
     reference_logprobs: Tensor | None = None
     old_logprobs: Tensor | None = None
+    margins: Tensor | None = None  # of each token's pair, where pairs lie in several rows
     flops: float = 0.0  # that the step needs for it, padding apart
 
     @classmethod
-    def of(cls, row: PackedRow, advantages: Tensor, loss_weights: Tensor, device: torch.device) -> Self:
-        completions = row.samples.unique_consecutive(return_inverse=True)[1]
+    def of(
+        cls,
+        row: PackedRow,
+        advantages: Tensor,
+        loss_weights: Tensor,
+        device: torch.device,
+        paired: bool = False,
+    ) -> Self:
+        if paired:
+            completions = (row.samples // 2).unique(return_inverse=True)[1]
+        else:
+            completions = row.samples.unique_consecutive(return_inverse=True)[1]
         return cls(
             row.to(device),
             upload(advantages, device),

@@ -4,6 +4,7 @@ import math
 import time
 from array import array
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from statistics import fmean
 
 import numpy as np
@@ -11,11 +12,13 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from forge_rl.algorithms.loss import Tokens, kl_estimate, loss_weights, own_policy_loss, ratios, token_losses
+from forge_rl.algorithms.loss import Tokens, kl_estimate
+from forge_rl.algorithms.objectives import objective_for
 from forge_rl.compilation import Compiler
 from forge_rl.config import AlgorithmConfig, RolloutConfig, TrainerConfig
 from forge_rl.models import lora
 from forge_rl.models.architecture import Architecture
+from forge_rl.models.logits import Projection
 from forge_rl.models.weights import Tensors, Weights, export_weights, frozen_copy, full_tensor, shard_like
 from forge_rl.records import Group, LogRatios, Metrics, TokenArrays, TrainingGroup
 from forge_rl.sizing.memory import MemoryPlan
@@ -23,12 +26,14 @@ from forge_rl.system.hardware import upload
 from forge_rl.training.fp8 import FP8_MULTIPLE
 from forge_rl.training.layout import Layout
 from forge_rl.training.optimizer import Optimizer, learning_rate
-from forge_rl.training.packing import PackedRow, Sharing, Tree, pack
+from forge_rl.training.packing import PackedRow, Sharing, Tree, pack, tree_size
 from forge_rl.training.row_batch import RowBatch, Targets
 from forge_rl.training.row_model import wrap
+from forge_rl.training.teacher import Teacher, with_known_ids
 from forge_rl.training.utilisation import Flops, peak_flops
 
 Model = Callable[[PackedRow], tuple[Tensor, Tensor]]
+Sums = dict[str, Tensor]
 
 
 class Trainer:
@@ -45,24 +50,29 @@ class Trainer:
         steps: int,
         seed: int,
         compiler: Compiler,
+        teacher: Teacher | None = None,
+        evaluates: bool = False,
     ) -> None:
-        """With `config.lora`, the model comes with its adapters."""
+        """With `config.lora`, the model comes with its adapters. `evaluates` says that `evaluate` is used."""
         self._config, self._algorithm, self._steps = config, algorithm, steps
         self._model, self._layout, self._adapted = model, layout, lora.adapted_layers(model)
-        self._sharing, self._max_new_tokens = _sharing(architecture), rollout.max_new_tokens
-        self._own_loss, self._gathered_blocks = own_policy_loss(algorithm), plan.gathered_blocks
+        self._sharing = _sharing([architecture, *([teacher.architecture] if teacher else [])])
+        self._objective = objective_for(algorithm, rollout.max_new_tokens)
+        self._gathered_blocks = plan.gathered_blocks
         self._flops = Flops.of(model)
         # The reference is in FP8 too, or the KL term would measure the rounding.
         fp8 = config.precision == "fp8"
         one_sequence = plan.sequence_tokens + (-plan.sequence_tokens % FP8_MULTIPLE if fp8 else 0)
-        self._row_tokens = plan.row_tokens if architecture.shares_rows else one_sequence
-        self._kl_in_loss = algorithm.kl_coef > 0 and not algorithm.kl_in_reward
-        frozen = frozen_copy(model, layout.dtype) if algorithm.kl_coef > 0 and not self._adapted else None
+        self._row_tokens = one_sequence if self._sharing == "nothing" else plan.row_tokens
+        self._may_split_pairs = self._objective.compares_pairs and (
+            self._sharing != "prompts" or plan.row_tokens < 2 * plan.longest_example
+        )
+        frozen = frozen_copy(model, layout.dtype) if algorithm.has_reference and not self._adapted else None
         (row,) = pack([Tree((0,), {0: TokenArrays.sampled_by(0, [0], [0.0])})], self._row_tokens)
         assert row is not None
         self._blank, row = row, row.to(layout.device)
 
-        scope, entropy = compiler.scope("trainer"), bool(algorithm.entropy_coef or self._own_loss)
+        scope, entropy = compiler.scope("trainer"), self._objective.uses_entropy
         self.policy = wrap(model, architecture, plan, rollout.temperature, scope, layout, fp8, entropy)
         layout.load(model)
         lora.initialise(model, seed)
@@ -70,17 +80,27 @@ class Trainer:
         with scope.warm_up(), layout.keeping_gathered(self.policy, self._gathered_blocks):
             self.policy(row)[0].sum().backward()
             self.optimizer.zero_grad()
-            if config.minibatches > 1 or algorithm.kl_in_reward:
+            if config.minibatches > 1 or algorithm.kl_in_reward or evaluates or self._may_split_pairs:
                 _logprobs(self.policy, row)
 
         self.reference: Model | None = None
-        if frozen is not None:
+        self._teacher: nn.Module | None = None
+        if teacher is not None:
+            scope, vocabulary = compiler.scope("teacher"), len(Projection.of(teacher.model).weight)
+            self._teacher = wrap(
+                teacher.model, teacher.architecture, plan, rollout.temperature, scope, layout
+            )
+            teacher.fill(teacher.model, layout.device)
+            self.reference = partial(with_known_ids, self._teacher, vocabulary)
+            with scope.warm_up():
+                _logprobs(self.reference, row)
+        elif frozen is not None:
             scope = compiler.scope("reference")
             self.reference = wrap(frozen, architecture, plan, rollout.temperature, scope, layout, fp8)
             layout.load(frozen)
             with scope.warm_up():
                 _logprobs(self.reference, row)
-        elif algorithm.kl_coef > 0:
+        elif algorithm.has_reference:
             self.reference = self._without_adapters
             with compiler.scope("reference").warm_up_on(scope):
                 _logprobs(self.reference, row)
@@ -91,22 +111,28 @@ class Trainer:
         minibatches: list[list[RowBatch]] = []
         for index in range(count):
             minibatches.append(self.prepare(groups[index::count], later=any(minibatches)))
-        totals, norms = torch.zeros(6, device=self._layout.device), []
+        sums, norms = [], []
         for minibatch in filter(None, minibatches * self._config.epochs):
-            totals += self.backward(minibatch)
+            sums += self.backward(minibatch)
             norms.append(self.optimizer.step(lr))
         if not norms:
             return {"loss": 0.0, "grad_norm": 0.0, "lr": lr}
-        loss, tokens, entropy, gap, kl, clipped = self._layout.sum(totals).tolist()
-        metrics = {"loss": loss / len(norms), "grad_norm": fmean(norms), "lr": lr}
-        metrics |= {"entropy": entropy / tokens, "rollout/logprob_gap": gap / tokens}
-        if count * self._config.epochs > 1:
-            metrics["clip_fraction"] = clipped / tokens
+        metrics = self._metrics(sums)
+        metrics = {"loss": metrics.pop("loss") / len(norms), "grad_norm": fmean(norms), "lr": lr} | metrics
+        if count * self._config.epochs == 1:
+            metrics.pop("clip_fraction", None)
         metrics |= self._padding([batch.row for minibatch in minibatches for batch in minibatch[:-1]])
         metrics |= self._utilisation([batch for minibatch in minibatches for batch in minibatch], start)
         if log_ratios := [tokens for group in groups for tokens in group.log_ratios or ()]:
             return metrics | {"kl": kl_estimate(torch.from_numpy(np.concatenate(log_ratios))).mean().item()}
-        return metrics | {"kl": kl / tokens} if self._kl_in_loss else metrics
+        return metrics
+
+    @torch.no_grad()
+    def evaluate(self, groups: Sequence[TrainingGroup]) -> Metrics:
+        if not (batches := self.prepare(groups)):
+            return {}
+        with self._layout.keeping_gathered(self.policy, self._gathered_blocks):
+            return self._metrics([self._row_sums(batch) for batch in batches])
 
     def log_ratios(self, groups: Sequence[Group]) -> list[LogRatios] | None:
         if not self._algorithm.kl_in_reward or self.reference is None:
@@ -127,56 +153,89 @@ class Trainer:
         targets = Targets(groups, lambda g, i: groups[g].advantages[i] is not None)
         if not (trees := targets.trees):
             return []
-        advantages = targets.advantages(groups)
-        if not (self._kl_in_loss or self.policy.head.entropy_gradient):
+        advantages, objective = targets.advantages(groups), self._objective
+        if objective.is_zero_without_advantage:
             # A group whose advantages are all 0 has no gradient, so it is skipped, but stays in the divisor.
             # One group is always computed, so that the sampler is checked on every step.
             trees = [tree for tree in trees if any(advantages[i].any() for i in tree.branches)] or trees[:1]
-        by_completion = loss_weights(self._algorithm, torch.tensor(targets.lengths), self._max_new_tokens)
+        by_completion = objective.weights(torch.tensor(targets.lengths))
         by_sequence, flat, batches = by_completion[targets.owners], torch.cat(advantages), []
         for packed in self._pack(trees):
             row = packed or self._blank
             weights = torch.zeros(len(row.samples)) if packed is None else by_sequence[row.samples]
-            batches.append(RowBatch.of(row, flat[targets.places(row)], weights, self._layout.device))
+            batches.append(
+                RowBatch.of(
+                    row, flat[targets.places(row)], weights, self._layout.device, objective.compares_pairs
+                )
+            )
             if packed is not None:
-                batches[-1].flops = self._flops.of_row(row, self._config.epochs, self._kl_in_loss)
+                batches[-1].flops = self._flops.of_row(
+                    row, self._config.epochs, objective.uses_reference and not self._teacher
+                )
         rows = [batch.row for batch in batches]
-        if self._kl_in_loss and self.reference is not None:
+        if objective.uses_reference and self.reference is not None:
             for batch, logprobs in zip(batches, self._logprobs_of(self.reference, rows), strict=True):
                 batch.reference_logprobs = logprobs
         if later:
             for batch, logprobs in zip(batches, self._logprobs_of(self.policy, rows), strict=True):
                 batch.old_logprobs = logprobs
+        if self._may_split_pairs and (
+            self._sharing != "prompts" or max(map(tree_size, trees)) > self._row_tokens
+        ):
+            self._add_margins(batches, len(targets.lengths) // 2)
         return batches
 
-    def backward(self, minibatch: Sequence[RowBatch]) -> Tensor:
-        """Add up the gradient of one update. Returns this rank's sums, for the metrics."""
+    def backward(self, minibatch: Sequence[RowBatch]) -> list[Sums]:
+        """Add up the gradient of one update. Returns the sums of this rank's rows, for the metrics."""
         sums = []
         with self._layout.keeping_gathered(self.policy, self._gathered_blocks):
             for batch in minibatch:
                 self._layout.before_row(self.policy, last=batch is minibatch[-1])
-                sums.append(self._backward_row(batch))
+                row_sums = self._row_sums(batch)
+                row_sums["loss"].backward()
+                sums.append(row_sums | {"loss": row_sums["loss"].detach()})
         self._layout.after_rows(self._model)
-        return torch.stack(sums).sum(0)
+        return sums
 
-    def _backward_row(self, batch: RowBatch) -> Tensor:
+    def _row_sums(self, batch: RowBatch) -> Sums:
         logprobs, entropy = self.policy(batch.row)
         now, reference = logprobs.detach(), batch.reference_logprobs
         if batch.old_logprobs is None:
             batch.old_logprobs = now  # until the first update, the policy is the old policy
         old, sampler = batch.old_logprobs, batch.row.sampler_logprobs
         tokens = Tokens(logprobs, old, sampler, reference, batch.advantages, entropy, batch.completions)
-        losses = token_losses(self._algorithm, tokens, self._own_loss) * batch.loss_weights
-        losses.sum().backward()
-        kl = kl_estimate(now - (now if reference is None else reference))
-        gap, clipped = (old - sampler).abs(), torch.ne(*ratios(self._algorithm, tokens))
-        by_token = torch.stack([losses, torch.ones_like(now), entropy, gap, kl, clipped]).detach()
-        return (by_token * (batch.loss_weights > 0)).sum(1)
+        terms = self._objective.terms(tokens, batch.margins)
+        loss = (terms.pop("loss") * batch.loss_weights).sum()
+        terms |= {"tokens": torch.ones_like(now), "entropy": entropy}
+        sums = (torch.stack(list(terms.values())).detach() * (batch.loss_weights > 0)).sum(1)
+        return {"loss": loss} | dict(zip(terms, sums, strict=True))
+
+    def _metrics(self, rows: Sequence[Sums]) -> Metrics:
+        own = torch.stack([torch.stack(list(row.values())) for row in rows]).sum(0)
+        sums = dict(zip(rows[0], self._layout.sum(own).tolist(), strict=True))
+        return {"loss": sums["loss"], "entropy": sums["entropy"] / sums["tokens"]} | self._objective.metrics(
+            sums
+        )
+
+    def _add_margins(self, batches: Sequence[RowBatch], pairs: int) -> None:
+        """A pair that no row can hold costs a further forward pass, as each half needs the whole margin."""
+        margins = torch.zeros(pairs, device=self._layout.device)
+        for batch, logprobs in zip(
+            batches, self._logprobs_of(self.policy, [b.row for b in batches]), strict=True
+        ):
+            assert batch.reference_logprobs is not None
+            signed = batch.advantages * (logprobs - batch.reference_logprobs) * (batch.loss_weights > 0)
+            margins.index_add_(0, batch.row.samples // 2, signed)
+        margins = self._layout.sum(margins)
+        for batch in batches:
+            batch.margins = margins[batch.row.samples // 2]
 
     def _logprobs_of(self, model: Model, rows: Sequence[PackedRow]) -> list[Tensor]:
         # With LoRA, the reference is a method that runs the policy's modules.
-        root = model if isinstance(model, nn.Module) else self.policy
-        with self._layout.keeping_gathered(root, self._gathered_blocks):
+        root, blocks = model if isinstance(model, nn.Module) else self.policy, self._gathered_blocks
+        if self._teacher is not None and model is self.reference:
+            root, blocks = self._teacher, 0  # the plan has counted blocks of the policy's size
+        with self._layout.keeping_gathered(root, blocks):
             return [_logprobs(model, row) for row in rows]
 
     def _utilisation(self, batches: Sequence[RowBatch], start: float) -> Metrics:
@@ -192,7 +251,14 @@ class Trainer:
         return {"perf/mfu": flops / (peaks * layout.tp_size * (time.perf_counter() - start))}
 
     def _pack(self, trees: Sequence[Tree]) -> list[PackedRow | None]:
-        return pack(trees, self._row_tokens, self._sharing, self._layout.rank, self._layout.ranks)
+        return pack(
+            trees,
+            self._row_tokens,
+            self._sharing,
+            self._layout.rank,
+            self._layout.ranks,
+            self._objective.compares_pairs,
+        )
 
     def _without_adapters(self, row: PackedRow) -> tuple[Tensor, Tensor]:
         with lora.adapters_off(self._adapted):
@@ -235,10 +301,11 @@ class Trainer:
             master.get(name, weights[name]).copy_(part)
 
 
-def _sharing(architecture: Architecture) -> Sharing:
-    if architecture.shares_prompts:
+def _sharing(architectures: Sequence[Architecture]) -> Sharing:
+    """What all the models that read the rows allow."""
+    if all(each.shares_prompts for each in architectures):
         return "prompts"
-    return "rows" if architecture.shares_rows else "nothing"
+    return "rows" if all(each.shares_rows for each in architectures) else "nothing"
 
 
 def _one_by_one(tensors: Mapping[str, Tensor]) -> Tensors:

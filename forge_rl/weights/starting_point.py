@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from huggingface_hub import cached_assets_path
 
-from forge_rl.errors import SetupError
+from forge_rl.config import Config
+from forge_rl.errors import SetupError, blaming
 from forge_rl.models import loading
 from forge_rl.models.multimodal import decoder_prefix
 from forge_rl.models.revision import pinned
@@ -21,6 +22,8 @@ from forge_rl.weights.saving import ModelWriter
 from forge_rl.weights.sharded_loading import load_policy
 
 log = logging.getLogger(__name__)
+
+TEACHER = "algorithm.teacher"
 
 
 def whole_model(name: str, merge: bool = True) -> str:
@@ -43,6 +46,15 @@ def whole_model(name: str, merge: bool = True) -> str:
                 Path(scratch, "model").rename(merged)
     log.info(f"The adapter {name} is merged into {base}, in {merged}.")
     return str(merged)
+
+
+def with_whole_teacher(config: Config, merge: bool = True) -> Config:
+    """A copy whose teacher, if it has one, is a whole model at one commit."""
+    if config.algorithm.teacher is None:
+        return config
+    with blaming(TEACHER):
+        teacher = pinned(whole_model(config.algorithm.teacher, merge))
+    return config.model_copy(update={"algorithm": config.algorithm.model_copy(update={"teacher": teacher})})
 
 
 def model_of_run(name: str) -> str:

@@ -40,3 +40,22 @@ class TimedSync:
 
     def sleep(self) -> None:
         self.sync.sleep()
+
+
+@dataclass
+class SyncWhenNeeded:
+    """For a method that samples only to evaluate, or never."""
+
+    sync: WeightSync | None
+    is_needed: Callable[[int], bool] = lambda version: False
+    _is_awake: bool = False
+
+    def publish(self, version: int) -> None:
+        if self.sync is not None and self.is_needed(version):
+            self.sync.publish(version)
+            self._is_awake = True
+
+    def sleep(self) -> None:
+        if self.sync is not None and self._is_awake:
+            self.sync.sleep()
+        self._is_awake = False

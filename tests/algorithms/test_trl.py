@@ -9,7 +9,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from forge_rl.algorithms.estimator import Estimator
+from forge_rl.algorithms.estimator import Estimator, FixedSigns
+from forge_rl.data import load_prompts
+from forge_rl.data.batches import DataBatches
+from forge_rl.models import loading
 from forge_rl.records import Prompt, Score, ScoredGroup
 from tests import tiny
 
@@ -74,4 +77,80 @@ def test_the_gradient_is_trls(name, weights, folder, folder_of):
     found = {key: parameter.grad for key, parameter in trainer.optimizer.master.items()}
     error = tiny.worst_relative_error(found, load_file(folder / f"{name}-{weights}.safetensors"))
     print(f"{name}, {weights}: {error:.1e}")
+    assert error < 1e-4
+
+
+TEMPLATE = (
+    "{% if tools %}{{ tools | tojson }}{% endif %}{% for m in messages %}{{ m.role }}: "
+    "{% if m.role == 'assistant' %}{% generation %}{{ m.content }}{{ m.tool_calls | tojson if m.tool_calls }}"
+    "{{ '<|endoftext|>\\n' }}{% endgeneration %}{% else %}{{ m.content ~ '<|endoftext|>\\n' }}{% endif %}"
+    "{% endfor %}{{ 'assistant: ' if add_generation_prompt }}"
+)
+TEXTS = [
+    ("The sky is", " blue.", " green, I think."),
+    ("2 + 2 =", " 4", " 5"),
+    ("Hi", " there, friend", " no"),
+]
+
+
+def chat(*texts, start=0):
+    return [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(texts, start)]
+
+
+def sharegpt(*texts):
+    return [{"from": ("user", "assistant")[n % 2], "value": text} for n, text in enumerate(texts)]
+
+
+LAYOUTS = {
+    "sft text": lambda p, a, b: {"text": p + a},
+    "sft prompt and completion": lambda p, a, b: {"prompt": p, "completion": a},
+    "sft messages as prompt": lambda p, a, b: {"prompt": chat(p, b, p), "completion": chat(a, start=1)},
+    "sft whole": lambda p, a, b: {"messages": chat(p, b, p, a), "tools": json.dumps([{"name": p}])},
+    "sft whole ShareGPT": lambda p, a, b: {"conversations": sharegpt(p, b, p, a)},
+    "dpo text": lambda p, a, b: {"prompt": p, "chosen": a, "rejected": b},
+    "dpo implicit text": lambda p, a, b: {"chosen": p + a, "rejected": p + b},
+    "dpo messages": lambda p, a, b: {
+        "prompt": chat(p),
+        "chosen": chat(a, start=1),
+        "rejected": chat(b, start=1),
+    },
+    "dpo implicit messages": lambda p, a, b: {"chosen": chat(p, b, p, a), "rejected": chat(p, b, p, b)},
+}
+
+
+@pytest.fixture(scope="module")
+def offline(folder_of, tmp_path_factory):
+    folder, model = tmp_path_factory.mktemp("offline"), folder_of(template=TEMPLATE)
+    weights = {n: w + 0.01 * torch.randn_like(w) for n, w in tiny.model().state_dict().items()}
+    save_file(weights, folder / "policy.safetensors")
+    cases = {
+        name: {
+            "model": model,
+            "rows": [layout(*texts) for texts in TEXTS],
+            "settings": {"assistant_only_loss": True} if "whole" in name else {},
+        }
+        for name, layout in LAYOUTS.items()
+    }
+    (folder / "cases.json").write_text(json.dumps(cases))
+    subprocess.run([PYTHON, Path(__file__).with_name("trl_offline_gradients.py"), folder], check=True)
+    return folder, cases
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_the_gradients_of_sft_and_dpo_are_trls(name, offline, tmp_path):
+    folder, case = offline[0], offline[1][name]
+    (tmp_path / "rows.json").write_text(json.dumps(case["rows"]))
+    data = {"task": None, "path": f"{tmp_path}/rows.json"}
+    if isinstance(case["rows"][0].get("prompt"), str):  # TRL gives such a prompt no chat template
+        data["chat_template"] = False
+    sections = {"algorithm": {"name": name[:3]}, "rewards": [], "rollout": None, "data": data}
+    config = tiny.config(case["model"], **sections, trainer={"batch_size": 3})
+    prompts = load_prompts(config, loading.load_tokenizer(config.model), False)
+    _, trainer, _ = tiny.build(case["model"], longest_prompt=prompts.longest, **sections)
+    trainer.restore(0, load_file(folder / "policy.safetensors").items())
+    groups = FixedSigns(config.algorithm, config.rollout).with_advantages(DataBatches(prompts).collect(1))
+    error = tiny.worst_relative_error(
+        tiny.gradients(trainer, groups), load_file(folder / f"{name}.safetensors")
+    )
+    print(f"{name}: {error:.1e}")
     assert error < 1e-4

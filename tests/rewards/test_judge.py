@@ -8,7 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 import forge_rl
-from forge_rl.config.schema import RewardConfig
+from forge_rl.config.sections import RewardConfig
 from forge_rl.errors import RunError
 from forge_rl.plugins.process import CallError
 from forge_rl.rewards.judge import read_verdict

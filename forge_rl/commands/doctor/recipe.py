@@ -9,7 +9,7 @@ from forge_rl.commands.plan import blueprint_for
 from forge_rl.config import Config
 from forge_rl.errors import SetupError
 from forge_rl.launch.devices import check_machine
-from forge_rl.rollout.build import choose_engine
+from forge_rl.rollout.build import engine_for
 from forge_rl.runs.space import check_disk
 
 
@@ -19,7 +19,7 @@ def runs_here(config: Config) -> str:
         if config.cluster is not None and config.cluster.address is not None:
             return "its extras are installed. It runs on a Ray cluster, so run doctor on those nodes too"
         blueprint = blueprint_for(config)
-        choose_engine(config.rollout, blueprint.device)
+        engine_for(config, blueprint.device)
         needed, cards = sum(size for _, size in config.bundles()), torch.cuda.device_count()
         if blueprint.device.type == "cuda" and needed > cards:
             raise SetupError(

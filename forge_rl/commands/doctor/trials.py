@@ -122,6 +122,7 @@ def _build(
     config = Config.model_validate(recipe)
     blueprint = Blueprint.of(config, _PROMPT_TOKENS, engine, Hardware.of(device))
     models = build_here(blueprint, Compiler(config.compile), cleanup)
+    assert models.generator is not None
     return models, cleanup.enter_context(Sampler(models.generator, blueprint.sampling(), config.seed))
 
 

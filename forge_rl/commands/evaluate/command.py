@@ -21,7 +21,7 @@ from forge_rl.launch.task import Task
 from forge_rl.records import ScoredGroup
 from forge_rl.rewards.scorer import reward_metrics
 from forge_rl.rollout.build import choose_engine
-from forge_rl.rollout.evaluation import Evaluator
+from forge_rl.rollout.evaluation import SampledSets
 from forge_rl.runs import identity, journal
 from forge_rl.runs.folder import evaluation_folder
 from forge_rl.runs.storage import write_text
@@ -33,10 +33,14 @@ log = logging.getLogger(__name__)
 def evaluate_model(config: Config, output: str | None, threshold: float) -> str:
     """Writes the completions and a summary, and returns the summary in words."""
     with explained(config), ExitStack() as cleanup:
-        if not (config.eval.sets or config.eval.holdout):
+        if not config.evaluates:
             raise SetupError(
                 "There is nothing to evaluate on. Add eval.sets, or an eval.holdout that training had too.",
                 "eval",
+            )
+        if not config.rewards:
+            raise SetupError(
+                "This scores samples, and the recipe has no reward to score them. Add one.", "rewards"
             )
         folder = cleanup.enter_context(evaluation_folder(output, config.origin.name))
         policy = StoredPolicy(config.model, config.revision)
@@ -74,7 +78,8 @@ def _without_trainer(config: Config, policy: StoredPolicy) -> Config:
         log.info("Evaluation runs in this process, on one device, so `cluster` is not used.")
     precision = policy.precision if config.trainer.precision == "auto" else config.trainer.precision
     trainer = config.trainer.model_copy(update={"precision": precision, "row_tokens": "auto"})
-    return config.model_copy(update={"cluster": None, "trainer": trainer})
+    algorithm = config.algorithm.model_copy(update={"teacher": None})
+    return config.model_copy(update={"cluster": None, "trainer": trainer, "algorithm": algorithm})
 
 
 def _run(config: Config, policy: StoredPolicy, cleanup: ExitStack) -> dict[str, list[ScoredGroup]]:
@@ -89,9 +94,9 @@ def _run(config: Config, policy: StoredPolicy, cleanup: ExitStack) -> dict[str, 
     generator = blueprint.generator_alone(compiler, cleanup)
     scorer = task.scorer(blueprint.scoring_models(compiler))
     generator.load_weights(policy.weights(blueprint.dtype), version=0)
-    evaluator = Evaluator(config.eval, prompts.eval_sets, task.sampler(generator), scorer, last_step=0)
+    sets = SampledSets(config.eval, task.sampler(generator), scorer)
     with compiler.explain_failures():
-        return {name: evaluator.groups_of(name) for name in prompts.eval_sets}
+        return {name: sets.groups(name, rows) for name, rows in prompts.eval_sets.items()}
 
 
 def _summary(groups: Sequence[ScoredGroup], judge: str, threshold: float) -> dict[str, Any]:

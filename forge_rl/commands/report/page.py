@@ -14,25 +14,32 @@ from forge_rl.commands.report.summary import PHASES, Summary
 _MAIN = {
     "reward/mean": ("Reward", "mean of a step's completions"),
     "eval/reward": ("Evaluation", "mean reward over the evaluation sets"),
+    "eval/loss": ("Evaluation loss", "mean over the evaluation sets"),
+    "dpo/accuracy": ("Preference accuracy", "share of a step's pairs that the policy ranks rightly"),
+    "distill/kl": ("KL from the teacher", "nats a token"),
     "kl": ("KL", "from the reference model, nats a token"),
     "entropy": ("Entropy", "nats a token"),
     "rollout/length": ("Length", "sampled tokens a completion"),
     "rollout/logprob_gap": ("Sampler gap", "log-prob against the trainer's, nats a token"),
 }
+_LOSS = {"loss": ("Loss", "of a step's batch")}  # in RL it says little
+_OF_RL = ("reward/mean", "eval/reward", "kl", "entropy", "rollout/length", "rollout/logprob_gap")
 
 
 def render_page(runs: Sequence[RunLog]) -> str:
     named = dict(zip(names(runs), runs, strict=True))
     logged = {metric for run in runs for metric in run.curves}
+    main = _MAIN if "reward/mean" in logged or "distill/kl" in logged else _LOSS | _MAIN
+    expected = _OF_RL if "rollout/length" in logged or not logged else ()
     return render(
         "page.html",
         runs=named,
         places=dict(zip(named, places(runs), strict=True)),
         summaries={name: Summary.of(run) for name, run in named.items()},
         differences=differences(runs),
-        charts=[_chart(named, metric, *words) for metric, words in _MAIN.items() if metric in logged],
-        absent=[metric for metric in _MAIN if metric not in logged],
-        further=[_chart(named, metric, metric) for metric in sorted(logged - _MAIN.keys())],
+        charts=[_chart(named, metric, *words) for metric, words in main.items() if metric in logged],
+        absent=[metric for metric in expected if metric not in logged],
+        further=[_chart(named, metric, metric) for metric in sorted(logged - main.keys())],
         phases=PHASES,
         written=time.strftime("%Y-%m-%d %H:%M %Z"),
     )

@@ -14,6 +14,7 @@ PHASES = ("generate", "score", "train", "sync")
 class Summary:
     reward: list[float]  # over the first tenth of the steps, and over the last
     evaluation: list[float]  # the first, and the last
+    evaluation_loss: list[float]
     seconds: float
     step_seconds: float | None
     phases: dict[str, float]  # seconds in all
@@ -33,6 +34,7 @@ class Summary:
         return cls(
             reward=_ends(values("reward/mean"), share=0.1),
             evaluation=_ends(values("eval/reward"), share=0),
+            evaluation_loss=_ends(values("eval/loss"), share=0),
             seconds=seconds,
             step_seconds=fmean(times) if times else None,
             phases={phase: sum(values(f"time/{phase}")) for phase in PHASES},

@@ -23,8 +23,9 @@ from forge_rl.launch.cluster.trainer import RemoteTrainer
 from forge_rl.launch.cluster.waiting import Call, error_of, explanation, first_finished
 from forge_rl.launch.cluster.workers import GeneratorWorker, Report, RewardWorker, TrainerWorker
 from forge_rl.records import Metrics, Sample, ScoringModel
-from forge_rl.rollout.build import choose_engine
+from forge_rl.rollout.build import engine_for
 from forge_rl.system.hardware import Hardware
+from forge_rl.weights.sync import SyncWhenNeeded
 
 log = logging.getLogger(__name__)
 
@@ -43,10 +44,10 @@ class Cluster:
             gpus = gpus and torch.cuda.is_available()
         self._device = torch.device("cuda" if gpus else "cpu")
         self._placement = cleanup.enter_context(reserve(config, gpus))
-        self._engine = choose_engine(config.rollout, self._device)
+        self._engine = engine_for(config, self._device)
         trainers = [self._spawn(TrainerWorker, options) for options in self._placement.trainers]
         self.trainer = RemoteTrainer(trainers, self._sizes.timeout, config.algorithm.kl_in_reward)
-        self._generators = [self._spawn_generator(index) for index in range(self._sizes.generator.replicas)]
+        self._generators = [self._spawn_generator(index) for index in range(config.generator_replicas)]
         self._scorers = [self._spawn(RewardWorker, options) for options in self._placement.reward_models]
 
     def build(self, compiler: Compiler, longest_prompt: int) -> Models:
@@ -54,10 +55,8 @@ class Cluster:
         devices = trainer.results(trainer.start("hardware"))
         weakest = Hardware(self._device, min(d.capacity_bytes for d in devices), all(d.bf16 for d in devices))
         blueprint = Blueprint.of(self._config, longest_prompt, self._engine, weakest)
-        log.info(
-            f"loading and warming up: trainer {sizes.trainer}, generator "
-            f"{sizes.generator.replicas} x {sizes.generator.tensor_parallel}"
-        )
+        generating = f", generator {sizes.generator.replicas} x {sizes.generator.tensor_parallel}"
+        log.info(f"loading and warming up: trainer {sizes.trainer}{generating if self._generators else ''}")
         trainer.connect()
         building = trainer.start("build", blueprint, compiler)
         scorers = list(zip(blueprint.reward_models, self._scorers, strict=True))
@@ -83,17 +82,27 @@ class Cluster:
 
         def start_tracing() -> Callable[[], dict[str, bytes]]:
             trainer.ask_first("start_tracing")
-            generator.ask_first("start_tracing")
+            if replicas:
+                generator.ask_first("start_tracing")
             return stop_tracing
 
         def stop_tracing() -> dict[str, bytes]:
-            parts: dict[str, Any] = {"trainer": trainer, "generator": generator}
+            parts: dict[str, Any] = {"trainer": trainer} | ({"generator": generator} if replicas else {})
             return {name: trace for name, part in parts.items() if (trace := part.ask_first("stop_tracing"))}
 
         rewards: dict[str, ScoringModel] = {
             s.config.label: partial(self._score, actor) for s, actor in scorers
         }
-        return Models(generator, trainer, sync, blueprint.dtype, report, worker_stats, start_tracing, rewards)
+        return Models(
+            generator if replicas else None,
+            trainer,
+            sync if replicas else SyncWhenNeeded(None),
+            blueprint.dtype,
+            report,
+            worker_stats,
+            start_tracing,
+            rewards,
+        )
 
     def _build_generators(self, blueprint: Blueprint, compiler: Compiler) -> Report:
         calls = [actor.build.remote(blueprint, compiler) for actor in self._generators]
@@ -102,7 +111,7 @@ class Cluster:
                 first_finished([call], "the generator", self._sizes.timeout, self.trainer.watch)
             ):
                 raise explanation(error, f"generator replica {index}")
-        report: Report = ray.get(calls[0])
+        report: Report = ray.get(calls[0]) if calls else {}
         return report
 
     def _score(self, actor: Any, samples: Sequence[Sample]) -> list[float]:

@@ -44,17 +44,16 @@ def by_node(resource: str) -> list[int]:
 class Placement:
     """Ray's options for each actor."""
 
-    def __init__(self, group: PlacementGroup, config: ClusterConfig, gpus: bool) -> None:
+    def __init__(self, group: PlacementGroup, config: ClusterConfig, replicas: int, gpus: bool) -> None:
+        """`replicas` are the generator's, of which there may be none."""
         self._group, self._gpus = group, gpus
         trainer, generator = config.trainer, config.generator
         nodes, count = placement_group_table(group)["bundles_to_node_id"], trainer.replicas * trainer.shards
         # Neighbouring ranks talk most, so they go on one node.
         in_order = sorted(range(count), key=nodes.__getitem__)
         self.trainers = [self._options(b, 1) for b in in_order for _ in range(trainer.tensor_parallel)]
-        self.generators = [
-            self._options(count + i, generator.tensor_parallel) for i in range(generator.replicas)
-        ]
-        self.reward_models = [self._options(b, 1) for b in range(count + generator.replicas, len(nodes))]
+        self.generators = [self._options(count + i, generator.tensor_parallel) for i in range(replicas)]
+        self.reward_models = [self._options(b, 1) for b in range(count + replicas, len(nodes))]
 
     def _options(self, bundle: int, devices: int) -> dict[str, Any]:
         strategy = PlacementGroupSchedulingStrategy(self._group, bundle)
@@ -76,6 +75,6 @@ def reserve(config: Config, gpus: bool) -> Iterator[Placement]:
                 "Wait for the cluster's other jobs, or lower the sizes under cluster.",
                 key="cluster",
             )
-        yield Placement(group, config.cluster, gpus)
+        yield Placement(group, config.cluster, config.generator_replicas, gpus)
     finally:
         ray.util.remove_placement_group(group)  # which ends every actor in it

@@ -50,6 +50,10 @@ class RemoteTrainer:
         self.version = step
         return metrics
 
+    def evaluate(self, groups: Sequence[TrainingGroup]) -> Metrics:
+        metrics: Metrics = self.results(self.start("evaluate", _bare(groups)))[0]
+        return metrics
+
     def policy_weights(self) -> Iterator[tuple[str, Tensor]]:
         return self._export("policy_weights")
 

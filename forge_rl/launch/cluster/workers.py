@@ -97,7 +97,7 @@ class TrainerWorker(_Worker):
         if blueprint.config.trainer.lora is not None:
             lora.add_adapters(model, blueprint.config.trainer.lora, blueprint.dtype)
         layout = MeshLayout(blueprint.config.cluster, files, self._device, blueprint.dtype)
-        self.trainer = blueprint.trainer(model, architecture, layout, compiler)
+        self.trainer = blueprint.trainer(model, architecture, layout, compiler, blueprint.teacher())
         return compiler.report(), transfer.manifest_of(weights, self._dtypes)
 
     def log_ratios(self, groups: Sequence[Group]) -> list[LogRatios] | None:
@@ -107,6 +107,10 @@ class TrainerWorker(_Worker):
     def step(self, groups: Sequence[TrainingGroup], step: int) -> Metrics:
         with self._compiler.explain_failures(), explain_out_of_memory():
             return self.trainer.step(groups, step)
+
+    def evaluate(self, groups: Sequence[TrainingGroup]) -> Metrics:
+        with self._compiler.explain_failures(), explain_out_of_memory():
+            return self.trainer.evaluate(groups)
 
     def restore(self, step: int, bucket: bytes) -> None:
         self.trainer.restore(step, safetensors.torch.load(bucket).items())

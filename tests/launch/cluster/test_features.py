@@ -19,6 +19,10 @@ def slow(*values, vllm=False):
     ("names", "layout", "compile", "engine"),
     [
         ("reinforce_pp+lora+episodes+model", {"shards": 2}, True, "torch"),
+        slow("sft", {"shards": 2, "tensor_parallel": 2}, True, None),
+        slow("sft+muon", {"replicas": 2}, False, None),
+        slow("dpo+adapters", {"shards": 2}, True, None),
+        slow("distill", {"shards": 2}, True, "torch"),
         slow("agent", {"shards": 2}, False, "torch"),
         slow("dapo+own+mix", {"replicas": 2}, False, "torch"),
         slow("gspo+lora", {"shards": 2, "tensor_parallel": 2}, True, "torch"),
@@ -27,7 +31,8 @@ def slow(*values, vllm=False):
 )
 def test_a_cluster_run_equals_the_run_in_one_process(names, layout, compile, engine, tmp_path):
     def train(name, compile=False, **changes):
-        changes |= {"rollout": {"engine": engine}, "trainer": {"activation_checkpointing": compile}}
+        changes |= {"trainer": {"activation_checkpointing": compile}}
+        changes |= {"rollout": {"engine": engine}} if engine else {}
         return forge_rl.train(
             features.config(names, tmp_path, compile, output_dir=str(tmp_path / name), **changes)
         ).folder
@@ -36,10 +41,20 @@ def test_a_cluster_run_equals_the_run_in_one_process(names, layout, compile, eng
         return [json.loads(line) for line in next(run.glob(pattern)).read_text().splitlines()]
 
     spread, alone = train("spread", compile, cluster={"trainer": layout, "timeout": 300.0}), train("alone")
-    found, expected = ([row["completion"] for row in rows(run, "rollouts/*")] for run in (spread, alone))
-    assert found == expected
+    if engine:
+        found, expected = ([row["completion"] for row in rows(run, "rollouts/*")] for run in (spread, alone))
+        assert found == expected
     for found, expected in zip(rows(spread, "metrics.jsonl"), rows(alone, "metrics.jsonl"), strict=True):
-        for key in {"loss", "grad_norm", "kl", "reward/mean", "compile/new_graphs"} & set(expected):
+        for key in {
+            "loss",
+            "grad_norm",
+            "kl",
+            "reward/mean",
+            "eval/loss",
+            "dpo/margin",
+            "distill/kl",
+            "compile/new_graphs",
+        } & set(expected):
             assert found[key] == pytest.approx(expected[key], rel=1e-2, abs=1e-5), key
     first = tiny.plain(tmp_path / "policy").state_dict()
     found, expected = (

@@ -1,0 +1,454 @@
+"""The sections of a recipe: every key, with its type and its one default."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    ValidationError,
+    model_validator,
+)
+
+from forge_rl.config import rules
+from forge_rl.config.presets import PRESETS
+
+Text = Annotated[str, Field(min_length=1)]
+SOURCE_KEYS = ("path", "task", "task_args", "subset", "split")
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, strict=True, allow_inf_nan=False, use_attribute_docstrings=True
+    )
+
+
+class DataConfig(Section):
+    path: Text | None = None
+    """A hub data set, a file or a folder."""
+    task: Text | None = None
+    """Generated rows, in place of `path`: `arithmetic`, `reasoning_gym/<name>`, or `blank` for no prompt."""
+    task_args: dict[str, Any] = Field(default_factory=dict)
+    """The settings of a reasoning-gym task, such as `size`."""
+    subset: Text | None = None
+    """A hub data set's configuration, or a subfolder."""
+    split: Text = "train"
+    """The split of a hub data set, a folder or the task."""
+    encoding: Text | None = None
+    """The encoding of text files, such as `cp1250`. Null detects it."""
+    decimal_mark: Literal[".", ","] | None = None
+    """With a comma, the answer `1.250,5` is read as 1250.5. Null keeps answers as they are written."""
+    prompt_field: Text = "prompt"
+    """The column that holds text, or a list of chat messages."""
+    answer_field: Text = "answer"
+    """The column that holds the gold answer. Dots reach nested values."""
+    completion_field: Text = "completion"
+    """For SFT, the column that holds the reply. Without one, rows are whole conversations, or `text`."""
+    chosen_field: Text = "chosen"
+    """For DPO, the column that holds the better reply."""
+    rejected_field: Text = "rejected"
+    """For DPO, the column that holds the worse reply."""
+    min_reward: float | None = None
+    """For SFT on a run's rollouts, the least `reward` of a row that is trained on."""
+    choices_field: Text | bool | None = None
+    """The column that holds multiple choices, which are listed as A, B, C. False says that none does."""
+    choices_answer: Literal["auto", "label", "index", "text"] = "auto"
+    """Whether gold answers are a choice's label, index from 0 or text. `auto` goes by the rows."""
+    last_assistant_message: Literal["auto", "reply", "prefill"] = "auto"
+    """If it ends a row's messages, whether it is a reference reply or the start of the model's."""
+    prompt_template: Text | None = None
+    """Text in which `{column}` and `{column.key}` are filled in. Other braces stay as they are."""
+    system_prompt: str | None = None
+    """The system message. A row's own follows it."""
+    prefill: str | None = None
+    """Text with which the assistant's reply starts. The model goes on from it."""
+    chat_template: Text | bool | None = None
+    """A `.jinja` file to use in place of the model's chat template. False sends the text as it is."""
+    max_prompt_tokens: int = Field(default=1024, ge=1)
+    """Longer prompts are dropped, with a count."""
+    max_tokens: int = Field(default=2048, ge=2)
+    """For SFT and DPO, the most tokens in a prompt with its reply. Longer rows are dropped, with a count."""
+    shuffle: bool = True
+    """Whether each epoch has a new order."""
+    epochs: float | None = Field(default=None, gt=0)
+    """Passes over the training data, in place of `steps`."""
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    """Variables for the model's chat template, such as `enable_thinking`."""
+    weight: float = Field(default=1.0, gt=0)
+    """This data's share of the prompts, against the weights in `mix`."""
+    mix: dict[str, dict[str, Any]] = Field(default_factory=dict)
+    """Further data to train on, by name. Each overlays `data`, and has a `weight`."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        rules.enforce(rules.data_source(self.path, self.task, self.subset, self.split))
+        rules.enforce(rules.task(self.task, self.task_args))
+        rules.enforce(rules.data_layout(self.encoding, self.choices_field, self.chat_template))
+        rules.enforce(rules.mix(self.mix))
+        self.check_overlays("mix", self.mix)
+        return self
+
+    def overlaid(self, overlay: dict[str, Any]) -> "DataConfig":
+        """These settings under another set's. One that names a source inherits no other."""
+        source = set(SOURCE_KEYS) if overlay.get("path") or overlay.get("task") else set()
+        return DataConfig(**self.model_dump(exclude={*source, "weight", "mix", "epochs"}) | overlay)
+
+    def check_overlays(self, key: str, overlays: dict[str, dict[str, Any]], unseen: bool = False) -> None:
+        errors = []
+        for name, overlay in overlays.items():
+            try:
+                overlaid = self.overlaid(overlay)
+                for trained in self.training_sets().values() if unseen else ():
+                    rules.enforce(rules.unseen_rows(trained.model_dump(), overlaid.model_dump()))
+            except ValidationError as error:
+                errors += rules.nested(error, key, name)
+        if errors:
+            raise ValidationError.from_exception_data("recipe", errors)
+
+    def training_sets(self) -> dict[str, "DataConfig"]:
+        """By their keys in the recipe."""
+        return {"data": self} | {f"data.mix.{name}": self.overlaid(each) for name, each in self.mix.items()}
+
+
+class JudgeConfig(Section):
+    url: Text
+    """An OpenAI-compatible server, such as `http://localhost:8000/v1`."""
+    model: Text
+    """The server's name for the model that grades."""
+    rubric: Text
+    """What earns which score."""
+    max_score: float = Field(default=1.0, gt=0)
+    """The judge scores from 0 to this, and the reward is the share of it."""
+    api_key: str | None = None
+    """Write it as `${oc.env:NAME}`, so that it is not stored."""
+
+
+class RewardConfig(Section):
+    builtin: Literal["math", "exact", "regex", "environment", "reasoning_gym"] | None = None
+    """Set this, `function`, `model` or `judge`."""
+    function: str | None = None
+    """`file.py:name` or `package.module:name`."""
+    style: Literal["forge_rl", "group", "trl", "verl"] = "forge_rl"
+    """The framework for which `function` was written, or `group` if it takes a whole group."""
+    model: Text | None = None
+    """A sequence classifier: a hub name or a folder."""
+    judge: JudgeConfig | None = None
+    """A model behind a server, which grades by a rubric."""
+    name: Text | None = None
+    """The name in metrics; by default the built-in's, the function's, the model's, or `judge`."""
+    args: dict[str, Any] = Field(default_factory=dict)
+    """Keyword arguments for each call: for `regex`, `pattern`; for a model, `label`, `text`, `max_tokens`."""
+    weight: float = 1.0
+    """The reward's weight in the sum of the rewards."""
+    timeout: float = Field(default=10.0, gt=0)
+    """Seconds for one call. For a judge, the default is 120."""
+    concurrency: int = Field(default=1, ge=1)
+    """Calls that may run at once. For a judge, the default is 16."""
+    retries: int = Field(default=0, ge=0)
+    """Further tries of a call that fails, each after a longer wait. For a judge, the default is 4."""
+    on_error: float | Literal["skip"] = 0.0
+    """The score of a call that raises, times out or returns no number."""
+
+    @property
+    def label(self) -> str:
+        own = self.function.rpartition(":")[2] if self.function else str(self.model).rpartition("/")[2]
+        return self.name or self.builtin or ("judge" if self.judge else own)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _defaults_of_a_judge(cls, given: Any) -> Any:
+        if isinstance(given, dict) and given.get("judge"):
+            return {"timeout": 120.0, "concurrency": 16, "retries": 4} | given
+        return given
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        rules.enforce(rules.reward(self.model_dump(exclude_defaults=True)))
+        return self
+
+
+class RolloutConfig(Section):
+    engine: Literal["auto", "vllm", "torch"] = "auto"
+    """`auto` is vLLM on a GPU where it is installed, and otherwise torch."""
+    prompts_per_step: int = Field(default=32, ge=1)
+    """A step trains on this many groups."""
+    group_size: int = Field(default=8, ge=1)
+    """Completions per prompt: at least 2, unless `distill` has no rewards to compare."""
+    max_new_tokens: int = Field(default=512, ge=1)
+    """The most tokens in a completion. In an episode, all that follows the prompt counts."""
+    temperature: float = Field(default=1.0, ge=0.01, le=2)
+    """The temperature for sampling, and for the trainer's probabilities."""
+    top_p: float = Field(default=1.0, gt=0, le=1)
+    """There is no `top_k` and no penalty, as the loss could not correct for them."""
+    stop: list[Text] = Field(default_factory=list)
+    """Texts that end a completion. They stay in it."""
+    max_staleness: int = Field(default=0, ge=0)
+    """Steps by which the generator lags the trainer. On a cluster, a lag lets both work at once."""
+    partial: bool = False
+    """Sample a long completion in `max_staleness` slices, by successive weights, so no step waits for it."""
+    max_logprob_gap: float | None = Field(default=0.5, gt=0)
+    """The run stops when `rollout/logprob_gap` exceeds this. Null never stops it."""
+    vllm: dict[str, Any] = Field(default_factory=dict)
+    """Further arguments for vLLM's engine."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        rules.enforce(rules.vllm_arguments(self.engine, self.vllm))
+        rules.enforce(rules.partial(self.partial, self.max_staleness))
+        return self
+
+
+class EpisodesConfig(Section):
+    tools: list[Text] = Field(default_factory=list)
+    """Typed functions that the model may call, each as `file.py:name` or `package.module:name`."""
+    environment: Text | None = None
+    """A class with `reset` and `step`, named in the same way. It answers each turn that calls no tool."""
+    agent: Text | None = None
+    """A function with a loop of its own, which calls the model through an OpenAI-compatible URL."""
+    style: Literal["forge_rl", "trl"] = "forge_rl"
+    """`trl` is for an environment that was written for TRL's `environment_factory`."""
+    args: dict[str, Any] = Field(default_factory=dict)
+    """Keyword arguments for the environment's constructor, or for the agent."""
+    max_turns: int = Field(default=4, ge=1)
+    """The most turns that the model takes in an episode. For an agent, the default is 100 calls."""
+    max_reply_tokens: int = Field(default=256, ge=1)
+    """A longer reply of a tool or the environment is cut short."""
+    timeout: float = Field(default=10.0, gt=0)
+    """Seconds for one call. For an agent, the longest time between calls of the model: by default 600."""
+    concurrency: int = Field(default=1, ge=1)
+    """Calls that may run at once. For an agent, episodes at once: by default 256."""
+    response_template: dict[str, Any] | None = None
+    """How replies are parsed, where the tokenizer does not say."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _defaults_of_an_agent(cls, given: Any) -> Any:
+        if isinstance(given, dict) and given.get("agent"):
+            return {"max_turns": 100, "timeout": 600.0, "concurrency": 256} | given
+        return given
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        rules.enforce(rules.episodes(self.model_dump(exclude_defaults=True)))
+        rules.enforce(rules.response_template(self.response_template))
+        return self
+
+    @property
+    def makes_prompts(self) -> bool:
+        """Whether the user's code may add to a row's prompt, or stand in for it."""
+        return bool(self.environment or self.agent)
+
+
+class AlgorithmConfig(Section):
+    name: Literal[
+        "grpo", "dr_grpo", "dapo", "gspo", "cispo", "rloo", "reinforce_pp", "sft", "dpo", "distill"
+    ] = "grpo"
+    """The method. Those of RL are presets, which change the defaults of the keys below."""
+    beta: float = Field(default=0.1, gt=0)
+    """For DPO, the scale of a pair's margin. A higher one keeps the policy closer to the reference."""
+    teacher: Text | None = None
+    """For `distill`, a model with the same tokens, named as `model` is."""
+    teacher_coef: float = Field(default=1.0, gt=0)
+    """For `distill`, the weight of the teacher's advantage beside that of the rewards."""
+    baseline: Literal["group", "leave_one_out", "none"] = "group"
+    """What is subtracted from a reward: its group's mean, the mean of the others, or nothing."""
+    scale: Literal["group", "batch", "whiten", "none"] = "group"
+    """Whose standard deviation divides the advantage. `whiten` also centres it, over all tokens."""
+    std_epsilon: float = Field(default=1e-6, gt=0)
+    """Added to that standard deviation."""
+    ratio: Literal["token", "sequence"] = "token"
+    """The policy ratio of each token, or its geometric mean over the completion."""
+    clip: Literal["objective", "weight"] = "objective"
+    """What is clipped: the objective, as in PPO, or a weight without gradient, as in CISPO."""
+    clip_low: float = Field(default=0.2, ge=0, le=1)
+    """The policy ratio is clipped at 1 - `clip_low`."""
+    clip_high: float = Field(default=0.2, ge=0)
+    """The policy ratio is clipped at 1 + `clip_high`."""
+    aggregation: Literal["sequence", "token", "constant", "sum"] = "sequence"
+    """What divides a completion's summed loss: its length, the mean length, the token limit, or nothing."""
+    kl_coef: float = Field(default=0.0, ge=0)
+    """The weight of the KL term. 0 loads no reference model."""
+    kl_estimator: Literal["k1", "k2", "k3"] = "k3"
+    """The estimator of each token's KL divergence from the reference."""
+    kl_in: Literal["loss", "reward", "returns"] = "loss"
+    """Where the KL term goes: the loss, the completion's reward, or each token's reward to go."""
+    entropy_coef: float = Field(default=0.0, ge=0)
+    """The weight of the entropy bonus."""
+    max_importance_weight: float | None = Field(default=2.0, ge=1)
+    """The cap on a token's trainer-to-sampler probability ratio. Null turns the correction off."""
+    dynamic_rounds: int = Field(default=0, ge=0)
+    """The most batches sampled to fill a step with groups whose rewards differ. 0 keeps every group."""
+    overlong_fraction: float = Field(default=0.0, ge=0, le=1)
+    """The last part of `rollout.max_new_tokens`, over which a penalty rises."""
+    overlong_penalty: float = Field(default=1.0, gt=0)
+    """The length penalty of a completion that reaches the token limit."""
+    advantage_function: Text | None = None
+    """Your own, in place of `baseline` and `scale`: `file.py:name` or `package.module:name`."""
+    loss_function: Text | None = None
+    """Your own, in place of `ratio` and the clipping."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def with_preset(cls, values: Any) -> Any:
+        return PRESETS.get(str(values.get("name")), {}) | values if isinstance(values, dict) else values
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        rules.enforce(rules.algorithm(self.model_dump(), self.departures()))
+        return self
+
+    @property
+    def kl_in_reward(self) -> bool:
+        return self.kl_coef > 0 and self.kl_in != "loss"
+
+    @property
+    def has_reference(self) -> bool:
+        return self.kl_coef > 0 or self.name == "dpo"
+
+    def departures(self) -> dict[str, Any]:
+        """The keys that differ from the preset."""
+        preset = type(self).model_construct(name=self.name, **PRESETS[self.name]).model_dump()
+        return {key: value for key, value in self.model_dump().items() if value != preset[key]}
+
+
+class LoraConfig(Section):
+    rank: int = Field(default=16, ge=1)
+    """The rank of each adapter. Without a `lora` block, every weight is trained."""
+    alpha: float = Field(default=32.0, gt=0)
+    """An adapter's output is multiplied by `alpha` / `rank`."""
+    targets: list[Text] = Field(default_factory=list)
+    """Names of linear layers in the blocks, such as `q_proj`. Empty is all of them."""
+
+
+class OptimizerConfig(Section):
+    name: Literal["adamw", "muon"] = "adamw"
+    """`muon` is for the matrices in the blocks, with updates as large as AdamW's. AdamW trains the rest."""
+    betas: list[Annotated[float, Field(ge=0, lt=1)]] = Field(default_factory=lambda: [0.9, 0.999])
+    """The decay rates of AdamW's two moments."""
+    eps: float = Field(default=1e-8, gt=0)
+    """Added to the divisor of AdamW's update."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        rules.enforce(rules.betas(self.betas))
+        return self
+
+
+class TrainerConfig(Section):
+    lr: float = Field(default=1e-6, ge=0)
+    """The learning rate."""
+    optimizer: OptimizerConfig = OptimizerConfig()
+    batch_size: int = Field(default=32, ge=1)
+    """For SFT and DPO, the examples or pairs in a step."""
+    warmup_steps: int = Field(default=0, ge=0)
+    """Over which the learning rate rises."""
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """How the learning rate decays after warm-up."""
+    weight_decay: float = Field(default=0.0, ge=0)
+    """The weight decay, on every trained parameter."""
+    max_grad_norm: float | None = Field(default=1.0, gt=0)
+    """Null turns clipping off."""
+    minibatches: int = Field(default=1, ge=1)
+    """Optimiser updates per pass over a step's groups."""
+    epochs: int = Field(default=1, ge=1)
+    """Passes over a step's groups."""
+    precision: Literal["auto", "fp32", "bf16", "fp8"] = "auto"
+    """The precision of the computation. Master weights and optimiser state are always fp32."""
+    row_tokens: int | Literal["auto"] = "auto"
+    """The length of a packed row: a multiple of 128, at least the longest sequence."""
+    activation_checkpointing: bool | Literal["auto"] = "auto"
+    """`auto` turns it on if the run would not fit otherwise."""
+    lora: LoraConfig | None = None
+    """Null trains every weight."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        rules.enforce(rules.row_tokens(self.row_tokens))
+        rules.enforce(rules.lora(self.lora is not None, self.precision))
+        return self
+
+
+class EvalConfig(Section):
+    every: int | None = Field(default=50, ge=1)
+    """Steps between evaluations, besides those before and after training."""
+    limit: int | None = Field(default=500, ge=1)
+    """The most prompts from each set."""
+    sets: dict[str, dict[str, Any]] = Field(default_factory=dict)
+    """Named sets, each of which overlays `data`."""
+    holdout: int | None = Field(default=None, ge=1)
+    """Rows kept out of training, as a set named `holdout`."""
+    samples: int = Field(default=1, ge=1)
+    """Completions for each prompt. More than 1 needs a temperature."""
+    temperature: float = Field(default=0.0, ge=0, le=2)
+    """0 is greedy."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        rules.enforce(rules.evaluation(self.sets, self.holdout, self.samples, self.temperature))
+        return self
+
+
+class CheckpointConfig(Section):
+    every: int | None = Field(default=50, ge=1)
+    """Steps between checkpoints."""
+    every_minutes: float | None = Field(default=None, gt=0)
+    """Minutes between checkpoints."""
+    keep: int = Field(default=2, ge=1)
+    """The newest checkpoints that are kept."""
+    export_every: int | None = Field(default=None, ge=1)
+    """Steps between copies of the model in `exports/`, which are never pruned."""
+
+
+class WandbConfig(Section):
+    project: Text = "forge-rl"
+    """Without a `wandb` block, wandb is not used."""
+    entity: str | None = None
+    """The team or user."""
+    name: str | None = None
+    """The run's name in wandb."""
+    group: str | None = None
+    """The wandb group that the run belongs to."""
+    tags: list[Text] = Field(default_factory=list)
+    """The run's tags in wandb."""
+    mode: Literal["online", "offline"] | None = None
+    """Null leaves it to wandb's own settings."""
+
+
+class LoggingConfig(Section):
+    wandb: WandbConfig | None = None
+
+
+class TrainerLayout(Section):
+    replicas: int = Field(default=1, ge=1)
+    """Copies of the sharded model."""
+    shards: int = Field(default=1, ge=1)
+    """Workers over which FSDP spreads weights, gradients and optimiser state."""
+    tensor_parallel: int = Field(default=1, ge=1)
+    """Workers, on one node, that split each matrix product."""
+    gathered_blocks: Annotated[int, Field(ge=0)] | Literal["auto"] = "auto"
+    """Blocks that stay whole on every shard between the rows of an update. `auto` is all that fit a GPU."""
+
+    @property
+    def workers(self) -> int:
+        return self.replicas * self.shards * self.tensor_parallel
+
+    def __str__(self) -> str:
+        return (
+            f"{self.replicas} x {self.shards} x {self.tensor_parallel} (replicas x shards x tensor parallel)"
+        )
+
+
+class GeneratorLayout(Section):
+    replicas: int = Field(default=1, ge=1)
+    """Engines, each of which samples a share of the prompts."""
+    tensor_parallel: int = Field(default=1, ge=1)
+    """Devices, on one node, for each replica. Above 1 it needs vLLM."""
+
+
+class ClusterConfig(Section):
+    address: Text | None = None
+    """A running Ray cluster, as `auto` or `host:port`. Null starts a private one on this machine."""
+    trainer: TrainerLayout = TrainerLayout()
+    generator: GeneratorLayout = GeneratorLayout()
+    timeout: float = Field(default=3600.0, gt=0)
+    """Seconds for any one wait on a worker."""

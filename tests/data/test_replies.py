@@ -1,0 +1,151 @@
+"""What SFT and DPO train on. In the expected texts, brackets enclose the trained tokens."""
+
+import json
+
+import pytest
+
+from forge_rl.data import load_prompts
+from forge_rl.errors import SetupError
+from forge_rl.models import loading
+from tests import tiny
+
+
+def said(*texts, first="user"):
+    roles = ["user", "assistant"] if first == "user" else ["assistant", "user"]
+    return [{"role": roles[n % 2], "content": text} for n, text in enumerate(texts)]
+
+
+CALL = {"type": "function", "function": {"name": "f", "arguments": '{"a": 1}'}}
+WITH_TOOLS = [*said("Q"), {"role": "assistant", "tool_calls": [CALL]}, {"role": "tool", "content": "R"}]
+ROLLOUT = {"step": 1, "group": 0, "prompt": "Q", "completion": "B", "truncated": False, "reward": 1}
+ONE_TURN, TWO_TURNS = "user: Q$\nassistant: [A$\n]", "user: Q$\nassistant: [A$\n]user: R$\nassistant: [B$\n]"
+
+
+@pytest.fixture
+def read(folder_of, tmp_path):
+    def read(method, *rows, template=tiny.CHAT_TEMPLATE, **data):
+        (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+        data |= {"task": None, "path": f"{tmp_path}/rows.jsonl"}
+        sections = {
+            "algorithm": {"name": method},
+            "rewards": [],
+            "rollout": None,
+            "trainer": {"batch_size": 1},
+        }
+        config = tiny.config(folder_of(template=template), data=data, **sections)
+        tokenizer = loading.load_tokenizer(config.model)
+        prompts = load_prompts(config, tokenizer, False)
+        assert len(prompts) == 1
+        (row,), shown = prompts.batch(1), []
+        for ids, tokens in (each for reply in row.replies for each in reply.sequences(row)):
+            text, rest = tokenizer.decode(ids), list(tokens.ids)
+            for length, version in tokens.spans:
+                part, rest = tokenizer.decode(rest[:length]), rest[length:]
+                text += part if version is None else f"[{part}]"
+            shown.append(text.replace("<|endoftext|>", "$"))
+        read.ids = [*ids, *tokens.ids]
+        return shown
+
+    return read
+
+
+@pytest.mark.parametrize(
+    ("row", "data", "expected"),
+    [
+        ({"prompt": "Q", "completion": "A"}, {}, ONE_TURN),
+        ({"q": "Q", "a": "A"}, {"prompt_field": "q", "completion_field": "a"}, ONE_TURN),
+        ({"x": "Q", "Completion": "A"}, {"prompt_template": "{x}"}, ONE_TURN),
+        ({"prompt": "Q", "completion": " A"}, {"chat_template": False}, "Q[ A$]"),
+        (
+            {"prompt": said("Q", "A", "R"), "completion": said("B", first="a")},
+            {},
+            TWO_TURNS.replace("[A$\n]", "A$\n"),
+        ),
+        ({"messages": said("Q", "A", "R", "B", "unanswered")}, {}, TWO_TURNS),
+        ({"talk": said("Q", "A", "R", "B"), "id": 1}, {"prompt_field": "talk"}, TWO_TURNS),
+        ({"prompt": "Q", "messages": said("Q", "A")}, {}, ONE_TURN),
+        ({"conversations": [{"from": "human", "value": "Q"}, {"from": "gpt", "value": "A"}]}, {}, ONE_TURN),
+        ({"text": "Once upon", "id": 3}, {}, "O[nce upon$]"),
+        (ROLLOUT | {"messages": said("A", "R", "B", first="a")}, {"min_reward": 1.0}, TWO_TURNS),
+        (
+            {"messages": [*WITH_TOOLS, *said("B", first="a")], "tools": [{"name": "f"}]},
+            {},
+            'tools: [{"name": "f"}]$\nuser: Q$\nassistant: [<tool_call>{"name": "f", "arguments": {"a": 1}}'
+            "</tool_call>$\n]tool: R$\nassistant: [B$\n]",
+        ),
+    ],
+)
+def test_sft_trains_on_the_assistants_turns_with_their_ends(row, data, expected, read):
+    assert read("sft", row, **data) == [expected]
+
+
+def test_a_turn_that_the_template_rewrites_later_is_a_sequence_of_its_own(read):
+    assert read("sft", {"messages": said("Q", "<think>T</think>A", "R", "B")}) == [
+        "user: Q$\nassistant: [<think>T</think>A$\n]",
+        "user: Q$\nassistant: A$\nuser: R$\nassistant: [B$\n]",
+    ]
+
+
+def test_a_template_that_closes_no_turn_gets_an_end_and_users_text_stays_text(read):
+    template = "{% for m in messages %}{{ m.role }}:{{ m.content }}{% endfor %}"
+    template += "{{ 'assistant:' * add_generation_prompt }}"
+    row = {"prompt": "<|endoftext|>", "completion": "A"}
+    assert (read("sft", row, template=template), read.ids.count(tiny.EOS)) == (["user:$assistant:[A$]"], 1)
+
+
+@pytest.mark.parametrize(
+    ("row", "prompt", "end"),
+    [
+        ({"prompt": "Q", "chosen": "Ay", "rejected": "An"}, "user: Q$\nassistant: [A", "$\n]"),
+        (
+            {"prompt": "Q", "chosen": said("Q", "Ay"), "rejected": said("Q", "An")},
+            "user: Q$\nassistant: [A",
+            "$\n]",
+        ),
+        (
+            {"prompt": said("Q"), "chosen": said("y", first="a"), "rejected": "n"},
+            "user: Q$\nassistant: [",
+            "$\n]",
+        ),
+        ({"chosen": "It is y", "rejected": "It is n"}, "It is[ ", "$]"),
+    ],
+)
+def test_a_pair_shares_its_prompt_be_that_explicit_or_not(row, prompt, end, read):
+    assert read("dpo", row) == [f"{prompt}y{end}", f"{prompt}n{end}"]
+
+
+def test_rows_that_are_left_out_are_counted(read, caplog):
+    changes = [
+        {"completion": "x" * 99},
+        {"completion": " "},
+        {"reward": 0},
+        {"reward": None},
+        {"truncated": True},
+    ]
+    read("sft", ROLLOUT, *(ROLLOUT | change for change in changes), max_tokens=50, min_reward=0.5)
+    for note in (
+        "1 with over 50 tokens (max_tokens",
+        "1 with an empty reply",
+        "2 with a reward below",
+        "cut off",
+    ):
+        assert note in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("method", "row", "data", "words"),
+    [
+        ("sft", {"question": "Q", "answer": "A"}, {"prompt_field": "question"}, "no column 'completion'"),
+        ("sft", {"question": "Q", "completion": "A"}, {}, "no column 'prompt'"),
+        ("sft", {"question": "Q", "answer": "A"}, {"completion_field": "answer"}, "no column 'prompt'"),
+        ("sft", {"text": "Q"}, {"system_prompt": "S"}, "is plain text"),
+        ("sft", {"prompt": "Q", "completion": "A"}, {"min_reward": 1.0}, "no column 'reward'"),
+        ("dpo", {"prompt": "Q", "chosen": "A"}, {}, "no column 'rejected'"),
+        ("dpo", {"question": "Q", "chosen": "It is A", "rejected": "It is B"}, {}, "no column 'prompt'"),
+        ("dpo", {"chosen": said("Q", "A"), "rejected": said("R", "B")}, {}, "different prompts"),
+        ("dpo", {"prompt": "Q", "chosen": "A", "rejected": "A"}, {}, "equal chosen and rejected"),
+    ],
+)
+def test_a_layout_that_is_ambiguous_is_refused(method, row, data, words, read):
+    with pytest.raises(SetupError, match=words):
+        read(method, row, **data)
