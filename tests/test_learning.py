@@ -119,6 +119,29 @@ def test_an_agent_learns_through_the_endpoint(seed, tmp_path):
     assert metrics[-1]["eval/reward"] - metrics[0]["eval/reward"] >= 0.25
 
 
+def logged(recipe, folder, *overrides):
+    """The metrics of the first evaluation, and of each step."""
+    command = [sys.executable, "-m", "forge_rl.main", "--config", recipe, f"output_dir='{folder}'"]
+    subprocess.run([*command, *overrides], check=True)
+    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+
+
+def test_a_format_that_earns_nothing_under_grpo_is_learnt_after_sft(tmp_path):
+    assert not any(step.get("reward/format") for step in logged("tagged", tmp_path / "alone", "steps=3"))
+    logged("sft", tmp_path / "sft")
+    assert logged("tagged", tmp_path / "rl", f"model='{tmp_path}/sft'")[-1]["eval/test/format"] > 0.9
+
+
+def test_dpo_learns_a_simple_preference(tmp_path):
+    assert logged("dpo", tmp_path)[-1]["eval/dpo/accuracy"] > 0.8
+
+
+def test_a_student_closes_two_thirds_of_the_gap_to_its_teacher(tmp_path):
+    teacher = logged("smollm2_135m", tmp_path / "sums")[-1]["eval/test/math"]
+    first, *_, last = logged("distill", tmp_path / "student", f"algorithm.teacher='{tmp_path}/sums'")
+    assert last["eval/test/math"] - first["eval/test/math"] >= 2 / 3 * (teacher - first["eval/test/math"])
+
+
 def run_scaled_down(folder, *overrides):
     if not (data := os.environ.get("FORGE_RL_TEST_DATA")):
         pytest.skip("FORGE_RL_TEST_DATA does not name a folder with gsm8k/train.jsonl")

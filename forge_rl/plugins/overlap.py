@@ -34,6 +34,7 @@ class Overlapped:
         self._worker, self._limit, self._timeout, self._retry_alone = worker, limit, timeout, retry_alone
         self._waiting, self._running = deque[_Call](), dict[int, _Call]()
         self._numbers, self._changed, self._closed = itertools.count(), threading.Condition(), False
+        self._is_one_alone = False  # the call that was started last
         self.has_background_tasks = False  # then the worker's event loop also runs between calls
         self._thread = threading.Thread(target=self._serve, name="overlapped calls", daemon=True)
         self._thread.start()
@@ -45,6 +46,8 @@ class Overlapped:
                 raise RuntimeError("A call was made after its worker was closed.")
             self._waiting.append(call := _Call(message, Future(), is_excused))
             self._changed.notify()
+        if self._has_work_to_start():
+            self._worker.nudge()
         return call.result
 
     def close(self) -> None:
@@ -57,13 +60,21 @@ class Overlapped:
             if not call.result.done() and not call.result.cancel():
                 call.result.set_result(CallError("was ended with its worker"))
 
+    def _has_work_to_start(self) -> bool:
+        with self._changed:
+            if not self._waiting or len(self._running) >= self._limit:
+                return False
+            return not (self._running and (self._waiting[0].alone or self._is_one_alone))
+
     def _serve(self) -> None:
         while (starting := self._admit()) is not None:
             running = {n: call.is_excused() for n, call in self._running.items() if n not in starting}
             try:
                 # The worker first tries to interrupt a call that hangs, and then to clean up after it.
                 ended = self._worker.call(
-                    Exchange(starting, running, self._timeout), self._timeout + 2 * GRACE
+                    Exchange(starting, running, self._timeout),
+                    self._timeout + 2 * GRACE,
+                    self._has_work_to_start,
                 )
             except CallError as error:
                 self._after_crash(error)
@@ -83,10 +94,9 @@ class Overlapped:
                 lambda: self._closed or self._running or self._waiting or self.has_background_tasks
             )
             starting = {}
-            while self._waiting and len(self._running) < self._limit:
-                if self._running and (self._waiting[0].alone or next(iter(self._running.values())).alone):
-                    break
+            while self._has_work_to_start():
                 call = self._waiting.popleft()
+                self._is_one_alone = call.alone
                 if call.alone or call.result.set_running_or_notify_cancel():
                     self._running[number := next(self._numbers)] = call
                     starting[number] = call.message

@@ -81,7 +81,7 @@ def restart_the_clock() -> None:
 
 
 class Worker:
-    """Makes one call at a time, and starts again after being killed. Only `cancel` is thread-safe.
+    """Makes one call at a time, and restarts after being killed. `cancel` and `nudge` are thread-safe.
 
     In the new process, `prepare(*args)` imports the code called `name`, and returns what takes the calls.
     """
@@ -92,7 +92,7 @@ class Worker:
         self._cancelled = False
         self._process: subprocess.Popen[bytes] | None = None
         self._line: Connection
-        self._requests = 0
+        self._requests, self._may_nudge = 0, False
         self.sources: Sources = {}  # users' files, as first read. The workers of a pool share them
         self._process_has: set[str] = set()  # of those
 
@@ -123,11 +123,19 @@ class Worker:
             self.stop()
             raise LoadError(problem)
 
-    def call(self, message: object, timeout: float) -> Any:
+    def call(self, message: object, timeout: float, is_hurried: Callable[[], bool] = bool) -> Any:
+        """`is_hurried` says whether a `nudge` has come too early to be sent."""
         # An idle worker says nothing, so a readable line means that it has died since its last call.
         if self._process is None or self._line.poll():
             self.start()
-        return self._request(message, timeout)
+        return self._request(message, timeout, is_hurried)
+
+    def nudge(self) -> None:
+        """Tells a request that is only waiting that the next one is ready."""
+        with self._lock, contextlib.suppress(OSError):
+            if self._may_nudge:
+                self._may_nudge = False
+                self._line.send(None)
 
     def cancel(self) -> None:
         """Ends the call in progress, and refuses later ones."""
@@ -140,7 +148,7 @@ class Worker:
         with self._lock:
             process = self._process
             self._kill()
-            self._process = None
+            self._process, self._may_nudge = None, False
         if process is None:
             return None
         self._line.close()
@@ -153,12 +161,17 @@ class Worker:
             with contextlib.suppress(BrokenPipeError):
                 self._process.stdin.write(b"\n")
 
-    def _request(self, message: object, timeout: float) -> Any:
+    def _request(self, message: object, timeout: float, is_hurried: Callable[[], bool] = bool) -> Any:
         self._requests += 1
         # Other workers' threads add to the sources meanwhile, hence the copy.
         lacking = {key: each for key, each in self.sources.copy().items() if key not in self._process_has}
+        with self._lock:
+            self._may_nudge = False
         try:
             self._line.send(Request(self._requests, message, lacking))
+            self._may_nudge = True
+            if is_hurried():
+                self.nudge()
             reply = self._reply(timeout)
         except TimeoutError:
             self.stop()

@@ -1,7 +1,7 @@
 """Many calls in flight in one worker. The other end is overlap.py.
 
 A worker answers one request at a time. So each request brings the calls that are to start, lets the event
-loop run for a moment, and takes back the results that there are.
+loop run until a call ends or the caller has more, and takes back the results that there are.
 """
 
 import asyncio
@@ -12,12 +12,13 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from forge_rl.plugins import process
 from forge_rl.plugins.functions import own_traceback
 from forge_rl.plugins.process import CallError, CallTimeout
 from forge_rl.plugins.watchdog import Interrupted, Watchdog
 from forge_rl.plugins.worker import call, event_loop
 
-_MOMENT = 0.02  # seconds
+_STARTING, _WAITING = 0.02, 0.5  # the most seconds that one request spends on each
 
 
 class Exchange(NamedTuple):
@@ -57,10 +58,10 @@ class Tasks:
             raise CallError("ended its process")  # between two exchanges, and this is a new one
         self._timeout, began = request.timeout, time.monotonic()
         self._queued.extend(request.starting.items())
-        ended = self._start_some(until=began + _MOMENT)
+        ended = self._start_some(until=began + _STARTING)
         if self._running or not ended:
             with self._watchdog.watching(self._timeout):
-                call(self._run_for, 0 if ended or self._queued else _MOMENT)
+                call(self._run_for, 0 if ended or self._queued else min(_WAITING, self._timeout / 4))
         # The others must not time out because one call has blocked the loop.
         seconds = min(time.monotonic() - began, self._timeout / 4)
         for number, each in list(self._running.items()):
@@ -91,10 +92,14 @@ class Tasks:
         return ended
 
     async def _run_for(self, seconds: float) -> None:
-        if tasks := [each.task for each in self._running.values()]:
-            await asyncio.wait(tasks, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
-        else:
-            await asyncio.sleep(seconds)
+        assert process.caller is not None
+        line, nudged = process.caller.fileno(), self._loop.create_future()
+        self._loop.add_reader(line, lambda: nudged.done() or nudged.set_result(None))
+        try:
+            ends = [nudged, *(each.task for each in self._running.values())]
+            await asyncio.wait(ends, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            self._loop.remove_reader(line)
 
     async def _result(self, awaitable: Awaitable[Any]) -> Any:
         try:

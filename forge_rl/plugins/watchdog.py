@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from forge_rl.plugins import process
 
 GRACE = 2.0  # seconds in which an interrupted call has to end
-_TICK = 0.05
+_TICK = 0.1
 _SIGNAL = signal.SIGUSR2  # users' code often takes SIGALRM for its own timeouts
 
 

@@ -75,7 +75,9 @@ def _serve(line: Connection) -> None:
 
     answer = load  # of the first request, which says what answers the others
     while True:
-        request: process.Request = line.recv()
+        request: process.Request | None = line.recv()
+        if request is None:  # a nudge, which has done its work by making the line readable
+            continue
         sources.pinned.update(request.sources)
         known = set(sources.pinned)
         try:

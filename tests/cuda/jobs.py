@@ -1,6 +1,7 @@
 """The product's own trainer and engine on the simulated card. Only the reading of weights is left out."""
 
 import random
+from dataclasses import replace
 from types import SimpleNamespace
 
 import torch
@@ -21,9 +22,11 @@ from forge_rl.models.weights import frozen_copy, sharing_weights
 from forge_rl.records import Prompt
 from forge_rl.rollout.embedded.build import embedded_engine
 from forge_rl.rollout.engine import Sampling
+from forge_rl.sizing.rows import prompt_limit
 from forge_rl.system.hardware import Hardware
 from forge_rl.training.layout import Layout
 from forge_rl.training.mesh import MeshLayout
+from forge_rl.training.teacher import Teacher
 from forge_rl.weights.sharded_loading import allocate
 from tests import tiny
 from tests.published import MODELS
@@ -39,8 +42,8 @@ def blueprint(folder, recipe, *overrides, layers=None, model=None):
         model = type(model)(**model.to_dict() | {"num_hidden_layers": layers, "layer_types": None})
     model.save_pretrained(folder)
     config = load_config(recipe, [f"model='{folder}'", *overrides])
-    engine = "torch" if config.rollout.engine == "torch" else "vllm"
-    return Blueprint.of(config, config.data.max_prompt_tokens, engine, Hardware.of(CUDA))
+    engine = "none" if not config.generates else "torch" if config.rollout.engine == "torch" else "vllm"
+    return Blueprint.of(config, prompt_limit(config), engine, Hardware.of(CUDA))
 
 
 def skeleton(blueprint):
@@ -75,15 +78,21 @@ def build(blueprint):
     """The trainer, which on a cluster is rank 0; the torch engine, if it shares the card; their compiler."""
     config, compiler, model = blueprint.config, Compiler(blueprint.config.compile), skeleton(blueprint)
     compiler.preflight(CUDA)
+    teacher = None
+    if blueprint.teacher_config is not None:
+        larger = skeleton(replace(blueprint, model_config=blueprint.teacher_config))
+        teacher = Teacher(frozen_copy(larger, blueprint.dtype), architecture_of(larger), allocate)
     if config.trainer.lora:
         lora.add_adapters(model, config.trainer.lora, blueprint.dtype)
     if config.cluster:
         dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=config.cluster.trainer.workers)
         layout = MeshLayout(config.cluster, SimpleNamespace(fill=allocate), CUDA, blueprint.dtype)
-        return blueprint.trainer(model, architecture_of(model), layout, compiler), None, compiler
+        return blueprint.trainer(model, architecture_of(model), layout, compiler, teacher), None, compiler
     allocate(model, CUDA)
     unwrapped = sharing_weights(model)
-    trainer = blueprint.trainer(model, architecture_of(model), Layout(CUDA, blueprint.dtype), compiler)
+    trainer = blueprint.trainer(
+        model, architecture_of(model), Layout(CUDA, blueprint.dtype), compiler, teacher
+    )
     engine = engine_on(unwrapped, blueprint, compiler) if blueprint.engine == "torch" else None
     return trainer, engine, compiler
 
@@ -91,8 +100,9 @@ def build(blueprint):
 def full_rows(blueprint, count):
     """Groups of cut-off completions that give each rank that many rows."""
     config, rng = blueprint.config, random.Random(0)
-    completion = tiny.completion([1] * config.rollout.max_new_tokens)
-    size = (blueprint.plan.row_tokens - PROMPT_TOKENS) // config.rollout.max_new_tokens
+    room = blueprint.plan.row_tokens - PROMPT_TOKENS
+    length = room // 2 if config.is_offline else config.rollout.max_new_tokens
+    completion, size = tiny.completion([1] * length), room // length
     ranks = config.cluster.trainer.replicas * config.cluster.trainer.shards if config.cluster else 1
     prompts = [Prompt((n,) * PROMPT_TOKENS, "") for n in range(count * ranks)]
     return [tiny.group(p, (completion,) * size, [rng.gauss(0, 1) for _ in range(size)]) for p in prompts]

@@ -7,6 +7,7 @@ from forge_rl.sizing.memory import USABLE
 from tests import tiny
 from tests.cuda import jobs
 from tests.cuda.simulation import insert, ledger
+from tests.published import qwen3
 
 
 def step(trainer, blueprint, compiler, rows=2):
@@ -92,6 +93,28 @@ def test_other_settings_step_within_their_plan(overrides, tmp_path):
     assert ledger.peak_bytes <= blueprint.plan.footprints["trainer"].total()
     # Seven matrices a block. Each takes part in two forward products and two backward ones.
     assert ledger.count("_scaled_mm") == (2 * 3 * 7 * 4 if "trainer.precision=fp8" in overrides else 0)
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        ["qwen3_0_6b_sft", "trainer.optimizer.name=muon"],
+        ["qwen3_0_6b_dpo", "trainer.lora.rank=16"],
+        ["qwen3_0_6b_distill", "cluster.trainer.shards=2"],
+    ],
+    ids=lambda overrides: overrides[0],
+)
+def test_the_other_methods_step_within_their_plan(overrides, tmp_path):
+    insert("H100")
+    if "distill" in overrides[0]:
+        qwen3(4096, 12288, 3, 32, tied=False).save_pretrained(tmp_path / "teacher")
+        overrides = [*overrides, f"algorithm.teacher='{tmp_path}/teacher'"]
+    blueprint = jobs.blueprint(tmp_path, *overrides, layers=3)
+    trainer, _, compiler = jobs.build(blueprint)
+    step(trainer, blueprint, compiler)
+    planned = next(iter(blueprint.plan.footprints.values()))
+    print(f"the plan is {(planned.total() - planned['runtime']) / ledger.peak_bytes - 1:+.1%} above")
+    assert ledger.peak_bytes <= planned.total() - planned["runtime"]
 
 
 def test_compiled_blocks_keep_half_of_what_eager_ones_do(tmp_path):
