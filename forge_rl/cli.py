@@ -68,6 +68,12 @@ def _parse(argv: Sequence[str] | None) -> Namespace:
     add("--config", metavar="RECIPE", help="also check that it can run this recipe")
     add("items", nargs="*", metavar="OVERRIDE", help="of that recipe")
     command(_train, "train a model", recipe=True)
+    add = command(_submit, "train as a Slurm job, which is queued again at its time limit", recipe=True)
+    add("--dry-run", action="store_true", help="print the job's script, and submit nothing")
+    add("--gpus-per-node", type=int, default=8, metavar="N", help="of your cluster's nodes; default: 8")
+    add("--time", metavar="LIMIT", help="such as 12:00:00; default: the partition's limit")
+    add("--save-minutes", type=float, default=10.0, metavar="N", help="kept for saving; default: 10")
+    add("--sbatch", action="append", default=[], metavar="OPTION", help="as in --sbatch=--partition=gpu")
     add = command(_eval, "score `model` on the recipe's evaluation sets", recipe=True)
     add("--output", metavar="FOLDER", help="default: evals/<recipe>/<time>")
     add(
@@ -136,6 +142,18 @@ def _train(arguments: Namespace) -> int:
     from forge_rl.commands.train import train
 
     train(config)
+    return 0
+
+
+def _submit(arguments: Namespace) -> int:
+    from forge_rl.commands.submit import Job, job_script, submit
+
+    config, limits = _config(arguments), (arguments.gpus_per_node, arguments.time, arguments.save_minutes)
+    script = job_script(config, Job(arguments.config, arguments.items, *limits, arguments.sbatch))
+    if arguments.dry_run:
+        print(literal(script) if sys.stdout.isatty() else script, end="")
+    else:
+        print(literal(submit(config, script)))
     return 0
 
 

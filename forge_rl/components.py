@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -75,6 +76,26 @@ class WeightSync(Protocol):
         """Have the generator leave a shared device to the trainer, until the next `publish`."""
 
 
+Checksums = dict[str, int]  # by path within a checkpoint
+
+
+class StateWrite(NamedTuple):
+    """The trainer's state on its way into a checkpoint."""
+
+    write: Callable[[], Checksums]  # returns those that it knows already
+    in_background: bool  # it works on a copy, so training may go on meanwhile
+
+
+class RankFiles(Protocol):
+    """A cluster's ranks, which write and read a checkpoint themselves where they can see its folder."""
+
+    def can_see(self, folder: Path) -> bool: ...
+
+    def begin_state(self, folder: Path) -> StateWrite: ...
+
+    def restore(self, step: int, folder: Path) -> None: ...
+
+
 class Models(NamedTuple):
     generator: Generator | None  # None where nothing is sampled
     trainer: Trainer
@@ -84,3 +105,4 @@ class Models(NamedTuple):
     worker_stats: Callable[[], Metrics]  # the graphs compiled since the last call, and peak memory
     start_tracing: Callable[[], Callable[[], dict[str, bytes]]]  # its result stops it, and gives named traces
     reward_models: dict[str, ScoringModel]  # by label
+    rank_files: RankFiles | None = None

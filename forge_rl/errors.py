@@ -31,5 +31,9 @@ class RunError(Exception):
     """A run that had started cannot go on. Exit status 1."""
 
 
+class WorkerLost(RunError):
+    """One of the trainer's processes has died. The run may restart from its last checkpoint."""
+
+
 class DivergedError(RunError):
     """Training has left numbers that are not finite in the weights or the optimiser's state."""

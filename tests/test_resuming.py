@@ -8,6 +8,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -21,9 +22,11 @@ from forge_rl.config import dump_config
 from forge_rl.errors import RunError, SetupError
 from forge_rl.rollout.generator import Generator
 from forge_rl.rollout.sampler import Sampler
-from forge_rl.system.hardware import Hardware
+from forge_rl.runs.saver import Saver
+from forge_rl.system.hardware import Hardware, HostMemory
 from forge_rl.training.optimizer import Optimizer
 from forge_rl.training.trainer import Trainer
+from forge_rl.weights.saving import ModelWriter
 from tests import tiny
 
 FORMAT_1 = Path(__file__).parent / "format_1"
@@ -229,6 +232,29 @@ def test_a_signal_saves_though_a_library_hides_it(swallowed, recipe, tmp_path, m
     failing(monkeypatch, Sampler, "start", 6, hidden)
     assert main(["train", *command_line(recipe(checkpoint={"every": 100}), tmp_path)]) == 143
     assert [path.name for path in (tmp_path / "run/checkpoints").iterdir()] == [f"step_{2 + swallowed}"]
+
+
+def test_training_goes_on_during_a_write_and_a_signal_waits_for_it(recipe, tmp_path, monkeypatch):
+    trained, config = threading.Event(), recipe(checkpoint={"every": 2})
+    with monkeypatch.context() as patch:
+        failing(
+            patch, ModelWriter, "save", 1, lambda: trained.wait(60) or pytest.fail("training stood still")
+        )
+        failing(patch, Trainer, "step", 3, lambda: signal.raise_signal(signal.SIGTERM))
+        failing(patch, Saver, "__exit__", 1, trained.set)
+        assert main(["train", *command_line(config, tmp_path)]) == 143
+    assert sorted(path.name for path in (tmp_path / "run/checkpoints").iterdir()) == ["step_2", "step_3"]
+    shutil.rmtree(tmp_path / "run/checkpoints/step_3")  # so that the copy of step 2 must be right
+    forge_rl.train(config)
+    assert outcome(config) == uninterrupted(recipe)
+    assert all(row["time/save"] > 0 for row in rows(tmp_path / "run/metrics.jsonl")[1:])
+
+
+def test_without_room_for_a_copy_training_waits_for_the_write(recipe, monkeypatch, capsys):
+    expected = uninterrupted(recipe, steps=2)
+    monkeypatch.setattr(HostMemory, "now", lambda: HostMemory(2**40, limit=2**30, used=2**30 - 1000))
+    forge_rl.train(config := recipe(steps=2))
+    assert (outcome(config), capsys.readouterr().err.count("no room for a copy")) == (expected, 1)
 
 
 def test_a_resumed_run_keeps_its_precision_and_clears_a_cut_off_save(recipe, tmp_path, monkeypatch):

@@ -9,6 +9,7 @@ import numpy as np
 
 from benchmarks.records import Record
 from benchmarks.workers import serve
+from forge_rl.components import StateWrite
 from forge_rl.config import CheckpointConfig
 from forge_rl.records import Completion, Progress, TokenArrays
 from forge_rl.runs.checkpoints import Checkpoints
@@ -40,7 +41,9 @@ def measure(task: Record) -> Record:
     start = time.perf_counter()
     pack(trees, ROW_TOKENS)
     packed = time.perf_counter()
-    checkpoints = Checkpoints(CheckpointConfig(), Path(task["folder"]), "", lambda _: None, lambda _: None)
+    checkpoints = Checkpoints(
+        CheckpointConfig(), Path(task["folder"]), "", lambda _: None, lambda _: StateWrite(dict, False)
+    )
     checkpoints.save(Progress(1, {}, {2: groups}))
     tokens = sum(each.sampled for group in groups for each in group)
     return {"tokens": tokens, "bytes": held, "pack": packed - start, "save": time.perf_counter() - packed}

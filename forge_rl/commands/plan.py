@@ -17,6 +17,7 @@ from forge_rl.models import loading
 from forge_rl.models.revision import pin_model
 from forge_rl.rollout.build import choose_engine
 from forge_rl.sizing.disk import disk_bytes
+from forge_rl.sizing.layouts import Comparison, compare_layouts
 from forge_rl.sizing.memory import GIB, USABLE
 from forge_rl.sizing.rows import prompt_limit, prompt_room
 from forge_rl.system.hardware import Hardware, select_device
@@ -35,13 +36,15 @@ def plan(config: Config, gpu_memory: str | None, as_json: bool = False) -> tuple
     with explained(config):
         describe_training(config)
         blueprint = blueprint_for(config, gpu_memory)
+    layouts = _compare(blueprint)
     if as_json:
-        return json.dumps(_facts(blueprint), indent=2), blueprint.plan.fits
+        return json.dumps(_facts(blueprint) | _layout_facts(layouts), indent=2), blueprint.plan.fits
     sections = {
         "Model": _model(blueprint),
         "Each step": chain((_given if config.is_offline else _sampled)(blueprint), _rows(blueprint)),
         f"compile: {str(config.compile).lower()}": _flag(blueprint),
         "Processes": _processes(blueprint),
+        **({"Layouts for this node": _layouts(layouts)} if layouts else {}),
         "Disk": _disk(blueprint),
         "Memory in GiB, for each device": _memory(blueprint, gpu_memory),
     }
@@ -86,6 +89,7 @@ def _facts(blueprint: Blueprint) -> dict[str, object]:
         "row_tokens": plan.row_tokens,
         "activation_checkpointing": plan.activation_checkpointing,
         "gathered_blocks": plan.gathered_blocks,
+        "offload": plan.offload,
         "kv_cache_sequences": plan.sequences if blueprint.config.generates else 0,
         "kv_cache_bytes": plan.kv_cache_bytes,
         "capacity_bytes": plan.capacity_bytes,
@@ -93,6 +97,31 @@ def _facts(blueprint: Blueprint) -> dict[str, object]:
         "memory_bytes": {name: dict(parts) for name, parts in plan.footprints.items()},
         "disk_bytes": disk_bytes(blueprint.config, blueprint.size, blueprint.dtype.itemsize),
     }
+
+
+def _compare(blueprint: Blueprint) -> Comparison | None:
+    plan = blueprint.plan
+    hardware = Hardware(blueprint.device, plan.capacity_bytes, blueprint.dtype == torch.bfloat16)
+    longest = plan.sequence_tokens - blueprint.config.new_tokens
+    return compare_layouts(blueprint.config, blueprint.size, longest, blueprint.engine, hardware)
+
+
+def _layout_facts(layouts: Comparison | None) -> dict[str, object]:
+    found = {
+        name: {"overrides": each.overrides, "fits": each.plan.fits, "peak_bytes": each.plan.peak_bytes}
+        for name, each in (layouts.candidates.items() if layouts else ())
+    }
+    return {"layouts": found, "advised_layout": layouts and layouts.advised}
+
+
+def _layouts(layouts: Comparison) -> Iterator[str]:
+    for name, (overrides, training, generating, plan) in layouts.candidates.items():
+        at_once = (
+            f"The KV caches each hold {plan.sequences:,} sequences." if plan.fits else "It does not fit."
+        )
+        yield f"{name}: {training} GPUs train, and {generating} generate. {at_once}"
+        yield f"  {overrides or '(this recipe)'}"
+    yield f"Advised: {layouts.advised or 'none'}, as {layouts.reason}."
 
 
 def _disk(blueprint: Blueprint) -> Iterator[str]:
@@ -140,7 +169,7 @@ def _sampled(blueprint: Blueprint) -> Iterator[str]:
     each += f"{completions // trainer.minibatches:,} completions"
     yield f"{config.algorithm.name} makes {updates} update{'s' if updates > 1 else ''} of {each}."
     if lag := rollout.max_staleness:
-        overlap = ", and overlaps it" if config.cluster else ""
+        overlap = ", and overlaps it" if config.overlaps else ""
         yield f"Sampling lags training by {lag} step{'s' if lag > 1 else ''}{overlap}."
     if rollout.partial:
         yield f"A completion is sampled in up to {lag} slices of {ceil(limit / lag):,} tokens."
@@ -150,6 +179,8 @@ def _rows(blueprint: Blueprint) -> Iterator[str]:
     config, plan = blueprint.config, blueprint.plan
     checkpointing = "with" if plan.activation_checkpointing else "without"
     yield f"It trains on rows of {plan.row_tokens:,} tokens, {checkpointing} activation checkpointing."
+    if config.cluster and (parts := config.cluster.trainer.context_parallel) > 1:
+        yield f"{parts} workers split each row, and take {plan.row_tokens // parts:,} tokens each."
     if plan.gathered_blocks:
         yield f"{plan.gathered_blocks} of the {blueprint.size.layers} blocks stay gathered from row to row."
     if epochs := config.data.epochs:
@@ -184,6 +215,11 @@ def _processes(blueprint: Blueprint) -> Iterator[str]:
         numbers = f"{first}-{first + count - 1}" if count > 1 else first
         yield f"{unit} {numbers}: {name}"
         first += count
+    if cluster.colocate:
+        generator = f"{cluster.generator.replicas} x {cluster.generator.tensor_parallel}"
+        yield f"The generator takes turns with the trainer there: {generator} (replicas x tensor parallel)."
+    if blueprint.plan.offload:
+        yield "Meanwhile the optimiser's state waits in main memory."
     yield f"That is {first} {unit}s, and Ray chooses which is which."
     yield "Data and reward functions stay in the driver."
 

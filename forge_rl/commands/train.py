@@ -17,6 +17,7 @@ from forge_rl.compilation import Compiler
 from forge_rl.components import Models
 from forge_rl.config import Config
 from forge_rl.data.chat_templates import own_template
+from forge_rl.errors import WorkerLost
 from forge_rl.launch.devices import check_machine, claim_devices
 from forge_rl.launch.method import method_for
 from forge_rl.launch.task import Task
@@ -29,6 +30,7 @@ from forge_rl.runs.checkpoints import Checkpoints
 from forge_rl.runs.identity import Identity, earlier_run
 from forge_rl.runs.journal import last_metrics
 from forge_rl.runs.monitor import Monitor
+from forge_rl.runs.restarts import Restarts
 from forge_rl.runs.saver import Saver
 from forge_rl.runs.space import check_disk
 from forge_rl.sizing.size import ModelSize
@@ -47,12 +49,18 @@ class RunResult(NamedTuple):
 
 
 def train(config: Config) -> RunResult:
-    with explained(config), ExitStack() as cleanup:
-        return _train(config, cleanup)
+    with explained(config):
+        describe_training(config)
+        restarts = Restarts(config)
+        while True:
+            try:
+                with ExitStack() as cleanup:
+                    return _train(restarts.config, cleanup, restarts)
+            except WorkerLost as loss:
+                restarts.allow(loss)
 
 
-def _train(config: Config, cleanup: ExitStack) -> RunResult:
-    describe_training(config)
+def _train(config: Config, cleanup: ExitStack, restarts: Restarts) -> RunResult:
     earlier = earlier_run(config)
     identity = earlier or Identity({})
     began, format_1 = datetime.fromisoformat(identity.began), identity.first_format == 1
@@ -70,26 +78,31 @@ def _train(config: Config, cleanup: ExitStack) -> RunResult:
     as_written, config = config, _as_begun(config, identity)
     build = claim_devices(config, compiler, cleanup)
     run = cleanup.enter_context(Run(as_written, began))
+    restarts.folder = run.folder
     estimator = (FixedSigns if config.is_offline else Estimator)(config.algorithm, config.rollout)
     own_policy_loss(config.algorithm)  # so that a mistake in it shows before any model loads
     task = task or Task(config, cleanup, began, format_1)
-    _claim_inputs(config, run, task)
-    _wire_and_loop(config, run, task, estimator, build(task.longest_prompt), compiler)
+    size = ModelSize.of(load_model_config(config.model), config.trainer.lora)
+    _claim_inputs(config, run, task, size)
+    models = build(task.longest_prompt)
+    template, trained = own_template(config.data, "data"), size.trained(config.trainer.lora)
+    files = TrainerFiles(config, models, template, task.turn_ends, trained)
+    with compiler.explain_failures():
+        _wire_and_loop(config, run, task, estimator, models, files)
     run.finish()
     _write_report(run.folder)
     return RunResult(run.folder, run.last_metrics)
 
 
 def _wire_and_loop(
-    config: Config, run: Run, task: Task, estimator: Estimator, models: Models, compiler: Compiler
+    config: Config, run: Run, task: Task, estimator: Estimator, models: Models, files: TrainerFiles
 ) -> None:
     """The one place where the components of a run meet."""
-    files = TrainerFiles(config, models, own_template(config.data, "data"), task.turn_ends)
     if run.checkpoint is not None:
-        models.trainer.restore(run.progress.step, files.load_state(run.checkpoint))
-    adapter = files.save_trained if config.trainer.lora else None
+        files.restore(run.progress.step, run.checkpoint)
+    adapter = files.save_adapter if config.trainer.lora else None
     checkpoints = Checkpoints(
-        config.checkpoint, run.folder, run.wandb_id, files.save_policy, files.save_state, adapter
+        config.checkpoint, run.folder, run.wandb_id, files.save_policy, files.begin_state, adapter
     )
     timers = Timers()
     source, evaluator, sync = method_for(config, task, models, estimator, timers, run.progress.in_flight)
@@ -97,10 +110,7 @@ def _wire_and_loop(
     run.start(models.compile_report, "bf16" if models.dtype == torch.bfloat16 else "fp32")
     monitor = Monitor(config, run, models, source, timers)
     steps = range(run.progress.step + 1, config.steps + 1)
-    with (
-        compiler.explain_failures(),
-        Saver(config, run.folder, checkpoints, monitor, source.in_flight) as saver,
-    ):
+    with Saver(config, run.folder, checkpoints, monitor, source.in_flight) as saver:
         run_loop(steps, source, estimator, models.trainer, weight_sync, evaluator, saver, monitor)
 
 
@@ -122,10 +132,9 @@ def _as_begun(config: Config, identity: Identity) -> Config:
     return config.model_copy(update={"trainer": trainer})
 
 
-def _claim_inputs(config: Config, run: Run, task: Task) -> None:
+def _claim_inputs(config: Config, run: Run, task: Task, size: ModelSize) -> None:
     """Refuse a disk that is too small, and data or a model that the run did not begin with."""
     run.claim_data(task.prompts.digest(), task.prompts.rows_digest())
-    size = ModelSize.of(load_model_config(config.model), config.trainer.lora)
     check_disk(config, size, _width(config), run.folder)
     run.claim_model(commit_of(config.model), fingerprints.model_files(config.model))
     run.note_code(fingerprints.code(config))

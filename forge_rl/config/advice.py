@@ -13,6 +13,18 @@ def warnings_for(config: Config) -> Iterator[str]:
             "Some of reasoning-gym's scorers evaluate the model's answer as Python code. They run in a "
             "worker that is killed at its timeout, but with your rights: it is no sandbox."
         )
+    if (cluster := config.cluster) and cluster.colocate:
+        used, devices = (
+            cluster.generator.replicas * cluster.generator.tensor_parallel,
+            cluster.trainer.workers,
+        )
+        if used < devices:
+            yield f"The generator uses {used} of the {devices} devices. Raise cluster.generator.replicas."
+        if config.rollout.max_staleness and not config.rollout.partial:
+            yield (
+                "With cluster.colocate, sampling cannot overlap training, so rollout.max_staleness gains "
+                "nothing. Set it to 0, or use rollout.partial."
+            )
     algorithm, one_update = config.algorithm, config.trainer.minibatches == config.trainer.epochs == 1
     idle = [
         (

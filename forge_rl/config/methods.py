@@ -65,6 +65,7 @@ def idle_keys(config: "Config") -> Iterator[tuple[str, str]]:
             "eval.samples",
             "eval.temperature",
             "cluster.generator",
+            "cluster.colocate",
         ):
             yield key, f"has no effect, as {name} samples only for an evaluation with `rewards`"
 
@@ -89,8 +90,8 @@ def faults(config: "Config") -> Faults:
     if config.trainer.optimizer.name == "muon" and layout and layout.workers > layout.replicas:
         yield (
             ("trainer", "optimizer", "name"),
-            "`muon` works on whole matrices, which shards and tensor parallelism split. Use `adamw`, or "
-            "cluster.trainer.replicas alone.",
+            "`muon` works on whole matrices, which shards and tensor or context parallelism split. "
+            "Use `adamw`, or cluster.trainer.replicas alone.",
         )
 
 

@@ -1,5 +1,6 @@
 """What types cannot say. Each rule yields the keys at fault, relative to its section, with a remedy."""
 
+import math
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -21,6 +22,7 @@ ALSO_READS = {
     "algorithm.max_importance_weight": "rollout.max_staleness",
     "rollout.partial": "rollout.max_staleness",
     "cluster.generator.replicas": "rollout.prompts_per_step",
+    "cluster.trainer.context_parallel": "trainer.row_tokens",
     "eval.samples": "eval.temperature",
     "eval.sets": "data",
     "rewards": "rewards",
@@ -373,6 +375,40 @@ def lag(max_importance_weight: float | None, max_staleness: int) -> Faults:
         yield (
             ("max_importance_weight",),
             "null would leave the generator's lag uncorrected. Set a cap, or `rollout.max_staleness: 0`.",
+        )
+
+
+def colocation(values: Mapping[str, Any], devices: int) -> Faults:
+    replicas, tp_size = values["generator"]["replicas"], values["generator"]["tensor_parallel"]
+    if values["join_timeout"] and values["address"] is None:
+        yield ("join_timeout",), "is for a running cluster, and a private Ray has one node. Set `address`."
+    if not values["colocate"]:
+        if values["trainer"]["offload"] is True:
+            yield ("trainer", "offload"), "makes room for a generator on the same GPUs. Set `colocate: true`."
+    elif devices % tp_size:
+        yield (
+            ("generator", "tensor_parallel"),
+            f"with `colocate`, it must divide the trainer's devices, which number {devices}. Change either.",
+        )
+    elif replicas * tp_size > devices:
+        yield (
+            ("generator", "replicas"),
+            f"with `colocate`, the generator runs on the trainer's devices, which number {devices}. Use at "
+            f"most {devices // tp_size}, or raise cluster.trainer.shards.",
+        )
+
+
+def row_multiple(context_parallel: int) -> int:
+    """Each worker's part of a row is a multiple of 16 tokens, which FP8 needs."""
+    return math.lcm(ROW_MULTIPLE, 16 * context_parallel)
+
+
+def split_rows(tokens: int | str, context_parallel: int) -> Faults:
+    if isinstance(tokens, int) and tokens % (multiple := row_multiple(context_parallel)):
+        yield (
+            ("trainer", "context_parallel"),
+            f"cannot split rows of {tokens} tokens evenly. Set trainer.row_tokens to "
+            f"{tokens + -tokens % multiple} or `auto`.",
         )
 
 

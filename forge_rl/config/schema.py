@@ -1,5 +1,6 @@
 """A whole recipe, and the checks that span its sections."""
 
+import math
 from typing import Any, Literal, Self
 
 from pydantic import (
@@ -103,6 +104,11 @@ class Config(Section):
         """On a cluster."""
         return self.cluster.generator.replicas if self.cluster and self.generates else 0
 
+    @property
+    def overlaps(self) -> bool:
+        """Whether the generator has devices of its own, and so can sample while the trainer works."""
+        return self.cluster is not None and not self.cluster.colocate
+
     def eval_sets(self) -> dict[str, DataConfig]:
         """Each entry of `eval.sets`, laid over `data`."""
         return {name: self.data.overlaid(overlay) for name, overlay in self.eval.sets.items()}
@@ -117,10 +123,14 @@ class Config(Section):
         if self.cluster is None:
             return []
         trainer, generator = self.cluster.trainer, self.cluster.generator
+        scorers = [(f"reward model {reward.label}", 1) for reward in self.rewards if reward.model]
+        if self.cluster.colocate:
+            size = math.lcm(trainer.tensor_parallel, generator.tensor_parallel)
+            return [("trainer", size)] * (trainer.workers // size) + scorers
         return [
-            *[("trainer", trainer.tensor_parallel)] * (trainer.replicas * trainer.shards),
+            *[("trainer", trainer.tensor_parallel)] * (trainer.workers // trainer.tensor_parallel),
             *((f"generator replica {i}", generator.tensor_parallel) for i in range(self.generator_replicas)),
-            *((f"reward model {reward.label}", 1) for reward in self.rewards if reward.model),
+            *scorers,
         ]
 
     # Checks across sections are field validators, so that they run though a third section is invalid.
@@ -195,6 +205,10 @@ class Config(Section):
         if cluster is not None:
             prompts = info.data["rollout"].prompts_per_step if "rollout" in info.data else None
             rules.enforce(rules.cluster(cluster.address, cluster.generator.replicas, prompts))
+            if "trainer" in info.data:
+                rules.enforce(
+                    rules.split_rows(info.data["trainer"].row_tokens, cluster.trainer.context_parallel)
+                )
         return cluster
 
     @field_validator("eval")

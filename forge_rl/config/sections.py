@@ -6,6 +6,7 @@ from pydantic import (
     BaseModel,
     ConfigDict,
     Field,
+    ModelWrapValidatorHandler,
     ValidationError,
     model_validator,
 )
@@ -425,22 +426,32 @@ class TrainerLayout(Section):
     """Workers over which FSDP spreads weights, gradients and optimiser state."""
     tensor_parallel: int = Field(default=1, ge=1)
     """Workers, on one node, that split each matrix product."""
+    context_parallel: int = Field(default=1, ge=1)
+    """Workers that split each row, for long sequences. They also divide the weights, as shards do."""
+    offload: bool | Literal["auto"] = "auto"
+    """With `colocate`, whether Adam's state waits in main memory while the generator has the GPU."""
     gathered_blocks: Annotated[int, Field(ge=0)] | Literal["auto"] = "auto"
     """Blocks that stay whole on every shard between the rows of an update. `auto` is all that fit a GPU."""
 
     @property
     def workers(self) -> int:
-        return self.replicas * self.shards * self.tensor_parallel
+        return self.replicas * self.weight_shards * self.tensor_parallel
+
+    @property
+    def weight_shards(self) -> int:
+        """The workers over which FSDP spreads one copy of the weights."""
+        return self.shards * self.context_parallel
 
     def __str__(self) -> str:
-        return (
-            f"{self.replicas} x {self.shards} x {self.tensor_parallel} (replicas x shards x tensor parallel)"
-        )
+        sizes = {"replicas": self.replicas, "shards": self.shards}
+        sizes |= {"context parallel": self.context_parallel} if self.context_parallel > 1 else {}
+        sizes |= {"tensor parallel": self.tensor_parallel}
+        return f"{' x '.join(map(str, sizes.values()))} ({' x '.join(sizes)})"
 
 
 class GeneratorLayout(Section):
     replicas: int = Field(default=1, ge=1)
-    """Engines, each of which samples a share of the prompts."""
+    """Engines, each of which samples a share of the prompts. With `colocate`, by default all that fit."""
     tensor_parallel: int = Field(default=1, ge=1)
     """Devices, on one node, for each replica. Above 1 it needs vLLM."""
 
@@ -448,7 +459,31 @@ class GeneratorLayout(Section):
 class ClusterConfig(Section):
     address: Text | None = None
     """A running Ray cluster, as `auto` or `host:port`. Null starts a private one on this machine."""
+    colocate: bool = False
+    """Whether trainer and generator take turns on the same devices, so that none stands idle."""
     trainer: TrainerLayout = TrainerLayout()
     generator: GeneratorLayout = GeneratorLayout()
     timeout: float = Field(default=3600.0, gt=0)
     """Seconds for any one wait on a worker."""
+    join_timeout: float = Field(default=0.0, ge=0)
+    """Seconds to wait for further nodes, if the cluster at `address` is too small so far."""
+    max_restarts: int = Field(default=3, ge=0)
+    """How often the run restarts by itself after losing a trainer worker, with no new checkpoint between."""
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _fill_the_devices(cls, given: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
+        self = validate(given)
+        if not self.colocate or "replicas" in self.generator.model_fields_set:
+            return self
+        replicas = max(1, self.trainer.workers // self.generator.tensor_parallel)
+        # The recipe has not set it, and a method that samples nothing must still see that.
+        generator = GeneratorLayout(replicas=replicas, tensor_parallel=self.generator.tensor_parallel)
+        filled = self.model_copy(update={"generator": generator})
+        filled.model_fields_set.intersection_update(self.model_fields_set)
+        return filled
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        rules.enforce(rules.colocation(self.model_dump(), self.trainer.workers))
+        return self

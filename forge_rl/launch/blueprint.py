@@ -111,7 +111,8 @@ class Blueprint:
             device=self.device,
             dtype=self.dtype,
             scope=scope,
-            own_devices=cluster.generator.tensor_parallel if cluster else 0,
+            replica_devices=cluster.generator.tensor_parallel if cluster else 0,
+            colocated=not self.config.overlaps,
         )
 
     def generator(self, engine: Engine) -> Generator:

@@ -43,6 +43,15 @@ def full_tensor(tensor: Tensor) -> Tensor:
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
+def local_tensor(tensor: Tensor) -> Tensor:
+    """This worker's part."""
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def buffer_names(model: nn.Module) -> set[str]:
+    return {name for name, _ in model.named_buffers()}
+
+
 def shard_like(own: Tensor, tensor: Tensor) -> Tensor:
     """On the device of `own`. If that is sharded, this worker's part alone."""
     tensor = tensor.to(own.device)

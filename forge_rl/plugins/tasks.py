@@ -94,7 +94,7 @@ class Tasks:
     async def _run_for(self, seconds: float) -> None:
         assert process.caller is not None
         line, nudged = process.caller.fileno(), self._loop.create_future()
-        self._loop.add_reader(line, lambda: nudged.done() or nudged.set_result(None))
+        self._loop.add_reader(line, nudged.cancel)  # which ends it, and may be called twice
         try:
             ends = [nudged, *(each.task for each in self._running.values())]
             await asyncio.wait(ends, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)

@@ -64,8 +64,8 @@ class Rollouts:
         with self._timers.phase("generate"):
             for later in range(step, min(step + config.rollout.max_staleness, config.steps) + 1):
                 self._start_slice(later, version=step - 1)
-            # A generator in this process cannot run beside the trainer, so it does all its work now.
-            self._finish_slices([step] if config.cluster else list(self._slices))
+            # A generator on the trainer's device cannot run beside it, so it does all its work now.
+            self._finish_slices([step] if config.overlaps else list(self._slices))
         return self._scores(self._begun[step].scorings, must_score=True)
 
     def collect_more(self, step: int, have: int, count: int) -> list[ScoredGroup]:

@@ -5,13 +5,16 @@ import logging
 import re
 import time
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
+from forge_rl.components import Checksums, StateWrite
 from forge_rl.config import CheckpointConfig
 from forge_rl.errors import SetupError
 from forge_rl.records import Progress
 from forge_rl.runs.in_flight import read_in_flight, write_in_flight
-from forge_rl.runs.storage import FORMAT_VERSION, checksum, discard, flush, publish
+from forge_rl.runs.storage import FORMAT_VERSION, commit, discard, drafting, publish
+from forge_rl.system.files import checksum, flush
 
 log = logging.getLogger(__name__)
 
@@ -19,56 +22,89 @@ STATE, CHECKSUMS = "state.json", "checksums.json"
 
 
 class Checkpoints:
+    """One is written at a time, by a thread, from a copy of the trainer's state."""
+
     def __init__(
         self,
         config: CheckpointConfig,
         run_folder: Path,
         wandb_id: str,
         save_policy: Callable[[Path], None],
-        save_state: Callable[[Path], None],
+        begin_state: Callable[[Path], StateWrite],
         save_adapter: Callable[[Path], None] | None = None,
     ) -> None:
         self._config, self._folder, self._wandb_id = config, run_folder, wandb_id
-        self._save_policy, self._save_state, self._save_adapter = save_policy, save_state, save_adapter
+        self._save_policy, self._begin_state, self._save_adapter = save_policy, begin_state, save_adapter
         self._saved_at = time.monotonic()
+        self._writing: Future[None] | None = None
 
     def after_step(self, progress: Progress, last: bool) -> None:
         config, step = self._config, progress.step
+        if not self.is_writing:
+            self.wait()
+        if config.export_every is not None and step % config.export_every == 0:
+            publish(self._folder / "exports" / f"step_{step}", self._save_policy)
         overdue = config.every_minutes is not None and self._minutes_unsaved() >= config.every_minutes
         due = config.every is not None and step % config.every == 0
         if due or overdue or (last and (config.every or config.every_minutes)):
-            self.save(progress)
-        if config.export_every is not None and step % config.export_every == 0:
-            publish(self._folder / "exports" / f"step_{step}", self._save_policy)
-        if last and self._save_adapter:
-            publish(self._folder / "adapter", self._save_adapter)
+            self._begin(progress, config.keep)
         if last:
-            publish(self._folder / "model", self._save_policy)
-            log.info(f"saved the model to {self._folder / 'model'}")
+            self._save_final()
 
     def save(self, progress: Progress, keep_previous: bool = False) -> Path:
-        """With `keep_previous`, the checkpoint before this one stays, even if `keep` is 1."""
+        """It is whole on return. With `keep_previous`, the one before it stays, even if `keep` is 1."""
+        folder = self._begin(progress, max(self._config.keep, 2) if keep_previous else self._config.keep)
+        self.wait()
+        return folder
 
-        def write(folder: Path) -> None:
-            self._save_state(folder)
-            for path in (*self._folder.glob("metrics.jsonl"), *self._folder.glob("rollouts/*.jsonl")):
-                flush(path)  # the steps so far will never be written again
+    @property
+    def is_writing(self) -> bool:
+        return self._writing is not None and not self._writing.done()
+
+    def wait(self) -> None:
+        """For the write that is under way. Raises its error, once."""
+        if (writing := self._writing) is not None:
+            writing.exception()  # a signal may end this wait, and the write must then not be forgotten
+            self._writing = None
+            writing.result()
+
+    def _save_final(self) -> None:
+        self.wait()  # nothing is left to do meanwhile
+        if self._save_adapter:
+            publish(self._folder / "adapter", self._save_adapter)
+        publish(self._folder / "model", self._save_policy)
+        log.info(f"saved the model to {self._folder / 'model'}")
+
+    def _begin(self, progress: Progress, keep: int) -> Path:
+        self.wait()
+        folder = self._folder / "checkpoints" / f"step_{progress.step}"
+        if folder.exists():
+            return folder
+        with drafting(folder) as partial:
             # Data order, seeds and the learning rate are functions of the recipe and the step.
             state = {"format": FORMAT_VERSION, "wandb_id": self._wandb_id, "step": progress.step}
-            state |= {"metrics": progress.metrics, "sampled": write_in_flight(folder, progress.in_flight)}
-            (folder / STATE).write_text(json.dumps(state) + "\n")
-            files = (path for path in sorted(folder.rglob("*")) if path.is_file())
-            sums = {path.relative_to(folder).as_posix(): checksum(path) for path in files}
-            (folder / CHECKSUMS).write_text(json.dumps(sums, indent=2) + "\n")
+            state |= {"metrics": progress.metrics, "sampled": write_in_flight(partial, progress.in_flight)}
+            (partial / STATE).write_text(json.dumps(state) + "\n")
+            write, in_background = self._begin_state(partial)
+        self._saved_at = time.monotonic()
+        thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
+        self._writing = thread.submit(self._finish, folder, write, keep)
+        thread.shutdown(wait=False)
+        if not in_background:
+            self.wait()
+        return folder
 
-        folder = self._folder / "checkpoints" / f"step_{progress.step}"
-        if not folder.exists():
-            publish(folder, write)
-            self._saved_at = time.monotonic()
-        keep = max(self._config.keep, 2) if keep_previous else self._config.keep
+    def _finish(self, folder: Path, write: Callable[[], Checksums], keep: int) -> None:
+        with drafting(folder, fresh=False) as partial:
+            known = write()
+            for path in (*self._folder.glob("metrics.jsonl"), *self._folder.glob("rollouts/*.jsonl")):
+                flush(path)  # the steps so far will never be written again
+            names = {path.relative_to(partial).as_posix() for path in partial.rglob("*") if path.is_file()}
+            sums = known | {name: checksum(partial / name) for name in names - known.keys()}
+            (partial / CHECKSUMS).write_text(json.dumps(sums, indent=2, sort_keys=True) + "\n")
+        commit(folder)
         for old in newest_first(self._folder)[keep:]:
             discard(old)
-        return folder
 
     def _minutes_unsaved(self) -> float:
         return (time.monotonic() - self._saved_at) / 60
@@ -76,7 +112,11 @@ class Checkpoints:
 
 def newest_first(run_folder: Path) -> list[Path]:
     found = [p for p in (run_folder / "checkpoints").glob("step_*") if re.fullmatch("step_[0-9]+", p.name)]
-    return sorted(found, key=lambda path: -int(path.name.removeprefix("step_")))
+    return sorted(found, key=step_of, reverse=True)
+
+
+def step_of(checkpoint: Path) -> int:
+    return int(checkpoint.name.removeprefix("step_"))
 
 
 def newest_whole(run_folder: Path) -> tuple[Path | None, Progress]:
@@ -98,14 +138,16 @@ def newest_whole(run_folder: Path) -> tuple[Path | None, Progress]:
 def set_aside_after(run_folder: Path, step: int) -> None:
     """The run is about to write those steps again. What is left of them stays for its owner to look at."""
     for folder in newest_first(run_folder):
-        if int(folder.name.removeprefix("step_")) > step:
+        if step_of(folder) > step:
             folder.rename(folder.with_name(f"{folder.name}.damaged-{time.time_ns()}"))
 
 
 def _read(folder: Path) -> Progress:
     sums = json.loads((folder / CHECKSUMS).read_text())
-    for name in {STATE, *sums}:
-        if checksum(folder / name) != sums.get(name):
-            raise ValueError(f"{name} is not what was written.")
+    names = sorted({STATE, *sums})
+    with ThreadPoolExecutor(8) as threads:
+        for name, found in zip(names, threads.map(checksum, (folder / name for name in names)), strict=True):
+            if found != sums.get(name):
+                raise ValueError(f"{name} is not what was written.")
     state = json.loads((folder / STATE).read_text())
     return Progress(state["step"], state["metrics"], read_in_flight(folder, state["sampled"]))

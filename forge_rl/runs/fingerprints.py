@@ -13,7 +13,7 @@ from pathlib import Path
 from forge_rl.config import Config
 from forge_rl.models.loading import commit_of, reading
 from forge_rl.models.revision import pinned
-from forge_rl.runs.storage import checksum
+from forge_rl.system.files import checksum
 
 _IMPORT = re.compile(rb"^[ \t]*(?:from|import)[ \t]+([\w.]+)", re.MULTILINE)
 

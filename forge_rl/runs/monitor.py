@@ -1,6 +1,7 @@
 """Watching a step: its time, its metrics, and the check that the sampler agrees with the trainer."""
 
 import math
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -42,6 +43,12 @@ class Monitor:
         """A signal waits until the body has ended, because half an update could not be saved."""
         with uninterrupted(), self._timers.phase("train"):
             yield
+
+    @contextmanager
+    def saving(self) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self.metrics = self.metrics | {"time/save": time.perf_counter() - start}
 
     def record_rollouts(self, step: int, batch: Sequence[TrainingGroup]) -> None:
         self._batch = batch

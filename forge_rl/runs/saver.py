@@ -9,13 +9,15 @@ from typing import Self
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from forge_rl.config import Config
-from forge_rl.errors import DivergedError
+from forge_rl.errors import DivergedError, WorkerLost
 from forge_rl.records import InFlight, Progress
 from forge_rl.runs.checkpoints import Checkpoints, newest_first
 from forge_rl.runs.monitor import Monitor
 from forge_rl.system.signals import interrupted, uninterrupted
 
 log = logging.getLogger(__name__)
+
+_HURRY = " Another signal ends the run at once."
 
 
 class Saver:
@@ -35,12 +37,17 @@ class Saver:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if error and (isinstance(error, Exception | KeyboardInterrupt | SystemExit) or interrupted()):
+        if error is None:
+            with uninterrupted():
+                self._checkpoints.wait()
+            return
+        self._await_write(error)
+        if isinstance(error, Exception | KeyboardInterrupt | SystemExit) or interrupted():
             self._save_before_ending(error)
 
     def save_if_due(self) -> None:
         if step := self._monitor.step:
-            with uninterrupted():
+            with uninterrupted(), self._monitor.saving():
                 self._checkpoints.after_step(self._progress(), step == self._config.steps)
 
     @contextmanager
@@ -58,14 +65,28 @@ class Saver:
         with register_optimizer_step_pre_hook(begin):
             yield
 
+    def _await_write(self, error: BaseException) -> None:
+        signalled = _is_signal(error)
+        if self._checkpoints.is_writing:
+            log.info(f"Waiting for the checkpoint that is being written.{_HURRY if signalled else ''}")
+        try:
+            with nullcontext() if signalled else uninterrupted():
+                self._checkpoints.wait()
+        except DivergedError as divergence:
+            if not signalled:
+                raise  # it is the cause of `error`
+            log.error(divergence)
+        except WorkerLost:
+            log.warning("The checkpoint that was being written is lost with its worker.")
+        except Exception as failure:  # it must not hide `error`
+            log.error(f"The checkpoint that was being written has failed. {failure}")
+
     def _save_before_ending(self, error: BaseException) -> None:
-        step = self._monitor.step
-        signalled = isinstance(error, KeyboardInterrupt) or interrupted()
-        if isinstance(error, DivergedError):
+        step, signalled = self._monitor.step, _is_signal(error)
+        if isinstance(error, DivergedError | WorkerLost):
             return
         if step and self._updating <= step:
-            hurry = "Another signal ends the run at once." if signalled else "An error has ended the run."
-            log.warning(f"Saving step {step}. {hurry}")
+            log.warning(f"Saving step {step}.{_HURRY if signalled else ' An error has ended the run.'}")
             try:
                 with nullcontext() if signalled else uninterrupted():
                     # The error may come of these very weights, so they never replace the only checkpoint.
@@ -86,3 +107,7 @@ class Saver:
 
     def _progress(self) -> Progress:
         return Progress(self._monitor.step, self._monitor.metrics, self._in_flight(self._monitor.step))
+
+
+def _is_signal(error: BaseException) -> bool:
+    return isinstance(error, KeyboardInterrupt) or interrupted()

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from forge_rl.config import Config
 from forge_rl.errors import SetupError
-from forge_rl.runs.checkpoints import newest_first
+from forge_rl.runs.checkpoints import newest_first, step_of
 from forge_rl.sizing.disk import disk_bytes
 from forge_rl.sizing.size import ModelSize
 
@@ -16,7 +16,7 @@ def check_disk(config: Config, size: ModelSize, width: int, folder: Path) -> Non
     checkpoints = newest_first(folder)
     needed = disk_bytes(config, size, width, _most_checkpoints(config, checkpoints))
     written = [*checkpoints, *folder.glob("exports/*"), *folder.glob("checkpoints/.*.partial")]
-    needed -= sum(file.stat().st_size for part in written for file in part.glob("*.safetensors"))
+    needed -= sum(file.stat().st_size for part in written for file in part.rglob("*.safetensors"))
     disk = shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists()))
     if disk.total and disk.free < needed:  # a mounted bucket reports no size
         raise SetupError(
@@ -29,7 +29,7 @@ def check_disk(config: Config, size: ModelSize, width: int, folder: Path) -> Non
 
 def _most_checkpoints(config: Config, present: list[Path]) -> int:
     """On disk at once. After an error, or with a lower `keep`, a run resumes with more than it keeps."""
-    saving, done = config.checkpoint, int(present[0].name.removeprefix("step_")) if present else 0
+    saving, done = config.checkpoint, step_of(present[0]) if present else 0
     if done >= config.steps:
         return len(present)
     saves = 1  # that of a signal or an error

@@ -1,16 +1,13 @@
 """Writing so that a kill, a full disk or a power cut leaves the old state or the new, never a part."""
 
 import json
-import os
 import shutil
-import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError
-
-from forge_rl.errors import RunError
+from forge_rl.system.files import explain_write_errors, flush
 
 FORMAT_VERSION = 2
 
@@ -32,22 +29,33 @@ def partial_of(path: Path) -> Path:
 
 def publish(folder: Path, write: Callable[[Path], None]) -> None:
     """A folder of that name is replaced only once the new one is whole."""
+    with drafting(folder) as partial:
+        write(partial)
+    commit(folder)
+
+
+@contextmanager
+def drafting(folder: Path, fresh: bool = True) -> Iterator[Path]:
+    """The hidden folder in which `folder` is written. It is removed if the body fails."""
     partial = partial_of(folder)
     try:
+        with explain_write_errors(folder):
+            if fresh:
+                shutil.rmtree(partial, ignore_errors=True)
+                partial.mkdir(parents=True)
+            yield partial
+    except BaseException:
         shutil.rmtree(partial, ignore_errors=True)
-        partial.mkdir(parents=True)
-        write(partial)
+        raise
+
+
+def commit(folder: Path) -> None:
+    with drafting(folder, fresh=False) as partial:
         for path in (*partial.rglob("*"), partial):
             flush(path)
         discard(folder)
         partial.rename(folder)
         flush(folder.parent)
-    except (OSError, SafetensorError) as error:
-        raise RunError(
-            f"Cannot write {folder}: {error}. Free some space there, and run the same command again."
-        ) from error
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
 
 
 def discard(folder: Path) -> None:
@@ -64,20 +72,3 @@ def remove_leftovers(run_folder: Path) -> None:
     for parent in (run_folder, run_folder / "checkpoints", run_folder / "exports"):
         for path in (*parent.glob(".*.partial"), parent / ".discarded"):
             shutil.rmtree(path, ignore_errors=True)
-
-
-def checksum(path: Path) -> int:
-    crc = 0
-    with path.open("rb") as file:
-        while block := file.read(2**24):
-            crc = zlib.crc32(block, crc)
-    return crc
-
-
-def flush(path: Path) -> None:
-    if os.name == "posix":
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)

@@ -10,7 +10,7 @@ def disk_bytes(config: Config, size: ModelSize, width: int, checkpoints: int | N
     `checkpoints` is the most that are on disk at once, by default in a run that is never resumed.
     """
     lora, saving = config.trainer.lora, config.checkpoint
-    trained = lora.rank * size.adapter_width if lora else size.parameters
+    trained = size.trained(lora)
     if checkpoints is None:
         checkpoints = 1  # that of a signal or an error
         if saving.every or saving.every_minutes:

@@ -50,16 +50,17 @@ class Footprints:
         self._ends = size.parameters - size.block_parameters  # the embedding and the head
         self._block = size.block_parameters // (self._layout.tensor_parallel * size.layers)
         self.block_bytes = self._block * width  # when it is gathered
-        self._own = (self._ends + self._block * size.layers) // self._layout.shards
+        self._own = (self._ends + self._block * size.layers) // self._layout.weight_shards
         lora = config.trainer.lora
-        self._trained = lora.rank * size.adapter_width // self._layout.shards if lora else self._own
+        self._trained = lora.rank * size.adapter_width // self._layout.weight_shards if lora else self._own
 
-    def of(self, rows: Rows, cache_bytes: int, sequences: int) -> dict[str, Parts]:
+    def of(self, rows: Rows, cache_bytes: int, sequences: int, offload: bool = False) -> dict[str, Parts]:
         """By phase on a shared device, and otherwise by kind of worker. The trainer's comes first."""
         state = self._trainer_state() if self._training else Parts()
+        part = rows._replace(tokens=rows.tokens // self._layout.context_parallel)
         update = Parts({"gradients": 4 * self._trained})
-        update += self._row_on_gpu(rows) if self._on_gpu else self._row_on_cpu(rows)
-        update = self._with_teacher(update, rows)
+        update += self._row_on_gpu(part) if self._on_gpu else self._row_on_cpu(part)
+        update = self._with_teacher(update, part)
         awake = self._weights + Parts({"KV cache": cache_bytes})
         sampling = self._packed.copy()
         if self._on_gpu and self._engine == "torch":
@@ -69,30 +70,39 @@ class Footprints:
             sampling["activations"] = (
                 rows.tokens * self._width * (2 * size.kv_per_token + size.saved_per_layer)
             )
-        if self._config.cluster is not None:
+        generating, apart = awake + sampling, {}
+        if cluster := self._config.cluster:
             # Weights leave a bucket at a time, gathered and then joined. Main memory also holds the copies
             # that Ray sends, but by then the update has freed its own.
             bucket = min(BUCKET_BYTES, self._size.parameters * 4)
             update["transfer buffers"] = max(0, 5 * bucket - update.total())
-            workers = {"trainer": state + update}
-            if self._config.generates:
-                workers["generator"] = self._workspace + awake + sampling
             if self._scorers:
-                workers["reward model"] = max(self._scorers, key=Parts.total)
-            return {name: self._runtime + parts for name, parts in workers.items()}
-        always = sum(self._scorers, self._runtime + state + self._workspace)
+                apart["reward model"] = self._runtime + max(self._scorers, key=Parts.total)
+            if not (cluster.colocate and self._on_gpu):  # taking turns frees no main memory
+                workers = {"trainer": self._runtime + state + update}
+                if self._config.generates:
+                    workers["generator"] = self._runtime + self._workspace + generating
+                return workers | apart
+            # The embedding is a bucket of its own: gathered, joined, and the generator's copy.
+            largest = self._size.vocabulary * self._size.hidden * self._width
+            generating["transfer buffers"] = 3 * max(bucket, largest)
+        always = sum([] if cluster else self._scorers, self._runtime + state + self._workspace)
         if not self._config.generates:
             return {"training": always + update}
-        generating = {"generating": always + awake + sampling}
+        generating += always
         if not self._training:
-            return generating
-        if (
-            self._config.is_offline or not self._config.rewards
-        ):  # an evaluation's loss runs beside the generator
-            generating["generating"]["activations"] += self._forward_bytes(self._size, rows)
+            return {"generating": generating}
+        if offload:
+            del generating["optimiser"]
+        if self._config.is_offline or not self._config.rewards:  # an evaluation's loss runs beside it
+            generating["activations"] += self._forward_bytes(self._size, part)
+            generating["gathered layers"] += update["gathered layers"]
         # Beside a trainer, vLLM gives its weights and cache back between batches, but only on a GPU.
         sleeps = self._engine == "vllm" and self._on_gpu
-        return {"training": always + update + (Parts() if sleeps else awake), **generating}
+        return {
+            "training": always + update + (Parts() if sleeps else awake),
+            "generating": +generating,
+        } | apart
 
     def _trainer_state(self) -> Parts:
         """What a trainer's device holds all the time."""
@@ -108,7 +118,7 @@ class Footprints:
         if teacher := self._size.teacher:
             split = teacher.block_parameters // self._layout.tensor_parallel
             ends = teacher.parameters - teacher.block_parameters
-            state["teacher"] = (ends + split) // self._layout.shards * width
+            state["teacher"] = (ends + split) // self._layout.weight_shards * width
         if config.trainer.optimizer.name == "muon":  # which has one moment, and leaves the ends to AdamW
             state["optimiser"] -= 4 * (self._trained - (0 if config.trainer.lora else self._ends))
         return state

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from math import ceil
 from typing import NamedTuple
 
-from forge_rl.config import ClusterConfig, Config
+from forge_rl.config import ClusterConfig, Config, TrainerLayout
 from forge_rl.config.rules import ROW_MULTIPLE
 from forge_rl.errors import SetupError
 from forge_rl.sizing.footprints import GIB, Footprints, Parts, Rows
@@ -16,6 +16,7 @@ from forge_rl.system.hardware import Hardware
 __all__ = ["GIB", "USABLE", "MemoryPlan", "plan_memory"]
 
 USABLE = 0.9  # of a device's memory; the rest is for a GPU's runtime and for fragmentation
+_WORTH_OFFLOADING = 1.25  # the gain in sequences at once, for which the optimiser's state moves at each step
 
 
 class _Sizes(NamedTuple):
@@ -47,6 +48,7 @@ class MemoryPlan:
     gathered_blocks: int = 0  # that FSDP keeps whole from row to row
     vllm_setting: str | None = None  # the argument by which the user has sized vLLM's cache
     longest_example: int = 0  # for SFT and DPO, a prompt with one reply
+    offload: bool = False  # the optimiser's state waits in main memory while a colocated generator works
 
     @property
     def peak_bytes(self) -> int:
@@ -93,6 +95,8 @@ def plan_memory(
     """Choose the row length, activation checkpointing, what stays gathered, and the size of the KV cache."""
     sizes, rollout, on_gpu = _SIZES[hardware.device.type], config.rollout, hardware.device.type == "cuda"
     cluster, usable = config.cluster or ClusterConfig(), int(USABLE * hardware.capacity_bytes)
+    for each in filter(None, (size, size.teacher)):
+        _check_context_parallel(each, cluster.trainer)
     footprints = Footprints(config, size, engine, hardware, training)
     sequence_tokens = slot_tokens = longest_prompt + config.new_tokens
     if engine == "vllm":  # its cache is made of whole blocks, and needs some to spare
@@ -114,8 +118,8 @@ def plan_memory(
         wanted = min(wanted, sizes.sequences)
     setting, given_cache = _users_cache(config, engine, hardware, footprints)
 
-    def with_cache(rows: Rows, sequences: int) -> dict[str, Parts]:
-        return footprints.of(rows, given_cache if setting else sequences * per_sequence, sequences)
+    def with_cache(rows: Rows, sequences: int, offload: bool = False) -> dict[str, Parts]:
+        return footprints.of(rows, given_cache if setting else sequences * per_sequence, sequences, offload)
 
     def to_spare(rows: Rows) -> int:
         """On the trainer's device, beside a cache for one group."""
@@ -129,8 +133,14 @@ def plan_memory(
             key="cluster.trainer.gathered_blocks",
         )
     shares_prompts = not any(each.state_per_sequence for each in (size, size.teacher) if each)
+    parts = cluster.trainer.context_parallel
     choices = [
-        Rows(tokens, min(sizes.head_chunk, tokens), checkpointing, 0 if gathered == "auto" else gathered)
+        Rows(
+            tokens,
+            min(sizes.head_chunk, tokens // parts),
+            checkpointing,
+            0 if gathered == "auto" else gathered,
+        )
         for checkpointing in ((False, True) if recompute == "auto" else (recompute,))
         for tokens in row_lengths(config, longest_prompt, sizes.row_tokens, shares_prompts)
     ]
@@ -141,15 +151,22 @@ def plan_memory(
             gathered_blocks=min(size.layers, max(0, to_spare(rows)) // footprints.block_bytes)
         )
 
-    def cache_fits(sequences: int) -> bool:
-        return all(
-            parts.total() <= usable for parts in with_cache(rows, sequences).values() if parts["KV cache"]
-        )
+    def room_for(offload: bool) -> int:
+        """The most sequences whose cache fits, up to those wanted."""
 
+        def overflows(sequences: int) -> bool:
+            phases = with_cache(rows, sequences, offload).values()
+            return any(phase.total() > usable for phase in phases if phase["KV cache"])
+
+        return bisect_left(range(1, wanted + 1), True, key=overflows)
+
+    offload = cluster.trainer.offload is True
+    if cluster.colocate and on_gpu and cluster.trainer.offload == "auto":
+        offload = room_for(offload=True) > _WORTH_OFFLOADING * room_for(offload=False)
     if setting:
         sequences, cache_bytes = given_cache // per_sequence, given_cache
     else:
-        sequences = max(1, bisect_left(range(1, wanted + 1), True, key=lambda count: not cache_fits(count)))
+        sequences = max(1, room_for(offload))
         cache_bytes = sequences * per_sequence
     return MemoryPlan(
         sequence_tokens=sequence_tokens,
@@ -160,12 +177,13 @@ def plan_memory(
         sequences_wanted=wanted,
         kv_cache_bytes=cache_bytes,
         engine_bytes=footprints.engine_bytes + cache_bytes,
-        footprints=with_cache(rows, sequences),
+        footprints=with_cache(rows, sequences, offload),
         capacity_bytes=hardware.capacity_bytes,
         neighbours=_neighbours(config, hardware),
         gathered_blocks=rows.gathered_blocks,
         vllm_setting=setting,
         longest_example=longest_prompt if config.is_offline else 0,
+        offload=offload,
     )
 
 
@@ -199,6 +217,26 @@ def _neighbours(config: Config, hardware: Hardware) -> dict[str, int]:
         "reward model": sum(1 for reward in config.rewards if reward.model),
     }
     return {kind: count for kind, count in workers.items() if count}
+
+
+def _check_context_parallel(size: ModelSize, layout: TrainerLayout) -> None:
+    """Ranks deal out the heads that tensor parallelism has left them. Several may share a KV head."""
+
+    def works(ranks: int) -> bool:
+        own = [(q // layout.tensor_parallel, k // layout.tensor_parallel) for q, k in size.head_counts]
+        return all(q % ranks == 0 and (k % ranks == 0 or ranks % k == 0) for q, k in own)
+
+    key = "cluster.trainer.context_parallel"
+    if layout.context_parallel > 1 and (size.state_per_sequence or not size.heads):
+        raise SetupError("A recurrent layer reads its row in order, so it cannot be split. Set it to 1.", key)
+    if not works(layout.context_parallel):
+        possible = ", ".join(str(ranks) for ranks in range(1, size.heads + 1) if works(ranks))
+        beside = f" beside tensor_parallel={layout.tensor_parallel}" * (layout.tensor_parallel > 1)
+        raise SetupError(
+            f"{size.heads} attention heads and {size.kv_heads} KV heads cannot be split "
+            f"{layout.context_parallel} ways{beside}. Use one of {possible}.",
+            key,
+        )
 
 
 def _kv_per_device(size: ModelSize, tp_size: int) -> int:

@@ -1,6 +1,7 @@
 """Overrides that would make a recipe fit its device."""
 
 import itertools
+import math
 import shlex
 from typing import Any
 
@@ -14,6 +15,8 @@ from forge_rl.sizing.size import ModelSize
 from forge_rl.system.hardware import Hardware
 
 MOST_KEYS, MOST_REMEDIES = 3, 4
+_LEAST_PART = 4096  # tokens of a sequence for each rank, below which splitting it saves too little
+_CONTEXT, _SHARDS = "cluster.trainer.context_parallel", "cluster.trainer.shards"
 _CHANGE_LEARNING = {"trainer.lora.rank", "algorithm.kl_coef", "rollout.max_new_tokens"}
 
 
@@ -54,28 +57,41 @@ def remedies(
 
     def fits(overrides: dict[str, Any]) -> bool:
         try:
-            changed = _overridden(config, overrides)
+            changed = overridden(config, _on_the_same_gpus(config, overrides))
             return plan_memory(
                 changed, size, longest_prompt, overrides.get("rollout.engine", engine), hardware
             ).fits
         except (ValidationError, SetupError):
             return False
 
-    options, found = _options(config, longest_prompt, engine, hardware), list[dict[str, Any]]()
+    options = _options(config, size, longest_prompt, engine, hardware)
+    found, enough = list[dict[str, Any]](), list[set[str]]()
     for count in range(1, MOST_KEYS + 1):
         for keys in itertools.combinations(options, count):
+            if any(earlier <= set(keys) for earlier in enough):
+                continue
             overrides = {key: options[key][-1] for key in keys}
-            if not any(set(earlier) <= set(keys) for earlier in found) and fits(overrides):
+            if fits(overrides):
                 for key in reversed(keys):
                     overrides[key] = next(value for value in options[key] if fits(overrides | {key: value}))
-                found.append(overrides)
+                found.append(_on_the_same_gpus(config, overrides))
+                enough.append(set(keys))
     found.sort(key=lambda overrides: (_gpus(config, overrides), len(_CHANGE_LEARNING & set(overrides))))
     same_learning = [overrides for overrides in found if not _CHANGE_LEARNING & set(overrides)]
     return [each for each in found if each in found[: MOST_REMEDIES - 1] or each in same_learning[:1]]
 
 
+def _on_the_same_gpus(config: Config, overrides: dict[str, Any]) -> dict[str, Any]:
+    """Context parallelism divides the weights too, so it takes the place of shards as far as it can."""
+    if _CONTEXT not in overrides or _SHARDS in overrides or config.cluster is None:
+        return overrides
+    layout = config.cluster.trainer
+    shards = math.ceil(layout.weight_shards / overrides[_CONTEXT])
+    return overrides | ({_SHARDS: shards} if shards != layout.shards else {})
+
+
 def _gpus(config: Config, overrides: dict[str, Any]) -> int:
-    return sum(size for _, size in _overridden(config, overrides).bundles()) or 1
+    return sum(size for _, size in overridden(config, overrides).bundles()) or 1
 
 
 def _as_typed(overrides: dict[str, Any], gpus: int) -> str:
@@ -86,15 +102,26 @@ def _as_typed(overrides: dict[str, Any], gpus: int) -> str:
     return f"{words}  # {', '.join(notes)}" if notes else words
 
 
-def _options(config: Config, longest_prompt: int, engine: str, hardware: Hardware) -> dict[str, list[Any]]:
+def _options(
+    config: Config, size: ModelSize, longest_prompt: int, engine: str, hardware: Hardware
+) -> dict[str, list[Any]]:
     """Values to try, from mild to drastic."""
     cluster, limit = config.cluster or ClusterConfig(), config.new_tokens
     gpus = hardware.device.type == "cuda"  # workers on one CPU would share its memory
+    layout = cluster.trainer
+
+    def splits(ranks: int) -> bool:
+        long_enough = longest_prompt + limit >= ranks * _LEAST_PART
+        return (
+            long_enough and not size.state_per_sequence and size.heads % (ranks * layout.tensor_parallel) == 0
+        )
+
     options: dict[str, list[Any]] = {
         "trainer.activation_checkpointing": [True],
         "trainer.row_tokens": [whole_blocks(longest_prompt + limit)],
         "rollout.engine": ["torch"] if config.cluster is None and engine == "vllm" else [],
-        "cluster.trainer.shards": [n for n in (2, 4, 8, 16, 32, 64) if n > cluster.trainer.shards and gpus],
+        _SHARDS: [n for n in (2, 4, 8, 16, 32, 64) if n > layout.shards and gpus],
+        _CONTEXT: [n for n in (2, 4, 8, 16, 32) if n > layout.context_parallel and gpus and splits(n)],
         "cluster.generator.tensor_parallel": [
             n for n in (2, 4, 8) if n > cluster.generator.tensor_parallel and engine == "vllm" and gpus
         ],
@@ -105,7 +132,7 @@ def _options(config: Config, longest_prompt: int, engine: str, hardware: Hardwar
     return {key: values for key, values in options.items() if values}
 
 
-def _overridden(config: Config, overrides: dict[str, Any]) -> Config:
+def overridden(config: Config, overrides: dict[str, Any]) -> Config:
     values = config.model_dump()
     for key, value in overrides.items():
         *parents, name = key.split(".")

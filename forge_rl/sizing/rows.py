@@ -4,7 +4,7 @@ from math import ceil
 from typing import Any
 
 from forge_rl.config import ClusterConfig, Config
-from forge_rl.config.rules import ROW_MULTIPLE
+from forge_rl.config.rules import ROW_MULTIPLE, row_multiple
 from forge_rl.errors import SetupError
 from forge_rl.models import loading
 
@@ -37,8 +37,15 @@ def row_lengths(
     Each holds whole completions of the greatest length with their prompts, so that a row is full even if
     every completion is cut off. About `efficient` tokens keep the device busy.
     """
+    parts = (config.cluster or ClusterConfig()).trainer.context_parallel
     if config.is_offline:
-        return _for_examples(config, longest_prompt, efficient)
+        lengths = _for_examples(config, longest_prompt, efficient * parts)
+    else:
+        lengths = _for_groups(config, longest_prompt, efficient * parts, shared_prompts)
+    return sorted({tokens + -tokens % row_multiple(parts) for tokens in lengths}, reverse=True)
+
+
+def _for_groups(config: Config, longest_prompt: int, efficient: int, shared_prompts: bool) -> list[int]:
     rollout, requested = config.rollout, config.trainer.row_tokens
     group, limit = rollout.group_size, rollout.max_new_tokens
     if requested != "auto":
@@ -68,7 +75,7 @@ def row_lengths(
         rows = ceil(length(own) / efficient)
         best = min(own, group * ceil(ceil(own / group) / rows))
     counts = [count for count in (*parts_of_group, *range(group, best, group)) if count < best]
-    return sorted({whole_blocks(length(count)) for count in (*counts, best)}, reverse=True)
+    return [length(count) for count in (*counts, best)]
 
 
 def _for_examples(config: Config, longest: int, efficient: int) -> list[int]:
@@ -85,4 +92,4 @@ def _for_examples(config: Config, longest: int, efficient: int) -> list[int]:
     whole = longest * (2 if config.algorithm.name == "dpo" else 1)
     own = whole * ceil(config.trainer.batch_size / (layout.replicas * layout.shards))
     best = max(whole, min(own // 2, efficient // 2), min(own // 32, efficient))
-    return sorted({whole_blocks(tokens) for tokens in (best, whole, longest)}, reverse=True)
+    return [best, whole, longest]

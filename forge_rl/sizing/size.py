@@ -39,9 +39,13 @@ class ModelSize:
     scanned: int  # numbers of a token that go into one recurrent scan
     heads: int  # of attention; 0 in a model without it
     kv_heads: int
+    head_counts: frozenset[tuple[int, int]]  # of queries and keys, in each kind of layer
     adapter_width: int  # the parameters of LoRA adapters of rank 1
     reward_numbers: tuple[int, ...]  # that each reward model holds
     teacher: "ModelSize | None" = None
+
+    def trained(self, lora: LoraConfig | None) -> int:
+        return lora.rank * self.adapter_width if lora else self.parameters
 
     @classmethod
     def of(
@@ -68,6 +72,7 @@ class ModelSize:
             scanned=max((each.channels for each in recurrences), default=0),
             heads=min((a.heads for a in attentions), default=0),
             kv_heads=min((a.kv_heads for a in attentions), default=1),
+            head_counts=frozenset((a.heads, a.kv_heads) for a in attentions),
             adapter_width=sum(
                 sum(m.weight.shape) for m in target_layers(model, lora or LoraConfig()).values()
             ),

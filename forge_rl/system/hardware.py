@@ -6,7 +6,7 @@ import os
 import platform
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
@@ -101,6 +101,22 @@ def main_memory_bytes() -> int:
     return min(limits)
 
 
+class HostMemory(NamedTuple):
+    available: int  # on the machine
+    limit: int  # of its control group
+    used: int  # by this process
+
+    @classmethod
+    def now(cls) -> "HostMemory":
+        return cls(psutil.virtual_memory().available, main_memory_bytes(), psutil.Process().memory_info().rss)
+
+
+def has_room(needed: int, processes: Sequence[HostMemory]) -> bool:
+    """Whether these processes of one machine can take that many further bytes, with a margin."""
+    within_limit = processes[0].limit - sum(each.used for each in processes)
+    return needed <= 0.7 * min(within_limit, *(each.available for each in processes))
+
+
 class Hardware(NamedTuple):
     device: torch.device
     capacity_bytes: int
@@ -151,6 +167,14 @@ def explain_out_of_memory() -> Iterator[None]:
                 "or data.max_prompt_tokens needs a new run."
             ) from error
         raise
+
+
+def release_cached_memory(device: torch.device) -> None:
+    """So that another process can have it."""
+    if device.type == "cuda":
+        torch.cuda.synchronize()
+        torch.cuda.ipc_collect()
+        torch.cuda.empty_cache()
 
 
 def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from forge_rl.training.context import ContextGroup
+
 
 class Layout:
     """One device, which holds a whole model that is already loaded. `MeshLayout` fills in the methods."""
@@ -17,6 +19,7 @@ class Layout:
         self.parameter_dtype = dtype  # of the policy's own parameters
         self.rank, self.ranks = 0, 1  # among those that train on different rows
         self.tp_size = 1  # the ranks that tensor parallelism splits each layer over
+        self.context: ContextGroup | None = None  # the ranks that split each row
 
     def split(self, model: PreTrainedModel) -> None:
         """Apply tensor parallelism."""
@@ -39,5 +42,9 @@ class Layout:
         """Complete the gradients of an update."""
 
     def sum(self, tensor: Tensor) -> Tensor:
-        """Over the ranks."""
+        """Over the ranks that train on different rows."""
         return tensor
+
+    def is_first_holder(self, tensor: Tensor) -> bool:
+        """Of the ranks that hold the same part of a tensor, only the first saves it."""
+        return True

@@ -1,4 +1,4 @@
-"""A trainer on a mesh of workers: replicas x shards x tensor parallelism."""
+"""A trainer on a mesh of workers: replicas x shards x context x tensor parallelism."""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -19,6 +19,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from forge_rl.config import ClusterConfig
 from forge_rl.errors import SetupError
+from forge_rl.training.context import ContextGroup
 from forge_rl.training.layout import Layout
 from forge_rl.weights.sharded_loading import WeightFiles
 
@@ -54,15 +55,24 @@ class MeshLayout(Layout):
         self.parameter_dtype = torch.float32  # FSDP casts each block as it gathers it
         sizes = config.trainer
         self.tp_size, self._files = sizes.tensor_parallel, files
-        shape = (sizes.replicas, sizes.shards, sizes.tensor_parallel)
+        shape = (sizes.replicas, sizes.weight_shards, sizes.tensor_parallel)
         mesh = init_device_mesh(device.type, shape, mesh_dim_names=("replica", "shard", "tensor"))
-        for group in mesh.get_all_groups():  # they do not inherit the default group's
+        # The same ranks again, by the rows that they read and by their part of each.
+        self.ranks = sizes.replicas * sizes.shards
+        shape = (self.ranks, sizes.context_parallel, sizes.tensor_parallel)
+        rows = init_device_mesh(device.type, shape, mesh_dim_names=("row", "context", "tensor"))
+        self.rank, self._by_rows = rows.get_local_rank("row"), rows.get_group("row")
+        if sizes.context_parallel > 1:
+            self.context = ContextGroup(rows.get_group("context"))
+        for group in (
+            *mesh.get_all_groups(),
+            *rows.get_all_groups(),
+        ):  # they do not inherit the default group's
             set_timeout(timedelta(seconds=config.timeout), group)
         self._data = mesh["replica", "shard"] if sizes.replicas > 1 else mesh["shard"]
         self._tensor = mesh["tensor"]
         # It advises against gathering over two dimensions in turn, which only syncing and saving do.
         logging.getLogger("torch.distributed.tensor._redistribute").setLevel(logging.ERROR)
-        self.rank, self.ranks = dist.get_rank() // sizes.tensor_parallel, sizes.replicas * sizes.shards
 
     def split(self, model: PreTrainedModel) -> None:
         for module, style in self._styles(model).items():
@@ -114,9 +124,16 @@ class MeshLayout(Layout):
                     gradient /= self.tp_size
 
     def sum(self, tensor: Tensor) -> Tensor:
-        for group in self._data.get_all_groups():
-            dist.all_reduce(tensor, group=group)
+        dist.all_reduce(tensor, group=self._by_rows)
         return tensor
+
+    def is_first_holder(self, tensor: Tensor) -> bool:
+        if not isinstance(tensor, DTensor):
+            return dist.get_rank() == 0
+        mesh = tensor.device_mesh
+        copies = [axis for axis, placement in enumerate(tensor.placements) if placement.is_replicate()]
+        unsplit = "tensor" not in (mesh.mesh_dim_names or ())
+        return not any(map(mesh.get_local_rank, copies)) and not (unsplit and self._tensor.get_local_rank())
 
     def _styles(self, model: PreTrainedModel) -> dict[nn.Module, str]:
         plan = tensor_parallel_plan(model.config, self.tp_size)

@@ -77,6 +77,7 @@ class Optimizer:
             group["lr"] = lr
             if norm > self._max_grad_norm:
                 nn.utils.clip_grads_with_norm_(group["params"], self._max_grad_norm, total)
+        self._move_moments(to_host=False)
         for optimizer in self._optimizers:
             optimizer.step()
         self.zero_grad()
@@ -90,6 +91,17 @@ class Optimizer:
         """A GPU needs the memory for the KV cache. A CPU would only have to fault it in again."""
         for optimizer in self._optimizers:
             optimizer.zero_grad(set_to_none=not next(iter(self.master.values())).is_cpu)
+
+    def offload(self) -> None:
+        """The moments wait in main memory until the next update."""
+        self._move_moments(to_host=True)
+
+    def _move_moments(self, to_host: bool) -> None:
+        for parameter, optimizer in self._owners.items():
+            state = optimizer.state.get(parameter, {})
+            for kind in state.keys() - {"step"}:
+                # Without blocking, a copy to the host lands in pinned memory, which is far faster both ways.
+                state[kind] = state[kind].to("cpu" if to_host else parameter.device, non_blocking=True)
 
     def state(self) -> dict[str, Tensor]:
         """The moments and counts, as `<parameter>.<kind>`."""

@@ -43,9 +43,10 @@ class PackedRow(NamedTuple):
     samples: Tensor  # [N] the index of each one's completion
     sampler_logprobs: Tensor  # [N]
     lengths: Integers  # [T] of each tree, of the padding, and then zeros. FSDP would move a tensor to the GPU
+    own: Tensor | None = None  # with context parallelism, the indices of this rank's targets
 
     def to(self, device: torch.device) -> "PackedRow":
-        return PackedRow._make([*(upload(tensor, device) for tensor in self[:-1]), self.lengths])
+        return PackedRow._make(upload(each, device) if isinstance(each, Tensor) else each for each in self)
 
 
 def visibility(
@@ -194,4 +195,4 @@ def _lay_out(contents: _Contents, prompts: _Prompts, row_tokens: int) -> PackedR
         by_token = tuple(column[trained] for column in by_token)
     bounds = np.concatenate([np.flatnonzero(positions[:used] == 0), [used, row_tokens]])
     lengths = np.pad(np.diff(bounds), (0, row_tokens))[:row_tokens]
-    return PackedRow._make([*map(torch.from_numpy, (tokens, positions, ends, *by_token)), lengths])
+    return PackedRow._make([*map(torch.from_numpy, (tokens, positions, ends, *by_token)), lengths, None])

@@ -10,12 +10,14 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
 from forge_rl.compilation import CompileScope
+from forge_rl.errors import SetupError
 from forge_rl.models.architecture import Architecture, blocks_of
 from forge_rl.models.logits import Projection
 from forge_rl.models.multimodal import decoder_of
 from forge_rl.models.recurrence import Sequences
 from forge_rl.sizing.memory import MemoryPlan
 from forge_rl.training.attention import RowAttention
+from forge_rl.training.context import ContextGroup
 from forge_rl.training.fp8 import convert_to_fp8
 from forge_rl.training.head import LogprobHead
 from forge_rl.training.layout import Layout
@@ -24,24 +26,44 @@ from forge_rl.training.packing import PackedRow
 
 class RowModel(nn.Module):
     def __init__(
-        self, model: PreTrainedModel, attention: RowAttention | None, head: LogprobHead, recurrent: bool
+        self,
+        model: PreTrainedModel,
+        attention: RowAttention | None,
+        head: LogprobHead,
+        recurrent: bool,
+        context: ContextGroup | None = None,
     ) -> None:
         super().__init__()
         self.model = model
         self.attention = attention
         self.head = head
         self.recurrent = recurrent
+        self.context = context
 
     def forward(self, row: PackedRow) -> tuple[Tensor, Tensor]:
         """The log-prob of each of the row's targets [N], and the entropy there [N]."""
+        if self.context is not None:
+            return self._forward_in_parts(row, self.context)
         # A row with one sequence needs nothing more: causal layers never look at the padding after it.
         packing: dict[str, Any] = {}
         if self.attention is not None:
             packing = {"position_ids": row.positions[None], "attend": self.attention.for_row(row)}
         if self.recurrent:
             packing["sequences"] = Sequences(row.positions, torch.from_numpy(row.lengths))
-        hidden = decoder_of(self.model)(input_ids=row.tokens[None], use_cache=False, **packing)[0][0]
+        hidden = self._hidden(row.tokens, **packing)
         return self.head(hidden[row.sources], row.targets, Projection.of(self.model))
+
+    def _forward_in_parts(self, row: PackedRow, context: ContextGroup) -> tuple[Tensor, Tensor]:
+        assert self.attention is not None
+        part, attend = context.part(len(row.tokens)), context.around(self.attention.for_row(row))
+        hidden = self._hidden(row.tokens[part], position_ids=row.positions[None, part], attend=attend)
+        sources, targets = context.own_targets(row)
+        logprobs, entropy = self.head(hidden[sources], targets, Projection.of(self.model))
+        return context.of_all_targets(row, logprobs), context.of_all_targets(row, entropy)
+
+    def _hidden(self, tokens: Tensor, **packing: Any) -> Tensor:
+        hidden: Tensor = decoder_of(self.model)(input_ids=tokens[None], use_cache=False, **packing)[0][0]
+        return hidden
 
 
 def wrap(
@@ -63,8 +85,13 @@ def wrap(
     blocks, attention = list(blocks_of(model)), None
     if architecture.shares_rows:
         attention = RowAttention(architecture.windows, scope, layout.device)
+    elif layout.context is not None:
+        raise SetupError(
+            f"A {model.config.model_type} model keeps its own attention, which cannot be split. Set it to 1.",
+            key="cluster.trainer.context_parallel",
+        )
     head = LogprobHead(plan.head_chunk, temperature, scope, trainable, entropy_gradient)
-    root = RowModel(model, attention, head, architecture.recurrent)
+    root = RowModel(model, attention, head, architecture.recurrent, layout.context)
     if fp8:
         convert_to_fp8(blocks, layout)
     layout.split(model)

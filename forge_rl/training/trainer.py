@@ -70,7 +70,8 @@ class Trainer:
         frozen = frozen_copy(model, layout.dtype) if algorithm.has_reference and not self._adapted else None
         (row,) = pack([Tree((0,), {0: TokenArrays.sampled_by(0, [0], [0.0])})], self._row_tokens)
         assert row is not None
-        self._blank, row = row, row.to(layout.device)
+        self._blank = self._for_this_rank(row)
+        row = self._blank.to(layout.device)
 
         scope, entropy = compiler.scope("trainer"), self._objective.uses_entropy
         self.policy = wrap(model, architecture, plan, rollout.temperature, scope, layout, fp8, entropy)
@@ -248,10 +249,11 @@ class Trainer:
         flops, peaks = layout.sum(upload(own, layout.device)).tolist()
         if math.isnan(peaks):
             return {}
-        return {"perf/mfu": flops / (peaks * layout.tp_size * (time.perf_counter() - start))}
+        sharing_a_row = layout.tp_size * (layout.context.size if layout.context else 1)
+        return {"perf/mfu": flops / (peaks * sharing_a_row * (time.perf_counter() - start))}
 
     def _pack(self, trees: Sequence[Tree]) -> list[PackedRow | None]:
-        return pack(
+        rows = pack(
             trees,
             self._row_tokens,
             self._sharing,
@@ -259,6 +261,10 @@ class Trainer:
             self._layout.ranks,
             self._objective.compares_pairs,
         )
+        return [row and self._for_this_rank(row) for row in rows]
+
+    def _for_this_rank(self, row: PackedRow) -> PackedRow:
+        return self._layout.context.with_own_targets(row) if self._layout.context else row
 
     def _without_adapters(self, row: PackedRow) -> tuple[Tensor, Tensor]:
         with lora.adapters_off(self._adapted):
@@ -283,10 +289,24 @@ class Trainer:
 
     def master_weights(self) -> Tensors:
         """All that training has changed: with LoRA, the adapters alone."""
-        return _one_by_one(({} if self._adapted else export_weights(self._model)) | self.optimizer.master)
+        return self._one_by_one(self._trained())
 
     def optimizer_state(self) -> Tensors:
-        return _one_by_one(self.optimizer.state())
+        return self._one_by_one(self.optimizer.state())
+
+    def own_shards(self) -> tuple[dict[str, Tensor], ...]:
+        """The parts of the master weights, and those of the optimiser's state, that this rank is to save."""
+        return tuple(
+            {name: tensor.detach() for name, tensor in each.items() if self._layout.is_first_holder(tensor)}
+            for each in (self._trained(), self.optimizer.state())
+        )
+
+    def _trained(self) -> dict[str, Tensor]:
+        return ({} if self._adapted else export_weights(self._model)) | self.optimizer.master
+
+    def _one_by_one(self, tensors: Mapping[str, Tensor]) -> Tensors:
+        """What has been offloaded goes back to the device, where the ranks can gather it."""
+        return ((name, full_tensor(t.detach().to(self._layout.device))) for name, t in tensors.items())
 
     @torch.no_grad()
     def restore(self, step: int, tensors: Tensors) -> None:
@@ -306,10 +326,6 @@ def _sharing(architectures: Sequence[Architecture]) -> Sharing:
     if all(each.shares_prompts for each in architectures):
         return "prompts"
     return "rows" if all(each.shares_rows for each in architectures) else "nothing"
-
-
-def _one_by_one(tensors: Mapping[str, Tensor]) -> Tensors:
-    return ((name, full_tensor(tensor.detach())) for name, tensor in tensors.items())
 
 
 @torch.no_grad()

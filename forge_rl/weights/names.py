@@ -102,6 +102,13 @@ class Names:
             yield keys[0], tensor
             yield from ((key, tensor.clone()) for key in keys[1:])
 
+    def read_untouched(self) -> Tensors:
+        return ((key, self.files.read(key)) for key in self.untouched)
+
+    def stored_with(self, name: str) -> str:
+        """The first of the tensors that the checkpoint stores in one with this. Most are stored alone."""
+        return self._shares[name][1][0] if name in self._shares else name
+
     def for_vllm(self, tensors: Tensors) -> Tensors:
         """It needs whole names, and takes a tied tensor once, as the embedding."""
         for (key, *_), tensor in self._with_keys(tensors):

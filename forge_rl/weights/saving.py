@@ -1,6 +1,7 @@
 """Writing a model folder from a stream of tensors, so that the whole model is never in one place."""
 
 import json
+from collections.abc import Collection
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from safetensors.torch import save_file
 from transformers import GenerationConfig
 
 from forge_rl.config import LoraConfig
+from forge_rl.errors import DivergedError
 from forge_rl.models import loading, lora
 from forge_rl.models.weights import Tensors, in_buckets
 from forge_rl.weights.names import Names
@@ -70,14 +72,16 @@ class ModelWriter:
         self.save(folder, ((n, t.to(dtype) if n in names else t) for n, t in weights), dtype)
 
     def save(self, folder: Path, weights: Tensors, dtype: torch.dtype = torch.float32) -> None:
-        """`dtype` is what a loader will round them to, unless it is told otherwise."""
+        self.save_all_but_weights(folder, dtype)
+        save_tensors(folder, "model", chain(self._names.as_published(weights), self._names.read_untouched()))
+
+    def save_all_but_weights(self, folder: Path, dtype: torch.dtype) -> None:
+        """`dtype` is what a loader will round the weights to, unless it is told otherwise."""
         self._config.dtype = self._config.get_text_config().dtype = dtype
         for part in (self._config, self._generation, self._tokenizer):
             part.save_pretrained(folder)
         for file, content in self._processor.items():
             (folder / file).write_bytes(content)
-        untouched = ((name, self._names.files.read(name)) for name in self._names.untouched)
-        save_tensors(folder, "model", chain(self._names.as_published(weights), untouched))
 
     def save_adapter(self, folder: Path, config: LoraConfig, tensors: Tensors) -> None:
         lora.save_adapter(folder, self._skeleton, str(self._name), config, tensors)
@@ -92,15 +96,40 @@ def save_tensors(folder: Path, stem: str, tensors: Tensors) -> None:
     size = 0
     on_host = ((name, _own_on_host(tensor)) for name, tensor in tensors)
     for number, bucket in enumerate(in_buckets(on_host, FILE_BYTES), 1):
-        file = f"{stem}-{number:05}.safetensors"
-        save_file(bucket, folder / file, {"format": "pt"})
+        file = file_name(stem, number)
+        save_bucket(bucket, folder / file)
         files |= dict.fromkeys(bucket, file)
         size += sum(tensor.nbytes for tensor in bucket.values())
     if len(set(files.values())) == 1:
-        (folder / file).rename(folder / f"{stem}.safetensors")
-    else:
+        (folder / file).rename(folder / file_name(stem, 1, only=True))
+    write_index(folder, stem, files, size)
+
+
+def file_name(stem: str, number: int, only: bool = False) -> str:
+    return f"{stem}.safetensors" if only else f"{stem}-{number:05}.safetensors"
+
+
+def save_bucket(bucket: dict[str, torch.Tensor], path: Path) -> None:
+    save_file({name: _own_on_host(tensor) for name, tensor in bucket.items()}, path, {"format": "pt"})
+
+
+def write_index(folder: Path, stem: str, files: dict[str, str], size: int) -> None:
+    """`files` holds each tensor's. One file needs no index."""
+    if len(set(files.values())) > 1:
         index = {"metadata": {"total_size": size}, "weight_map": files}
         (folder / f"{stem}.safetensors.index.json").write_text(json.dumps(index, indent=2))
+
+
+def finite(tensors: Tensors, buffers: Collection[str]) -> Tensors:
+    """Passes them on, or raises. A buffer may be infinite on purpose, as a bound that clips nothing is."""
+    for name, tensor in tensors:
+        # The extremes show any NaN or infinity, and need no mask the size of the tensor.
+        if name not in buffers and tensor.numel() and not all(map(torch.isfinite, tensor.aminmax())):
+            raise DivergedError(
+                f"Training has diverged: {name} is not finite, so these weights were not saved. In a new "
+                "run, lower trainer.lr."
+            )
+        yield name, tensor
 
 
 def _own_on_host(tensor: torch.Tensor) -> torch.Tensor:

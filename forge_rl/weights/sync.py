@@ -1,4 +1,4 @@
-"""Publishing weights within one process. A cluster's broadcast is in launch/cluster/sync.py."""
+"""Publishing weights within one process. A cluster's transports are in launch/cluster/sync.py."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""Streaming weights from one process to others, in buckets. Only the transport knows NCCL from gloo."""
+"""Streaming weights from one process to others, in buckets: by broadcast, or by shared memory."""
 
 import functools
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,11 +12,12 @@ from torch import Tensor
 
 from forge_rl.models.weights import Tensors, in_buckets
 from forge_rl.system.env_vars import env_vars
-from forge_rl.weights import rendezvous
+from forge_rl.weights import rendezvous, shared_memory
 
 BUCKET_BYTES = 2**28
 # Receivers are idle when a transfer starts. One that stays silent this long is given up, and the rest go on.
 SENDER_PATIENCE = 120.0
+_HANDLE_BYTES = 4096
 
 # Name, shape and dtype of each tensor, in the order sent. Primitives, so that it can cross vLLM's RPC.
 Manifest = list[tuple[str, list[int], str]]
@@ -43,9 +44,25 @@ class Link:
     def send(self, bucket: Tensor) -> None:
         if self.error is None:
             try:
-                self._group.broadcast(bucket, 0).wait(timedelta(seconds=SENDER_PATIENCE))
-            except RuntimeError as error:
+                self._deliver(bucket)
+            except (RuntimeError, OSError) as error:
                 self.error = str(error)
+
+    def _deliver(self, bucket: Tensor) -> None:
+        _broadcast(self._group, bucket, 0, SENDER_PATIENCE)
+
+
+class SharedLink(Link):
+    """To one process on this very device, which NCCL would refuse. Only handles cross the link, by gloo."""
+
+    def __init__(self, host: str) -> None:
+        super().__init__(host, 1, torch.device("cpu"))
+
+    def _deliver(self, bucket: Tensor) -> None:
+        with shared_memory.shared(bucket) as handle:
+            message = torch.frombuffer(bytearray(handle.encode().ljust(_HANDLE_BYTES)), dtype=torch.uint8)
+            _broadcast(self._group, message, 0, SENDER_PATIENCE)
+            _broadcast(self._group, message[:1], 1, SENDER_PATIENCE)  # the receiver has taken it
 
 
 def send(tensors: Tensors, links: Sequence[Link]) -> None:
@@ -57,13 +74,16 @@ def send(tensors: Tensors, links: Sequence[Link]) -> None:
             )
             for link in links:
                 link.send(flat)
+            del flat
+        bucket.clear()  # or it would be held while the next is gathered
 
 
 @dataclass(frozen=True)
 class Incoming:
-    """Weights that a `Link` is about to send."""
+    """Weights that are about to be sent: by one `Link`, or by a `SharedLink` for each receiver."""
 
-    address: str
+    addresses: list[str]
+    shared: bool
     receivers: int
     device: str
     timeout: float
@@ -74,17 +94,34 @@ class Incoming:
         return [name for name, _, _ in self.manifest]
 
     def items(self) -> Iterator[tuple[str, Tensor]]:
-        group = _join(self.address, 1 + self.receiver, 1 + self.receivers, self.device, self.timeout)
         shapes = ((n, torch.empty(s, dtype=getattr(torch, d), device="meta")) for n, s, d in self.manifest)
         for bucket in in_buckets(shapes, BUCKET_BYTES):
             order = _widest_first(bucket)
             sizes = [tensor.nbytes for tensor in order.values()]
             # A new buffer each time: vLLM holds on to a layer's tensors until it has them all.
-            flat = torch.empty(sum(sizes), dtype=torch.uint8, device=self.device)
-            group.broadcast(flat, 0).wait(timedelta(seconds=self.timeout))
+            flat = self._take(sum(sizes)) if self.shared else self._receive(sum(sizes))
             pieces = dict(zip(order, flat.split(sizes), strict=True))
             for name, like in bucket.items():
                 yield name, pieces[name].view(like.dtype).view(like.shape)
+
+    def _receive(self, size: int) -> Tensor:
+        group = _join(self.addresses[0], 1 + self.receiver, 1 + self.receivers, self.device, self.timeout)
+        return _broadcast(group, torch.empty(size, dtype=torch.uint8, device=self.device), 0, self.timeout)
+
+    def _take(self, size: int) -> Tensor:
+        group = _join(self.addresses[self.receiver], 1, 2, "cpu", self.timeout)
+        # vLLM may have made its own device torch's default.
+        message = _broadcast(
+            group, torch.empty(_HANDLE_BYTES, dtype=torch.uint8, device="cpu"), 0, self.timeout
+        )
+        flat = shared_memory.take(message.numpy().tobytes().decode(), size, self.device)
+        _broadcast(group, message[:1], 1, self.timeout)
+        return flat
+
+
+def _broadcast(group: Any, tensor: Tensor, sender: int, timeout: float) -> Tensor:
+    group.broadcast(tensor, sender).wait(timedelta(seconds=timeout))
+    return tensor
 
 
 def _widest_first(bucket: dict[str, Tensor]) -> dict[str, Tensor]:

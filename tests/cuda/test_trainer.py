@@ -1,9 +1,17 @@
 """The trainers of the bundled GPU recipes, at their real size."""
 
+import inspect
+import re
+from itertools import pairwise
+from types import SimpleNamespace
+
 import pytest
+import torch
 
 from forge_rl.errors import SetupError
+from forge_rl.models.weights import full_tensor, local_tensor
 from forge_rl.sizing.memory import USABLE
+from forge_rl.weights import shared_memory, transfer
 from tests import tiny
 from tests.cuda import jobs
 from tests.cuda.simulation import insert, ledger
@@ -115,6 +123,102 @@ def test_the_other_methods_step_within_their_plan(overrides, tmp_path):
     planned = next(iter(blueprint.plan.footprints.values()))
     print(f"the plan is {(planned.total() - planned['runtime']) / ledger.peak_bytes - 1:+.1%} above")
     assert ledger.peak_bytes <= planned.total() - planned["runtime"]
+
+
+def test_the_colocated_recipe_fits_in_each_phase(tmp_path):
+    card = insert("H100")
+    blueprint = jobs.blueprint(tmp_path, "qwen3_8b_colocated")
+    trainer, _, compiler = jobs.build(blueprint)
+    step(trainer, blueprint, compiler)
+    check_peak(blueprint.plan.footprints["training"], card)
+    assert (blueprint.plan.offload, blueprint.plan.sequences) == (False, blueprint.plan.sequences_wanted)
+    check_generating(trainer, blueprint, card)
+
+
+def check_generating(trainer, blueprint, card):
+    """vLLM is stood in for by tensors of the sizes that it is given, and by the copies that it takes."""
+    planned, taken = blueprint.plan.footprints["generating"], []
+    sizes = 2 * blueprint.size.parameters, blueprint.plan.kv_cache_bytes
+    engine = [torch.empty(size, dtype=torch.uint8, device="cuda") for size in sizes]
+    link = SimpleNamespace(send=lambda bucket: (taken.clear(), taken.append(bucket.clone())))
+    ledger.restart()
+    transfer.send(((n, full_tensor(t.bfloat16())) for n, t in trainer.weights().items()), [link])
+    check_peak(planned, card)
+    del engine
+
+
+def test_the_optimiser_leaves_the_card_and_comes_back(tmp_path):
+    card = insert("H100")
+    overrides = "cluster.trainer.offload=true", "algorithm.kl_coef=0"
+    blueprint = jobs.blueprint(tmp_path, "qwen3_8b_colocated", *overrides, layers=2)
+    trainer, _, compiler = jobs.build(blueprint)
+    step(trainer, blueprint, compiler)
+    before = ledger.live_bytes
+    trainer.optimizer.offload()
+    assert before - ledger.live_bytes == pytest.approx(
+        blueprint.plan.footprints["training"]["optimiser"], rel=0.01
+    )
+    assert "optimiser" not in blueprint.plan.footprints["generating"]
+    weights, _ = trainer.own_shards()
+    assert local_tensor(weights["lm_head.weight"].to("cpu", copy=True)).is_cpu  # as a checkpoint copies it
+    trainer.step(jobs.full_rows(blueprint, 1), 3)
+    assert ledger.live_bytes == pytest.approx(before, rel=0.01)
+    assert ledger.peak_bytes <= USABLE * card.total_memory
+
+
+def test_sequences_of_131072_tokens_train_on_one_node(tmp_path):
+    card = insert("H100")
+    blueprint = jobs.blueprint(tmp_path, "llama3_8b_long")
+    assert (blueprint.plan.row_tokens, blueprint.plan.fits) == (131072, True)
+    trainer, _, compiler = jobs.build(blueprint)
+    step(trainer, blueprint, compiler, rows=1)
+    check_peak(blueprint.plan.footprints["training"], card)
+    check_generating(trainer, blueprint, card)
+
+
+def test_each_doubling_of_context_parallel_nearly_halves_the_activations(tmp_path):
+    insert("H100")
+    kept = []
+    for ranks in (1, 2, 4, 8):
+        overrides = [
+            f"cluster.trainer={{shards:{8 // ranks},context_parallel:{ranks}}}",
+            "algorithm.kl_coef=0",
+        ]
+        overrides += [
+            "rollout.max_new_tokens=32256",
+            "trainer={row_tokens:32768,activation_checkpointing:false}",
+        ]
+        blueprint = jobs.blueprint(tmp_path, "llama3_8b_long", *overrides, layers=2)
+        trainer, _, _ = jobs.build(blueprint)
+        (batch,) = trainer.prepare(jobs.full_rows(blueprint, 1))
+        with trainer._layout.keeping_gathered(trainer.policy, blueprint.plan.gathered_blocks):
+            trainer.policy(batch.row)  # so that the gathered weights are there already
+            before = ledger.live_bytes
+            outputs = trainer.policy(batch.row)
+            kept.append(ledger.live_bytes - before)
+        del outputs
+        torch.distributed.destroy_process_group()
+    print("activations fall by", [round(more / less, 2) for more, less in pairwise(kept)])
+    assert all(more / less >= 1.7 for more, less in pairwise(kept))
+
+
+def test_a_handle_of_cuda_ipc_crosses_as_json(monkeypatch):
+    """No simulation has a driver's handles, so this holds our calls against those of torch's own sharing."""
+    insert("H100")
+    values, opened = (3, b"\x00\xffhandle", 512, 1024, b"/counter", 7, b"event", True), []
+    data = torch.empty(512, dtype=torch.uint8, device="cuda")
+    monkeypatch.setattr(torch.UntypedStorage, "_share_cuda_", lambda _: values)
+    monkeypatch.setattr(
+        torch.UntypedStorage, "_new_shared_cuda", lambda *a: opened.append(a) or data.untyped_storage()
+    )
+    with shared_memory.shared(data) as handle:
+        taken = shared_memory.take(handle, 512, "cuda")
+    assert (opened, taken.shape, taken.is_cuda) == ([(0, *values[1:])], data.shape, True)
+    source = inspect.getsource(torch.multiprocessing.reductions)
+    given = re.search(r"\(([\w\s,]+)\) = storage._share_cuda_", source)[1]
+    needed = re.search(r"storage_cls._new_shared_cuda\(([\w\s,]+)\)", source)[1]
+    assert given.replace("storage_", "").split() == needed.replace("storage_", "").split()
+    assert len(given.split()) == len(values)
 
 
 def test_compiled_blocks_keep_half_of_what_eager_ones_do(tmp_path):

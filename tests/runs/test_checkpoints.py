@@ -1,7 +1,9 @@
 import errno
+import threading
 
 import pytest
 
+from forge_rl.components import StateWrite
 from forge_rl.config import CheckpointConfig
 from forge_rl.errors import RunError
 from forge_rl.records import Progress
@@ -12,8 +14,11 @@ def touch(folder):
     (folder / "weights").touch()
 
 
-def checkpoints(folder, save_state=touch, **settings):
-    return Checkpoints(CheckpointConfig(**settings), folder, "id", touch, save_state)
+def checkpoints(folder, save_state=touch, in_background=True, **settings):
+    def begin(partial):
+        return StateWrite(lambda: save_state(partial) or {}, in_background)
+
+    return Checkpoints(CheckpointConfig(**settings), folder, "id", touch, begin)
 
 
 def saved(folder):
@@ -35,17 +40,36 @@ def test_by_the_clock(tmp_path, monkeypatch):
     for step in range(1, 8):
         now += 25
         writer.after_step(Progress(step), last=False)
+    writer.wait()
     assert saved(tmp_path) == ["checkpoints/step_3", "checkpoints/step_6"]
 
 
-def test_a_full_disk_keeps_the_last_checkpoint(tmp_path):
+def test_a_checkpoint_gets_its_name_and_prunes_only_once_its_write_has_ended(tmp_path):
+    may_end = threading.Semaphore()
+
+    def save_state(folder):
+        assert may_end.acquire(timeout=60)
+        touch(folder)
+
+    writer = checkpoints(tmp_path, save_state, every=2, keep=1)
+    for step in range(1, 6):
+        writer.after_step(Progress(step), last=False)
+    assert (writer.is_writing, saved(tmp_path)) == (True, ["checkpoints/step_2"])
+    may_end.release()
+    writer.wait()
+    assert saved(tmp_path) == ["checkpoints/step_4"]
+
+
+@pytest.mark.parametrize("in_background", [False, True])
+def test_a_full_disk_keeps_the_last_checkpoint(in_background, tmp_path):
     def save_state(folder):
         touch(folder)
         if "step_2" in str(folder):
             raise OSError(errno.ENOSPC, "No space left on device")
 
-    writer = checkpoints(tmp_path, save_state, every=1, keep=1)
+    writer = checkpoints(tmp_path, save_state, in_background, every=1, keep=1)
     writer.after_step(Progress(1), last=False)
     with pytest.raises(RunError, match="No space"):
-        writer.after_step(Progress(2), last=False)
+        for step in (2, 3) if in_background else (2,):
+            writer.after_step(Progress(step), last=False)
     assert saved(tmp_path) == ["checkpoints/step_1"]

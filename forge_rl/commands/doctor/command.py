@@ -25,6 +25,7 @@ _REMEDIES = {
     "CUDA graph": "Set rollout.engine=vllm or compile=false.",
     "FP8": "Set trainer.precision=bf16.",
     "vLLM": "Set rollout.engine=torch. VLLM_LOGGING_LEVEL=INFO shows more.",
+    "shared GPU": "Set cluster.colocate=false. CUDA IPC needs Linux, and no expandable_segments allocator.",
     "NCCL": "NCCL_DEBUG=INFO shows why. Where cards cannot reach each other, set NCCL_P2P_DISABLE=1.",
 }
 

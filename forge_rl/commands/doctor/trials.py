@@ -3,6 +3,7 @@
 A fault in CUDA spoils its process, so each has its own: this module, with the arguments NAME DEVICE FOLDER.
 """
 
+import os
 import random
 import sys
 from collections.abc import Callable
@@ -27,6 +28,7 @@ from forge_rl.rollout.sampler import Batch, Sampler
 from forge_rl.system.hardware import Hardware
 from forge_rl.training.attention import RowAttention
 from forge_rl.training.packing import Tree, pack, visibility
+from forge_rl.weights import rendezvous, transfer
 
 _ROW_TOKENS, _PROMPT_TOKENS = 512, 40
 # bf16 has 8 bits, so rounding alone gives a relative error near 0.005. A wrong mask gives one near 1.
@@ -86,6 +88,26 @@ def vllm(device: torch.device, folder: Path) -> str:
         if torch.cuda.mem_get_info()[0] <= free:
             raise RunError("vLLM gave back no memory when it went to sleep.")
         return f"it sleeps, wakes and {found}"
+
+
+def shared_gpu(device: torch.device, folder: Path) -> str:
+    """As a colocated trainer sends its weights."""
+    os.environ[rendezvous.FOLDER_VARIABLE] = str(folder)
+    link, weights = transfer.SharedLink("127.0.0.1"), {"weight": torch.arange(2**22, device=device)}
+    manifest = transfer.manifest_of(weights, {"weight": torch.int64})
+    incoming = transfer.Incoming([link.address], True, 1, device.type, 60.0, manifest)
+    receiver = torch.multiprocessing.spawn(_receive, (incoming,), join=False)  # type: ignore[attr-defined, no-untyped-call]
+    transfer.send(weights.items(), [link])
+    receiver.join(60)
+    if link.error:
+        raise RunError(link.error)
+    return "a second process read a tensor from this one's memory"
+
+
+def _receive(_rank: int, incoming: transfer.Incoming) -> None:
+    ((_, found),) = incoming.items()
+    if not torch.equal(found, torch.arange(len(found), device=found.device)):
+        raise RunError("The second process received wrong numbers.")
 
 
 def nccl(device: torch.device, folder: Path) -> str:
@@ -150,6 +172,7 @@ TRIALS: dict[str, Callable[[torch.device, Path], str]] = {
     "CUDA graph": cuda_graph,
     "FP8": fp8,
     "vLLM": vllm,
+    "shared GPU": shared_gpu,
     "NCCL": nccl,
 }
 

@@ -16,12 +16,13 @@ from forge_rl.config import Config
 from forge_rl.launch.blueprint import Blueprint
 from forge_rl.launch.cluster.generator import RemoteGenerator
 from forge_rl.launch.cluster.placement import bundle_sizes, by_node, check_size, reserve
+from forge_rl.launch.cluster.rank_files import RankFiles
 from forge_rl.launch.cluster.replica import Replica
 from forge_rl.launch.cluster.session import ray_session
-from forge_rl.launch.cluster.sync import BroadcastSync
+from forge_rl.launch.cluster.sync import BroadcastSync, SharedSync
 from forge_rl.launch.cluster.trainer import RemoteTrainer
 from forge_rl.launch.cluster.waiting import Call, error_of, explanation, first_finished
-from forge_rl.launch.cluster.workers import GeneratorWorker, Report, RewardWorker, TrainerWorker
+from forge_rl.launch.cluster.workers import GeneratorWorker, Report, RewardWorker, TrainerWorker, actor_class
 from forge_rl.records import Metrics, Sample, ScoringModel
 from forge_rl.rollout.build import engine_for
 from forge_rl.system.hardware import Hardware
@@ -58,16 +59,21 @@ class Cluster:
         generating = f", generator {sizes.generator.replicas} x {sizes.generator.tensor_parallel}"
         log.info(f"loading and warming up: trainer {sizes.trainer}{generating if self._generators else ''}")
         trainer.connect()
-        building = trainer.start("build", blueprint, compiler)
         scorers = list(zip(blueprint.reward_models, self._scorers, strict=True))
         scorers_building = [actor.build.remote(blueprint, spec, compiler) for spec, actor in scorers]
-        report = self._build_generators(blueprint, compiler)
+        if sizes.colocate:  # vLLM starts on empty GPUs, and is asleep before the trainer takes any memory
+            report = self._build_generators(blueprint, compiler)
+            building = trainer.start("build", blueprint, compiler)
+        else:
+            building = trainer.start("build", blueprint, compiler)
+            report = self._build_generators(blueprint, compiler)
         trainer_report, manifest = trainer.results(building)[0]
         replicas = [
             self._cleanup.enter_context(closing(Replica(index, actor, sizes.timeout)))
             for index, actor in enumerate(self._generators)
         ]
-        sync = BroadcastSync(trainer, replicas, manifest, self._spawn_generator, blueprint, compiler)
+        kind = SharedSync if sizes.colocate else BroadcastSync
+        sync = kind(trainer, replicas, manifest, self._spawn_generator, blueprint, compiler)
         generator = RemoteGenerator(replicas, sync, trainer, sizes.timeout)
         for each in (trainer_report, *map(self._from_scorer, scorers_building)):
             report |= each
@@ -102,6 +108,7 @@ class Cluster:
             worker_stats,
             start_tracing,
             rewards,
+            RankFiles(trainer),
         )
 
     def _build_generators(self, blueprint: Blueprint, compiler: Compiler) -> Report:
@@ -126,7 +133,12 @@ class Cluster:
         return ray.get(call)
 
     def _spawn_generator(self, index: int) -> Any:
-        return self._spawn(GeneratorWorker, self._placement.generators[index])
+        if not self._sizes.colocate:
+            return self._spawn(GeneratorWorker, self._placement.generators[index])
+        size = self._sizes.generator.tensor_parallel
+        ranks = range(index * size, (index + 1) * size)
+        gpus = [self.trainer.ask(rank, "gpu") for rank in ranks] if self._device.type == "cuda" else []
+        return self._spawn(GeneratorWorker, self._placement.beside(ranks[0], gpus))
 
     def _spawn(self, worker: type, options: dict[str, Any]) -> Any:
-        return ray.remote(worker).options(**options).remote(self._device)
+        return actor_class(worker).options(**options).remote(self._device)

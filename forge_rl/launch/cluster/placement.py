@@ -1,6 +1,7 @@
 """Reserving devices for all workers at once, or refusing a cluster that has too few."""
 
-from collections.abc import Iterator
+import time
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -8,7 +9,7 @@ import ray
 from ray.util.placement_group import PlacementGroup, placement_group, placement_group_table
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from forge_rl.config import ClusterConfig, Config
+from forge_rl.config import Config
 from forge_rl.errors import SetupError
 
 _PATIENCE = 60.0  # seconds for devices that exist but are in use
@@ -27,14 +28,28 @@ def check_size(config: Config, resource: str, nodes: list[int]) -> None:
         roomy = [i for i, count in enumerate(free) if count >= size]
         if not roomy:
             together = f", up to {max(sizes)} of them on one node" if max(sizes) > 1 else ""
+            generating = "and" if config.cluster.colocate else f"and {sum(sizes) - training - scoring}"
             rewards = f", and {scoring} for reward models" if scoring else ""
             raise SetupError(
-                f"This recipe needs {sum(sizes)} {resource}s ({training} to train and "
-                f"{sum(sizes) - training - scoring} to generate{rewards}){together}. The cluster has "
+                f"This recipe needs {sum(sizes)} {resource}s ({training} to train "
+                f"{generating} to generate{rewards}){together}. The cluster has "
                 f"{sum(nodes)}, by node {nodes}. Add nodes, or lower the sizes under cluster.",
                 key="cluster",
             )
         free[min(roomy, key=free.__getitem__)] -= size
+
+
+def await_nodes(config: Config, resource: str) -> None:
+    """Until the cluster is large enough, or for `join_timeout`."""
+    assert config.cluster is not None
+    deadline = time.monotonic() + config.cluster.join_timeout
+    while True:
+        try:
+            return check_size(config, resource, by_node(resource))
+        except SetupError:
+            if time.monotonic() >= deadline:
+                raise
+        time.sleep(1)
 
 
 def by_node(resource: str) -> list[int]:
@@ -44,16 +59,31 @@ def by_node(resource: str) -> list[int]:
 class Placement:
     """Ray's options for each actor."""
 
-    def __init__(self, group: PlacementGroup, config: ClusterConfig, replicas: int, gpus: bool) -> None:
-        """`replicas` are the generator's, of which there may be none."""
+    def __init__(self, group: PlacementGroup, config: Config, gpus: bool) -> None:
         self._group, self._gpus = group, gpus
-        trainer, generator = config.trainer, config.generator
-        nodes, count = placement_group_table(group)["bundles_to_node_id"], trainer.replicas * trainer.shards
+        nodes = placement_group_table(group)["bundles_to_node_id"]
+        kinds, sizes = [name.split()[0] for name, _ in config.bundles()], bundle_sizes(config)
+
+        def bundles(kind: str) -> list[int]:
+            return [bundle for bundle, each in enumerate(kinds) if each == kind]
+
         # Neighbouring ranks talk most, so they go on one node.
-        in_order = sorted(range(count), key=nodes.__getitem__)
-        self.trainers = [self._options(b, 1) for b in in_order for _ in range(trainer.tensor_parallel)]
-        self.generators = [self._options(count + i, generator.tensor_parallel) for i in range(replicas)]
-        self.reward_models = [self._options(b, 1) for b in range(count + replicas, len(nodes))]
+        self._of_rank = [
+            b for b in sorted(bundles("trainer"), key=nodes.__getitem__) for _ in range(sizes[b])
+        ]
+        self.trainers = [self._options(bundle, 1) for bundle in self._of_rank]
+        self.generators = [self._options(bundle, sizes[bundle]) for bundle in bundles("generator")]
+        self.reward_models = [self._options(bundle, 1) for bundle in bundles("reward")]
+
+    def beside(self, rank: int, gpus: Sequence[str]) -> dict[str, Any]:
+        """For a colocated replica, on the node of that rank and on the GPUs of these ids.
+
+        It reserves nothing. Ray could give it shares of GPUs, but not of chosen ones, and not of several.
+        """
+        visible = {"CUDA_VISIBLE_DEVICES": ",".join(gpus), "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}
+        return self._options(self._of_rank[rank], 0) | (
+            {"runtime_env": {"env_vars": visible}} if gpus else {}
+        )
 
     def _options(self, bundle: int, devices: int) -> dict[str, Any]:
         strategy = PlacementGroupSchedulingStrategy(self._group, bundle)
@@ -65,7 +95,7 @@ def reserve(config: Config, gpus: bool) -> Iterator[Placement]:
     assert config.cluster is not None
     resources = ["GPU", "CPU"] if gpus else ["CPU"]
     for resource in resources:
-        check_size(config, resource, by_node(resource))
+        await_nodes(config, resource)
     group = placement_group([dict.fromkeys(resources, size) for size in bundle_sizes(config)], "PACK")
     try:
         if not group.wait(min(_PATIENCE, config.cluster.timeout)):
@@ -75,6 +105,6 @@ def reserve(config: Config, gpus: bool) -> Iterator[Placement]:
                 "Wait for the cluster's other jobs, or lower the sizes under cluster.",
                 key="cluster",
             )
-        yield Placement(group, config.cluster, config.generator_replicas, gpus)
+        yield Placement(group, config, gpus)
     finally:
         ray.util.remove_placement_group(group)  # which ends every actor in it

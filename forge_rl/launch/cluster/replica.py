@@ -14,7 +14,7 @@ from forge_rl.records import Request, Slice
 class Replica:
     def __init__(self, index: int, actor: Any, timeout: float) -> None:
         self.index, self.actor, self.name = index, actor, f"generator replica {index}"
-        self.link: str | None = None  # the address from which it receives weights
+        self.links: list[str] = []  # the addresses from which it receives weights
         self.groups: set[tuple[str, int]] = set()  # whose prompts are in its prefix cache
         self.error: Exception | None = None  # once it is set, requests wait for `resume`
         self.restarts = 0  # since it last answered a request

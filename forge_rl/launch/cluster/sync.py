@@ -1,6 +1,6 @@
-"""Broadcasting the trainer's weights to the generator's replicas, and replacing one that has failed.
+"""Carrying the trainer's weights to the generator's replicas, and replacing one that has failed.
 
-The weights never pass through the driver: the trainer's workers send them.
+The weights never pass through the driver. Every rank gathers each tensor, so any rank can send it on.
 """
 
 import logging
@@ -23,6 +23,10 @@ MAX_RESTARTS = 3  # of one replica, without an answer in between
 
 
 class BroadcastSync:
+    """For replicas with devices of their own."""
+
+    _shared = False
+
     def __init__(
         self,
         trainer: RemoteTrainer,
@@ -63,7 +67,7 @@ class BroadcastSync:
             if replica.restarts == MAX_RESTARTS:
                 raise RunError(f"Giving up after {MAX_RESTARTS} restarts in a row. {cause}")
             log.warning(f"{cause}\nRestarting it, and redoing its requests.")
-            replica.actor, replica.link = self._respawn(replica.index), None
+            replica.actor, replica.links = self._respawn(replica.index), []
             replica.restarts += 1
             built = replica.actor.build.remote(self._blueprint, self._compiler)
             error = (self._failures({built: replica}) or self._send_weights([replica])).get(replica.index)
@@ -72,23 +76,29 @@ class BroadcastSync:
     def _send_weights(self, replicas: Sequence[Replica]) -> dict[int, Exception]:
         receivers, calls = self._cluster.generator.tensor_parallel, {}
         for replica in replicas:
-            replica.link = replica.link or self._trainer.ask_first("open_link", replica.index, receivers)
+            replica.links = replica.links or self._open_links(replica.index, receivers)
             device, timeout = self._blueprint.device.type, self._cluster.timeout
-            incoming = Incoming(replica.link, receivers, device, timeout, self._manifest)
+            incoming = Incoming(replica.links, self._shared, receivers, device, timeout, self._manifest)
             calls[replica.actor.load_weights.remote(incoming, self._trainer.version)] = replica
         sending = self._trainer.start("send_weights", [replica.index for replica in replicas])
         return self._failures(calls, sending)
 
+    def _open_links(self, replica: int, receivers: int) -> list[str]:
+        """The ranks take the replicas in turn, so that they all send at once."""
+        return [self._trainer.ask(replica % len(self._trainer.actors), "open_link", replica, receivers)]
+
     def _failures(self, calls: dict[Call, Replica], sending: Sequence[Call] = ()) -> dict[int, Exception]:
         """Wait for all the calls. A replica is ended once either side fails, so that neither waits on."""
         failures: dict[int, Exception] = {}
-        while calls or sending:
-            call = self._first_finished([*calls, *sending[:1]])
+        unfinished = list(sending)
+        while calls or unfinished:
+            call = self._first_finished([*calls, *unfinished])
             if call in calls:
                 replica, error = calls.pop(call), error_of(call)
                 failed: dict[int, Exception] = {replica.index: error} if error else {}
             else:
-                errors, sending = self._trainer.results(sending)[0], ()
+                unfinished.remove(call)
+                errors = self._trainer.result(call, among=sending)
                 failed = {i: ConnectionError(f"sending it weights failed: {e}") for i, e in errors.items()}
             for index in failed:
                 ray.kill(self._replicas[index].actor)
@@ -97,3 +107,28 @@ class BroadcastSync:
 
     def _first_finished(self, calls: Sequence[Call]) -> Call:
         return first_finished(calls, "the generator", self._cluster.timeout, self._trainer.watch)
+
+
+class SharedSync(BroadcastSync):
+    """For replicas that take turns with the trainer on its devices."""
+
+    _shared = True
+
+    def publish(self, version: int) -> None:
+        self._make_room()
+        super().publish(version)
+
+    def sleep(self) -> None:
+        """A replica that fails here is ended, which frees its memory too. `publish` will replace it."""
+        self._failures({replica.actor.sleep.remote(): replica for replica in self._replicas})
+
+    def restart(self, replica: Replica, error: Exception | None) -> None:
+        self._make_room()  # an evaluation may have run on the trainer since
+        super().restart(replica, error)
+
+    def _make_room(self) -> None:
+        self._trainer.results(self._trainer.start("make_room", self._blueprint.plan.offload))
+
+    def _open_links(self, replica: int, receivers: int) -> list[str]:
+        ranks = range(replica * receivers, (replica + 1) * receivers)
+        return [self._trainer.ask(rank, "open_shared_link", replica) for rank in ranks]

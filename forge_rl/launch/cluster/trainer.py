@@ -1,4 +1,4 @@
-"""The trainer as a group of actors. If one fails, the run ends."""
+"""The trainer as a group of actors. If one fails, they all end."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -9,7 +9,7 @@ import safetensors.torch
 from ray.exceptions import RayError, RayTaskError
 from torch import Tensor
 
-from forge_rl.errors import RunError, SetupError
+from forge_rl.errors import RunError, SetupError, WorkerLost
 from forge_rl.launch.cluster.waiting import Call, NoAnswer, error_of, explanation, first_finished
 from forge_rl.models.weights import Tensors, in_buckets
 from forge_rl.records import Group, LogRatios, Metrics, Prompt, TrainingGroup
@@ -33,6 +33,8 @@ class RemoteTrainer:
         patience = min(self._timeout, CONNECT_PATIENCE)
         try:
             self.results(calls, patience)
+        except WorkerLost:
+            raise
         except RunError as error:
             cause = f"they had not after {patience:g} s." if isinstance(error, NoAnswer) else error
             raise SetupError(
@@ -75,18 +77,33 @@ class RemoteTrainer:
         return self._running
 
     def ask_first(self, method: str, *args: Any) -> Any:
-        return self.results([getattr(self.actors[0], method).remote(*args)])[0]
+        return self.ask(0, method, *args)
+
+    def ask(self, rank: int, method: str, *args: Any) -> Any:
+        call = getattr(self.actors[rank], method).remote(*args)
+        if error := error_of(first_finished([call], "the trainer", self._timeout, lambda: None)):
+            raise _explanation(error, rank)
+        return ray.get(call)
 
     def results(self, calls: Sequence[Call], timeout: float | None = None) -> list[Any]:
         """Raises at the first failure, as the other ranks would wait for that one for ever."""
         values: dict[Call, Any] = {}
         while pending := [call for call in calls if call not in values]:
             call = first_finished(pending, "the trainer", timeout or self._timeout, lambda: None)
-            try:
-                values[call] = ray.get(call)
-            except RayError:
-                raise self._root_cause(calls, call) from None
+            values[call] = self.result(call, among=calls)
         return [values[call] for call in calls]
+
+    def await_all(self, calls: Sequence[Call]) -> None:
+        """Whatever their outcome. It is for calls in which no rank waits for another."""
+        for call in calls:
+            first_finished([call], "the trainer", self._timeout, lambda: None)
+
+    def result(self, finished: Call, among: Sequence[Call]) -> Any:
+        """`among` holds every rank's call."""
+        try:
+            return ray.get(finished)
+        except RayError:
+            raise self._root_cause(among, finished) from None
 
     def watch(self) -> None:
         """Raise if a worker has failed. It does not block, so it can run during a wait on something else."""
@@ -102,13 +119,19 @@ class RemoteTrainer:
         finished, _ = ray.wait(list(calls), num_returns=len(calls), timeout=_GRACE)
         failures = [(call, error) for call in [first, *finished] if (error := error_of(call))]
         call, error = min(failures, key=lambda failure: isinstance(failure[1], RayTaskError))
-        return explanation(error, f"trainer worker {calls.index(call)}")
+        return _explanation(error, calls.index(call))
 
     def _export(self, what: str) -> Iterator[tuple[str, Tensor]]:
         """A bucket at a time through Ray, so that only the driver needs the run folder."""
         self.results(self.start("start_export", what))
         while (bucket := self.results(self.start("next_export"))[0]) is not None:
             yield from safetensors.torch.load(bucket).items()
+
+
+def _explanation(error: RayError, rank: int) -> Exception:
+    """An error that a worker has raised would only come again, while a worker that has died may not."""
+    cause = explanation(error, f"trainer worker {rank}")
+    return cause if isinstance(error, RayTaskError) else WorkerLost(str(cause))
 
 
 def _bare(groups: Sequence[Group]) -> Any:

@@ -1,5 +1,6 @@
 """What runs inside the Ray actors."""
 
+import os
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
@@ -21,19 +22,36 @@ from forge_rl.launch.blueprint import Blueprint
 from forge_rl.launch.cluster import gloo
 from forge_rl.launch.local import worker_stats
 from forge_rl.models import lora
-from forge_rl.models.weights import export_weights, full_tensor, in_buckets
+from forge_rl.models.weights import buffer_names, export_weights, full_tensor, in_buckets, local_tensor
 from forge_rl.records import Group, LogRatios, Metrics, Request, Sample, Slice, TrainingGroup
 from forge_rl.rewards.model import RewardModelSpec
-from forge_rl.system.hardware import Hardware, explain_out_of_memory, select_device, tune_allocator
+from forge_rl.system.files import checksum, explain_write_errors
+from forge_rl.system.hardware import (
+    Hardware,
+    HostMemory,
+    explain_out_of_memory,
+    release_cached_memory,
+    select_device,
+    tune_allocator,
+)
 from forge_rl.system.profiling import Profiler
 from forge_rl.system.spinning import spin_only_while_quiet
 from forge_rl.training.mesh import MeshLayout
 from forge_rl.weights import rendezvous, transfer
 from forge_rl.weights.sharded_loading import empty_model
+from forge_rl.weights.shards import Shards, Written
+from forge_rl.weights.trainer_files import load_state
 
 Report = dict[str, dict[str, Any]]
 # For how long a replica samples between two calls from the driver. A call costs about a millisecond.
 EXCHANGE_SECONDS = 0.1
+FILES = "files"  # the concurrency group in which a rank writes, beside its other calls
+
+
+def actor_class(worker: type) -> Any:
+    if issubclass(worker, TrainerWorker):
+        return ray.remote(concurrency_groups={FILES: 1})(worker)  # type: ignore[call-overload]
+    return ray.remote(worker)
 
 
 class _Worker:
@@ -72,6 +90,10 @@ class _Worker:
 class TrainerWorker(_Worker):
     """One rank. Except where a method says otherwise, all ranks are called together."""
 
+    def gpu(self) -> str:
+        """Any rank alone. The id that Ray has given it."""
+        return os.environ["CUDA_VISIBLE_DEVICES"]
+
     def serve_rendezvous(self, timeout: float) -> str:
         """Rank 0 alone."""
         self._store, address = rendezvous.serve(ray.util.get_node_ip_address(), timeout)
@@ -90,6 +112,7 @@ class TrainerWorker(_Worker):
 
     def build(self, blueprint: Blueprint, compiler: Compiler) -> tuple[Report, transfer.Manifest]:
         assert blueprint.config.cluster is not None
+        self._config = blueprint.config
         self._prepare(blueprint.config.model, compiler)
         model, architecture, files = empty_model(blueprint.config.model, blueprint.model_config, self._device)
         weights, parameters = export_weights(model), dict(model.named_parameters())
@@ -98,6 +121,7 @@ class TrainerWorker(_Worker):
             lora.add_adapters(model, blueprint.config.trainer.lora, blueprint.dtype)
         layout = MeshLayout(blueprint.config.cluster, files, self._device, blueprint.dtype)
         self.trainer = blueprint.trainer(model, architecture, layout, compiler, blueprint.teacher())
+        self._shards = Shards(files.names, dist.get_rank(), dist.get_world_size(), buffer_names(model))
         return compiler.report(), transfer.manifest_of(weights, self._dtypes)
 
     def log_ratios(self, groups: Sequence[Group]) -> list[LogRatios] | None:
@@ -116,18 +140,51 @@ class TrainerWorker(_Worker):
         self.trainer.restore(step, safetensors.torch.load(bucket).items())
 
     def open_link(self, replica: int, receivers: int) -> str:
-        """Rank 0 alone. It replaces any earlier link to that replica."""
+        """Any rank alone. It replaces any earlier link to that replica."""
         link = self._links[replica] = transfer.Link(ray.util.get_node_ip_address(), receivers, self._device)
         return link.address
 
+    def open_shared_link(self, replica: int) -> str:
+        """The same for the process of that replica which is on this rank's device."""
+        link = self._links[replica] = transfer.SharedLink(ray.util.get_node_ip_address())
+        return link.address
+
+    def make_room(self, offload: bool) -> None:
+        """For a generator on this device, which cannot use what this process has cached."""
+        if offload:
+            self.trainer.optimizer.offload()
+        release_cached_memory(self._device)
+
     def send_weights(self, replicas: Sequence[int]) -> dict[int, str]:
-        """Each tensor is cast, then gathered, then sent on by rank 0, which returns each link's error."""
+        """Each tensor is cast, then gathered, then sent on over this rank's links. Returns their errors."""
         tensors = (
             (name, full_tensor(t.to(self._dtypes[name]))) for name, t in self.trainer.weights().items()
         )
         links = {replica: link for replica, link in self._links.items() if replica in replicas}
         transfer.send(tensors, list(links.values()))
         return {replica: link.error for replica, link in links.items() if link.error is not None}
+
+    def sees(self, path: Path, crc: int) -> bool:
+        """Whether this node has the driver's file at that path."""
+        return os.access(path, os.R_OK) and os.access(path.parent, os.W_OK) and checksum(path) == crc
+
+    def restore_from(self, step: int, folder: Path) -> None:
+        self.trainer.restore(step, load_state(self._config, folder))
+
+    def host_memory(self) -> tuple[str, int, HostMemory]:
+        """This rank's node, the bytes that a copy of its shards takes, and the room there."""
+        needed = sum(local_tensor(t).nbytes for each in self.trainer.own_shards() for t in each.values())
+        return ray.get_runtime_context().get_node_id(), needed, HostMemory.now()
+
+    def hold_shards(self, copy: bool) -> None:
+        """Without a `copy`, no update may be made until they are written."""
+        weights, optimizer = self.trainer.own_shards()
+        self._shards.hold(weights, optimizer, copy)
+
+    def write_shards(self, stage: str, folder: Path) -> Written:
+        with explain_write_errors(folder):
+            written: Written = getattr(self._shards, stage)(folder)
+        return written
 
     def start_export(self, what: str) -> None:
         self._export: Iterator[dict[str, Tensor]] = in_buckets(
@@ -153,6 +210,10 @@ class GeneratorWorker(_Worker):
 
     def load_weights(self, weights: transfer.Incoming, version: int) -> None:
         self.generator.load_weights(weights, version)
+
+    def sleep(self) -> None:
+        self.generator.sleep()
+        release_cached_memory(self._device)
 
     def exchange(self, requests: Mapping[int, Request]) -> dict[int, Slice]:
         """Take new requests, sample for a moment, and answer all that have ended."""

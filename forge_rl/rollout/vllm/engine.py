@@ -50,16 +50,17 @@ class VllmEngine:
         device: torch.device,
         dtype: torch.dtype,
         scope: CompileScope,
-        own_devices: int = 0,
+        replica_devices: int = 0,
+        colocated: bool = True,
     ) -> None:
-        """With `own_devices` it splits the model over that many. With none, it shares the trainer's."""
+        """As a cluster's replica, it splits the model over `replica_devices`. `colocated`, it can sleep."""
         self._sampling, self._cache_bytes = sampling, plan.kv_cache_bytes
-        self._sleeps = device.type == "cuda" and not own_devices
+        self._sleeps = device.type == "cuda" and colocated
         self._asleep: list[str] = []  # the parts whose memory is given back
         scope.name_engine("vllm")
         with scope.warm_up(), _keeping_torch_settings():
             os.environ.update(
-                _ENVIRONMENT | ({} if own_devices else _LOOPBACK) | dict(os.environ) | _IN_PROCESS
+                _ENVIRONMENT | ({} if replica_devices else _LOOPBACK) | dict(os.environ) | _IN_PROCESS
             )
             import vllm
 
@@ -67,9 +68,9 @@ class VllmEngine:
             arguments = _arguments(model, plan, device, dtype, extra_arguments) | scope.vllm_arguments()
             arguments |= {
                 "enable_sleep_mode": self._sleeps,
-                "tensor_parallel_size": max(own_devices, 1),
+                "tensor_parallel_size": max(replica_devices, 1),
                 # Inside a Ray actor, vLLM would otherwise ask Ray for the devices a second time.
-                "distributed_executor_backend": "mp" if own_devices > 1 else "uni",
+                "distributed_executor_backend": "mp" if replica_devices > 1 else "uni",
             }
             try:
                 self._llm = vllm.LLM(**arguments)

@@ -1,11 +1,13 @@
 """Whole runs on a private Ray. Faults are injected by subclasses of the workers."""
 
+import errno
 import gzip
 import json
 import os
 import random
 import signal
 import time
+from contextlib import chdir
 from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
@@ -25,11 +27,13 @@ from forge_rl.records import Group, Prompt
 from forge_rl.runs.checkpoints import Checkpoints
 from forge_rl.weights import transfer
 from tests import streaming, tiny
+from tests.features import RECIPES
 
 pytestmark = [pytest.mark.cluster, pytest.mark.usefixtures("private_ray", "aot_eager")]
 
 EVAL = {"every": 2, "limit": 5, "sets": {"test": {"split": "test"}}}
 LARGE_UPDATES = {"lr": 1e-2}
+SLOW_VLLM = [pytest.mark.vllm, pytest.mark.slow]
 
 
 def lines(path):
@@ -178,15 +182,19 @@ def gaps_by_version(run, source, samples):
 
 
 @pytest.mark.parametrize(
-    ("engine", "generator", "tied", "staleness"),
+    ("engine", "generator", "tied", "staleness", "colocate"),
     [
-        ("torch", {"replicas": 2}, False, 0),
-        pytest.param("vllm", {"replicas": 2}, True, 1, marks=pytest.mark.vllm),
-        pytest.param("vllm", {"tensor_parallel": 2}, False, 0, marks=[pytest.mark.vllm, pytest.mark.slow]),
+        ("torch", {"replicas": 2}, False, 0, False),
+        pytest.param("vllm", {"replicas": 2}, True, 1, False, marks=SLOW_VLLM),
+        pytest.param("vllm", {"tensor_parallel": 2}, False, 0, False, marks=SLOW_VLLM),
+        pytest.param("vllm", {"replicas": 2}, True, 0, True, marks=pytest.mark.vllm),
+        pytest.param("vllm", {"tensor_parallel": 2}, False, 0, True, marks=SLOW_VLLM),
     ],
-    ids=["torch-replicas", "vllm-replicas", "vllm-tensor"],
+    ids=["torch-replicas", "vllm-replicas", "vllm-tensor", "vllm-colocated", "vllm-colocated-tensor"],
 )
-def test_every_replica_gets_every_update(engine, generator, tied, staleness, folder_of, tmp_path, use):
+def test_every_replica_gets_every_update(
+    engine, generator, tied, staleness, colocate, folder_of, tmp_path, use
+):
     class Recording(GeneratorWorker):
         def exchange(self, requests):
             self.asked, answers = getattr(self, "asked", {}) | requests, super().exchange(requests)
@@ -199,6 +207,7 @@ def test_every_replica_gets_every_update(engine, generator, tied, staleness, fol
     class SlowSync(TrainerWorker):
         def send_weights(self, replicas):
             time.sleep(0.5)
+            assert len(self._links) == 1 or "replicas" not in generator  # the ranks share the sending
             return super().send_weights(replicas)
 
     use(Recording), use(SlowSync)
@@ -212,7 +221,7 @@ def test_every_replica_gets_every_update(engine, generator, tied, staleness, fol
         rollout={"engine": engine, "group_size": 8, "max_staleness": staleness, "max_logprob_gap": None},
         trainer=LARGE_UPDATES,
         checkpoint={"export_every": 1},
-        cluster={"trainer": {"shards": 2}, "generator": generator},
+        cluster={"trainer": {"shards": 2}, "generator": generator, "colocate": colocate},
     )
     assert staleness or max(step["rollout/logprob_gap"] for step in metrics) < 1e-4
     shares = list(gaps_by_version(tmp_path / "run", source, tmp_path))
@@ -225,7 +234,61 @@ def test_every_replica_gets_every_update(engine, generator, tied, staleness, fol
     assert len(set(samples)) > 0.9 * len(samples)
 
 
-def test_a_generator_killed_while_it_samples_or_receives_is_replaced(folder_of, tmp_path, use, capsys):
+@pytest.mark.parametrize("compile", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_a_colocated_run_on_split_rows_equals_the_run_in_one_process(compile, folder_of, tmp_path, use):
+    class Sleeping(GeneratorWorker):
+        def sleep(self):
+            super().sleep()
+            (tmp_path / f"asleep {os.getpid()}").touch()
+
+        def load_weights(self, weights, version):
+            assert weights.shared
+            (tmp_path / f"asleep {os.getpid()}").unlink(missing_ok=True)
+            super().load_weights(weights, version)
+
+    class InTurn(TrainerWorker):
+        def step(self, groups, step):
+            assert len(list(tmp_path.glob("asleep *"))) == 2
+            assert ray.available_resources()["CPU"] == ray.cluster_resources()["CPU"] - 2
+            return super().step(groups, step)
+
+    use(Sleeping), use(InTurn)
+    sections = {"steps": 3, "eval": EVAL, "trainer": {"lr": 1e-3}, "algorithm": {"kl_coef": 0.1}}
+    sections["rollout"] = {"max_staleness": 2, "partial": True, "max_logprob_gap": None} if compile else {}
+    layout = {"colocate": True, "trainer": {"context_parallel": 2, "offload": True}}
+    metrics, rollouts = train(folder_of(), tmp_path / "cluster", compile, cluster=layout, **sections)
+    expected, same = train(folder_of(), tmp_path / "alone", cluster=None, **sections)
+    assert rollouts == same
+    for found, wanted in zip(metrics[1:], expected[1:], strict=True):
+        assert (found["grad_norm"], found["compile/new_graphs"]) == (
+            pytest.approx(wanted["grad_norm"], rel=1e-4),
+            0,
+        )
+    found, wanted = (tiny.plain(tmp_path / run / "model").state_dict() for run in ("cluster", "alone"))
+    assert tiny.worst_relative_error(found, wanted) < 1e-4
+
+
+@pytest.mark.parametrize("colocate", [False, True])
+@pytest.mark.vllm
+@pytest.mark.slow
+def test_a_killed_vllm_replica_is_replaced(colocate, folder_of, tmp_path, use, capsys):
+    class Dying(GeneratorWorker):
+        def exchange(self, requests):
+            if any(request.priority == 2 for request in requests.values()) and first_time(tmp_path / "once"):
+                os.kill(os.getpid(), signal.SIGKILL)
+            return super().exchange(requests)
+
+    use(Dying)
+    sections = {"steps": 3, "trainer": LARGE_UPDATES, "rollout": {"engine": "vllm"}}
+    metrics, _ = train(folder_of(), tmp_path / "run", cluster={"colocate": colocate}, **sections)
+    assert capsys.readouterr().err.count("Restarting it") == 1
+    assert [step["rollout/logprob_gap"] < 1e-4 for step in metrics] == [True] * 3
+
+
+@pytest.mark.parametrize("colocate", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_generator_killed_while_it_samples_or_receives_is_replaced(
+    colocate, folder_of, tmp_path, use, capsys
+):
     class Dying(GeneratorWorker):
         def exchange(self, requests):
             if any(request.priority == 2 for request in requests.values()) and first_time(
@@ -250,11 +313,11 @@ def test_a_generator_killed_while_it_samples_or_receives_is_replaced(folder_of, 
             return super().send_weights(replicas)
 
     use(Dying), use(SmallBuckets)
-    sections = {"steps": 4, "trainer": LARGE_UPDATES}
+    sections = {"steps": 4, "trainer": LARGE_UPDATES, "cluster": {"colocate": colocate}}
     _, rollouts = train(folder_of(), tmp_path / "cluster", profile=True, **sections)
     assert [path.name for path in (tmp_path / "cluster" / "profile").iterdir()] == ["trainer.json.gz"]
     assert capsys.readouterr().err.count("Restarting it") == 2
-    assert rollouts == train(folder_of(), tmp_path / "undisturbed", **sections)[1]
+    assert rollouts == train(folder_of(), tmp_path / "undisturbed", **sections | {"cluster": None})[1]
 
 
 @pytest.mark.slow
@@ -291,26 +354,73 @@ def test_a_worker_without_a_compiler_is_refused_before_it_loads(folder_of, tmp_p
         train(folder_of(), tmp_path / "run", True, cluster={"trainer": {"shards": 2}})
 
 
-@pytest.mark.parametrize(
-    ("fault", "message"),
-    [
-        ("raise", r"(?s)Trainer worker 1 failed.*ZeroDivisionError: its own error"),
-        ("kill", "Trainer worker 1 died"),
-    ],
-)
-def test_a_failed_trainer_worker_ends_the_run_with_its_own_error(fault, message, folder_of, tmp_path, use):
+def test_a_lost_worker_restarts_the_run_and_a_raised_error_does_not(folder_of, tmp_path, use, capsys):
     class Failing(TrainerWorker):
         def step(self, groups, step):
-            if step == 2 and torch.distributed.get_rank() == 1:
-                if fault == "kill":
+            if torch.distributed.get_rank() == 1 and step == 4:
+                await_file(next(tmp_path.glob("runs/*/*")) / "checkpoints/step_2")
+                if first_time(tmp_path / "killed"):
                     os.kill(os.getpid(), signal.SIGKILL)
+            if torch.distributed.get_rank() == 1 and step == 5:
                 raise ZeroDivisionError("its own error")
             return super().step(groups, step)
 
     use(Failing)
-    with pytest.raises(RunError, match=message):
-        train(folder_of(), tmp_path, steps=3, cluster={"trainer": {"shards": 2}})
-    assert [step["step"] for step in lines(tmp_path / "metrics.jsonl")] == [1]
+    sections = {"steps": 5, "checkpoint": {"every": 2}, "trainer": {"lr": 1e-3}, "algorithm": {"name": "sft"}}
+    sections |= {"rewards": [], "rollout": None, "data": {"task": None, "path": f"{RECIPES}/sums.csv"}}
+    with chdir(tmp_path), pytest.raises(RunError, match=r"(?s)Trainer worker 1 failed.*Error: its own error"):
+        forge_rl.train(tiny.config(folder_of(), cluster={"trainer": {"shards": 2}}, **sections))
+    shown, (run,) = capsys.readouterr().err, tmp_path.glob("runs/*/*")
+    assert (shown.count("Restarting"), "Trainer worker 1 died" in shown) == (1, True)
+    assert "Restarting (1 of 3) from the checkpoint of step 2. That repeats 1 step." in shown
+    forge_rl.train(tiny.config(folder_of(), output_dir=str(run), **sections))  # in one process
+    alone = forge_rl.train(tiny.config(folder_of(), output_dir=str(tmp_path / "alone"), **sections)).folder
+    assert [step["step"] for step in lines(run / "metrics.jsonl")] == [1, 2, 3, 4, 5]
+    assert (
+        tiny.worst_relative_error(*(tiny.plain(each / "model").state_dict() for each in (run, alone))) < 1e-4
+    )
+
+
+def test_a_worker_that_keeps_dying_ends_the_run(folder_of, tmp_path, use, capsys):
+    class Dying(TrainerWorker):
+        def hardware(self):
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    use(Dying)
+    with pytest.raises(RunError, match=r"(?s)Trainer worker 0 died.*Giving up after 1 restart with no new"):
+        train(folder_of(), tmp_path / "run", cluster={"max_restarts": 1})
+    assert capsys.readouterr().err.count("Restarting") == 1
+
+
+def test_a_ranks_failed_write_is_reported_and_other_nodes_go_through_the_driver(
+    folder_of, tmp_path, use, capsys
+):
+    class Troubled(TrainerWorker):
+        def write_shards(self, stage, folder):
+            if (stage, torch.distributed.get_rank()) == ("write_optimizer", 1) and "step_2" in folder.name:
+                await_file(tmp_path / "step 3")
+                with patch("os.fsync", side_effect=OSError(errno.ENOSPC, "No space left on device")):
+                    return super().write_shards(stage, folder)
+            return super().write_shards(stage, folder)
+
+        def step(self, groups, step):
+            (tmp_path / f"step {step}").touch()
+            return super().step(groups, step)
+
+        def sees(self, path, crc):
+            elsewhere = torch.distributed.get_rank() == 1 and "step_3" in str(path)
+            return super().sees(path, crc + elsewhere)
+
+    use(Troubled)
+    sections = {"steps": 4, "checkpoint": {"every": 1, "keep": 1}, "cluster": {"trainer": {"shards": 2}}}
+    with pytest.raises(RunError, match="No space left on device"):
+        train(folder_of(), tmp_path / "run", **sections)
+    # The error came to light after step 3, which was then saved beside the last good one.
+    saved = {path.name: (path / "optimizer").is_dir() for path in (tmp_path / "run/checkpoints").iterdir()}
+    assert saved == {"step_1": True, "step_3": False}
+    assert capsys.readouterr().err.count("pass through the driver") == 1
+    metrics, _ = train(folder_of(), tmp_path / "run", **sections | {"cluster": None})
+    assert [step["step"] for step in metrics] == [1, 2, 3, 4]
 
 
 def test_workers_that_cannot_connect_are_refused_before_any_weights_load(

@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import secrets
 import signal
 import socket
@@ -10,14 +11,19 @@ import sys
 import time
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import psutil
 import pytest
+import ray
 
 import forge_rl
 from forge_rl.config import dump_config
 from forge_rl.launch import blueprint
+from forge_rl.launch.cluster.placement import reserve
+from forge_rl.launch.cluster.session import ray_session
 from forge_rl.rollout.build import load_sampling
 from tests import isolation, tiny
 
@@ -34,10 +40,10 @@ def own_processes(mark):
     return found
 
 
-def until(condition, seconds=120):
+def until(condition, seconds=120, pause=0.1):
     deadline = time.monotonic() + seconds
     while not (result := condition()) and time.monotonic() < deadline:
-        time.sleep(0.1)
+        time.sleep(pause)
     return result
 
 
@@ -104,6 +110,66 @@ def test_no_process_outlives_the_driver(number, moment, folder_of, tmp_path):
         assert "Traceback" not in run.log()
         saves = moment == "mid-step" and number != signal.SIGKILL
         assert len(list(tmp_path.glob("runs/*/*/checkpoints/step_*"))) >= saves
+
+
+@pytest.mark.slow
+def test_20_kills_of_the_driver_or_a_worker_change_no_weight(folder_of, tmp_path):
+    def config(name):
+        sections = {"steps": 150, "trainer": {"lr": 1e-4}, "rewards": tiny.VARIED_REWARD}
+        layout = {
+            "colocate": True,
+            "trainer": {"shards": 2},
+            "generator": {"replicas": 1},
+            "max_restarts": 20,
+        }
+        sections |= {"checkpoint": {"every": 2}, "rollout": {"max_new_tokens": 8}, "cluster": layout}
+        return tiny.config(folder_of(), output_dir=str(tmp_path / name / "run"), **sections)
+
+    def writes():
+        return set((tmp_path / "killed/run/checkpoints").glob(".step_*.partial"))
+
+    rng, in_writes = random.Random(0), 0
+    for start in range(8):  # each start ends with the driver's death, and half of them see three workers die
+        with training(config("killed"), tmp_path / "killed") as run:
+            victims = ["TrainerWorker", "GeneratorWorker", "TrainerWorker"] * (start % 2)
+            for victim in [*victims, None]:
+                steps = run.log().count(" left")
+                assert until(lambda steps=steps: run.log().count(" left") > steps + 2), run.log()
+                time.sleep(rng.uniform(0, 0.2))
+                process = rng.choice(titled(run.family(), f"ray::{victim}")) if victim else run
+                if rng.random() < 0.5:
+                    assert until(writes, pause=0.002)
+                in_writes += bool(writes())
+                process.kill()
+            assert run.wait() == -signal.SIGKILL
+            assert until(lambda: not run.family(), 20), [process.cmdline() for process in run.family()]
+    for name in ("killed", "whole"):
+        with training(config(name), tmp_path / name) as run:
+            assert run.wait(600) == 0, run.log()
+            assert until(lambda: not run.family(), 20)
+    print(f"{in_writes} of the 20 kills came during a write")
+    assert in_writes >= 3
+    killed, whole = (tmp_path / name / "run/model/model.safetensors" for name in ("killed", "whole"))
+    assert killed.read_bytes() == whole.read_bytes()
+
+
+def test_a_colocated_replica_gets_the_gpus_of_its_ranks(folder_of):
+    """Ray is told of GPUs that are not there, which is enough for it to deal them out."""
+
+    class Bare:
+        def gpu(self):
+            return os.environ["CUDA_VISIBLE_DEVICES"]
+
+    layout = {"colocate": True, "trainer": {"shards": 4}, "generator": {"tensor_parallel": 2}}
+    with (
+        patch("ray.init", partial(ray.init, num_gpus=4)),
+        ray_session(None, 4),
+        reserve(tiny.config(folder_of(), cluster=layout), gpus=True) as placement,
+    ):
+        ranks = [ray.remote(Bare).options(**options).remote() for options in placement.trainers]
+        gpus = ray.get([rank.gpu.remote() for rank in ranks])
+        replica = ray.remote(Bare).options(**placement.beside(2, gpus[2:])).remote()
+        assert (sorted(gpus), ray.get(replica.gpu.remote())) == (list("0123"), ",".join(gpus[2:]))
 
 
 def test_a_private_ray_is_on_loopback_with_a_token_and_sends_nothing(folder_of, tmp_path):

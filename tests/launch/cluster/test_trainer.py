@@ -1,21 +1,28 @@
 """Trainer workers against one eager process, on one recorded batch."""
 
+import json
 import os
 from dataclasses import replace
+from importlib import import_module
 from unittest.mock import patch
 
 import pytest
 import ray
 import torch
+from safetensors.torch import load_file
 
 from forge_rl.compilation import Compiler
+from forge_rl.errors import SetupError
 from forge_rl.launch.blueprint import Blueprint
+from forge_rl.launch.cluster.rank_files import RankFiles
 from forge_rl.launch.cluster.trainer import RemoteTrainer
-from forge_rl.launch.cluster.workers import TrainerWorker
+from forge_rl.launch.cluster.workers import TrainerWorker, actor_class
 from forge_rl.models.weights import full_tensor
 from forge_rl.records import TrainingGroup
 from forge_rl.system.hardware import Hardware
+from forge_rl.weights.saving import FILE_BYTES, ModelWriter
 from forge_rl.weights.sharded_loading import allocate
+from forge_rl.weights.trainer_files import load_state
 from tests import families, tiny
 
 pytestmark = pytest.mark.cluster
@@ -27,6 +34,11 @@ LAYOUTS = {
     "shards_x_tensor": {"shards": 2, "tensor_parallel": 2},
     "replicas_x_shards": {"replicas": 2, "shards": 2},
     "replicas_x_tensor": {"replicas": 2, "tensor_parallel": 2},
+    "context": {"context_parallel": 2},
+    "context_of_4": {"context_parallel": 4},  # more than the KV heads
+    "shards_x_context": {"shards": 2, "context_parallel": 2},
+    "context_x_tensor": {"context_parallel": 2, "tensor_parallel": 2},
+    "replicas_x_context": {"replicas": 2, "context_parallel": 2},
     "gathered": {"shards": 2, "gathered_blocks": 1},
 }
 BATCH = tiny.groups(count=7, size=8, seed=1)
@@ -78,6 +90,9 @@ class Inspected(TrainerWorker):
         with patch("forge_rl.weights.sharded_loading.allocate", noting):
             return super().build(*args)
 
+    def use_files_of(self, size):
+        import_module("forge_rl.weights.shards").FILE_BYTES = size
+
     def most_allocated(self):
         return max(self.allocated)
 
@@ -93,7 +108,7 @@ def workers(private_ray, tmp_path_factory):
 
     def get(count):
         if count not in groups:
-            actors = [ray.remote(Inspected).remote(tiny.CPU, cache) for _ in range(count)]
+            actors = [actor_class(Inspected).remote(tiny.CPU, cache) for _ in range(count)]
             groups[count] = RemoteTrainer(actors, timeout=300)
             groups[count].connect()
         return groups[count]
@@ -103,10 +118,11 @@ def workers(private_ray, tmp_path_factory):
 
 @pytest.fixture
 def build(workers, monkeypatch):
-    def build(folder, layout, backend="recording", compile=True, **trainer):
+    def build(folder, layout, backend="recording", compile=True, algorithm=None, **trainer):
         """The workers, and one eager process with the same settings."""
-        monkeypatch.setattr("forge_rl.compilation.flag.BACKEND", backend)
-        sections = {"trainer": {"lr": 1e-3, "max_grad_norm": 0.1} | trainer, "algorithm": {"kl_coef": 0.1}}
+        monkeypatch.setattr("forge_rl.compilation.flag.BACKEND", backend or "aot_eager")
+        sections = {"trainer": {"lr": 1e-3, "max_grad_norm": 0.1} | trainer}
+        sections["algorithm"] = {"kl_coef": 0.1} | (algorithm or {})
         config = tiny.config(folder, compile, cluster={"trainer": LAYOUTS[layout]}, **sections)
         remote = workers(config.cluster.trainer.workers)
         remote.results(remote.start("reset"))
@@ -175,6 +191,95 @@ def test_workers_equal_one_process(layout, tied, checkpointing, backend, build, 
         collectives = {name.split(".")[1] for name in operations if "c10d" in name or "fsdp" in name}
         assert "aten.mm.default" in operations
         assert collectives - {"wait_tensor"} == ({"all_reduce"} if "tensor" in layout else set())
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize(
+    ("layout", "backend", "settings"),
+    [
+        ("context", "recording", {"activation_checkpointing": True}),
+        # This loss reads whole sequences, which lie across the ranks.
+        ("context", None, {"algorithm": {"name": "gspo", "entropy_coef": 0.1}}),
+        ("context_of_4", None, {}),
+        ("context_x_tensor", "recording", {}),
+        slow("shards_x_context", "recording", {}),
+        slow("replicas_x_context", None, {}),
+        slow("context", "inductor", {}),
+        slow("context_x_tensor", "inductor", {"activation_checkpointing": True}),
+    ],
+    ids=str,
+)
+def test_workers_that_split_each_row_equal_one_process(layout, backend, settings, build, folder_of):
+    remote, alone = build(folder_of(tie_word_embeddings=True), layout, backend, bool(backend), **settings)
+    assert gradient_error(remote, alone) < 1e-4
+    assert gradient_error(remote, alone, tiny.groups(count=1, size=1)) < 1e-4  # a part is all padding
+    assert_three_steps_agree(remote, alone)
+    if backend == "recording":
+        assert any("all_to_all" in name for name in ask(remote, "compiled_operations")[0])
+    if "tensor" not in layout and "replicas" not in layout:
+        total = sum(parameter.numel() for parameter in alone.policy.parameters())
+        assert ask(remote, "parameters_held")[0] == [total // len(remote.actors)] * 2
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "gemma2", "gpt_oss"])
+def test_positions_windows_and_sinks_hold_in_split_rows(kind, build, folder_of):
+    assert gradient_error(*build(folder_of(kind), "context", compile=False)) < 1e-4
+
+
+def test_adapters_train_on_split_rows(build, folder_of):
+    remote, alone = build(folder_of(), "context", lora={"rank": 2})
+    remote.step(BATCH, 1), alone.step(BATCH, 1)  # until the first update, half of each has no gradient
+    assert gradient_error(remote, alone) < 1e-4
+
+
+def test_a_model_with_its_own_attention_is_refused_split_rows(build, folder_of):
+    with pytest.raises(SetupError, match=r"bloom model keeps its own attention|cannot be split"):
+        build(folder_of("bloom"), "context", compile=False)
+
+
+def test_a_checkpoint_that_ranks_wrote_resumes_on_every_layout(build, folder_of, tmp_path):
+    """Each layout reads what the one before has written. The vocabulary divides unevenly."""
+    source, before = folder_of(tie_word_embeddings=True, vocab_size=323), None
+    layouts = ["shards", "shards_x_tensor", "replicas", "context_x_tensor", "tensor", "context_of_4"]
+    for step, layout in enumerate(layouts, 1):
+        remote, alone = build(source, layout, compile=False)
+        files, folder = RankFiles(remote), tmp_path / layout
+        if before:
+            files.restore(step - 1, before)
+            alone.restore(step - 1, load_state(tiny.config(source), before))
+        assert remote.step(BATCH[:2], step)["grad_norm"] == pytest.approx(
+            alone.step(BATCH[:2], step)["grad_norm"], rel=1e-4
+        )
+        held = dict(remote.master_weights()) | dict(remote.optimizer_state())
+        folder.mkdir()
+        write, in_background = files.begin_state(folder)
+        remote.step(BATCH[:2], step + 1)  # which the copy must not see
+        sums = write()
+        assert in_background and set(sums) == {str(p.relative_to(folder)) for p in folder.rglob("*.*")}
+        assert all(name.endswith(".safetensors") for name in sums)
+        assert sum(path.stat().st_size for path in folder.rglob("*.*")) < 1.1 * sum(
+            t.nbytes for t in held.values()
+        )
+        ModelWriter(source).save_all_but_weights(folder, torch.float32)
+        torch.testing.assert_close(dict(load_state(tiny.config(source), folder)), held, rtol=0, atol=0)
+        assert torch.equal(tiny.plain(folder).lm_head.weight, held["model.embed_tokens.weight"])
+        before = folder
+
+
+def test_ranks_join_a_model_of_several_files_as_it_was_published(build, tmp_path):
+    source, folder = families.save(tmp_path / "source", "qwen3_5_moe"), tmp_path / "checkpoint"
+    remote, _ = build(source, "shards", compile=False)
+    folder.mkdir()
+    ask(remote, "use_files_of", 2**16)
+    RankFiles(remote).begin_state(folder).write()
+    ask(remote, "use_files_of", FILE_BYTES)
+    index = json.loads((folder / "model.safetensors.index.json").read_text())["weight_map"]
+    assert len(set(index.values())) > 2
+    found = {name: load_file(folder / file)[name] for name, file in index.items()}
+    torch.testing.assert_close(found, load_file(f"{source}/model.safetensors"), check_dtype=False)
 
 
 @pytest.mark.slow

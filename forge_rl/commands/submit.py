@@ -1,0 +1,169 @@
+"""`forge-rl submit`: a recipe as a Slurm job, which saves before its time limit and then goes on."""
+
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from forge_rl.config import Config
+from forge_rl.errors import SetupError
+
+CORES_PER_GPU = 8  # asked for by a job that takes part of a node
+_PORT, _JOIN_SECONDS = 6379, 600
+
+_START_RAY = """\
+# Ray starts here first, and then on the other nodes. The token keeps other users out.
+export RAY_AUTH_MODE=token RAY_USAGE_STATS_ENABLED=0
+RAY_AUTH_TOKEN=$({python} -c 'import secrets; print(secrets.token_hex(32))')
+export RAY_AUTH_TOKEN
+address=$(hostname):{port}
+{ray} --head --port={port} --include-dashboard=false || exit
+srun --overlap --nodes={others} --ntasks={others} --exclude="$SLURMD_NODENAME" \\
+  {ray} --block --address="$address" &
+
+"""
+_TRAIN = """\
+# Slurm signals this shell before the time limit. The run saves and ends, and the job is queued again.
+trap 'signalled=1 out_of_time=1; kill -USR1 "$driver"' USR1
+trap 'signalled=1; kill -TERM "$driver"' TERM
+{command} &
+driver=$!
+signalled=1
+while [ -n "$signalled" ]; do  # a signal ends the wait, and the run still has to save
+  signalled=
+  wait "$driver"
+  status=$?
+done
+if [ -n "$out_of_time" ] && [ "$status" -gt 128 ]; then
+  scontrol requeue "$SLURM_JOB_ID"
+fi
+exit "$status"
+"""
+
+
+class Job(NamedTuple):
+    recipe: str  # as it was typed
+    overrides: Sequence[str]
+    gpus_per_node: int
+    time: str | None
+    save_minutes: float
+    options: Sequence[str]  # further ones for sbatch
+
+
+def job_script(config: Config, job: Job) -> str:
+    nodes, devices = _size(config, job.gpus_per_node)
+    name = _job_name(config)
+    options = [f"--job-name={name}", f"--nodes={nodes}", "--ntasks-per-node=1"]
+    options += [] if config.device == "cpu" else [f"--gpus-per-node={devices}"]
+    if devices == job.gpus_per_node:
+        options += ["--exclusive", "--mem=0"]
+    else:
+        options += [f"--cpus-per-task={devices * (1 if config.device == 'cpu' else CORES_PER_GPU)}"]
+    options += [f"--time={job.time}"] if job.time else []
+    options += [f"--signal=B:USR1@{_warning_seconds(job)}", "--requeue", "--open-mode=append"]
+    options += [f"--output={name}-%j.log", *job.options]
+
+    python = shlex.quote(sys.executable)
+    words = [
+        python,
+        "-m forge_rl.main",
+        shlex.quote(f"--config={job.recipe}"),
+        *map(shlex.quote, job.overrides),
+    ]
+    if config.output_dir is None:  # a requeued job keeps its id
+        words.append(f'"output_dir=runs/{name}/slurm-$SLURM_JOB_ID"')
+    ray = ""
+    if nodes > 1:
+        words += ['"cluster.address=$address"', f"cluster.join_timeout={_JOIN_SECONDS}"]
+        start = f"{python} -m ray.scripts.scripts start" + f" --num-cpus={devices}" * (config.device == "cpu")
+        ray = _START_RAY.format(python=python, ray=start, port=_PORT, others=nodes - 1)
+    elif config.cluster and config.cluster.address:
+        words += ["cluster.address=null", "cluster.join_timeout=0"]
+    header = "".join(f"#SBATCH {_directive(option)}\n" for option in options)
+    body = f"cd {shlex.quote(str(Path.cwd()))} || exit\n\n{ray}{_TRAIN.format(command=' '.join(words))}"
+    return f"#!/bin/bash\n{header}\n{body}"
+
+
+def submit(config: Config, script: str) -> str:
+    """The script is kept here, beside the job's log."""
+    if shutil.which("sbatch") is None:
+        raise SetupError(
+            "There is no sbatch here. Run this on a Slurm login node, or print it with --dry-run."
+        )
+    name = _job_name(config)
+    try:
+        descriptor, path = tempfile.mkstemp(".sbatch", f"{name}-", ".")
+        with os.fdopen(descriptor, "wb") as file:
+            file.write(os.fsencode(script))
+    except OSError as error:
+        raise SetupError(f"Cannot write here: {error.strerror}. Submit from a folder of your own.") from error
+    result = subprocess.run(["sbatch", "--parsable", path], capture_output=True, text=True)
+    if result.returncode:
+        Path(path).unlink()
+        raise SetupError(
+            f"Slurm refused the job: {result.stderr.strip()}\n--dry-run shows it. Change --gpus-per-node or "
+            "--time, or add what your site needs, as in --sbatch=--partition=gpu."
+        )
+    number = result.stdout.split()[-1].partition(";")[0]
+    kept = Path(path).rename(f"{name}-{number}.sbatch")
+    return (
+        f"Submitted job {number}, from {kept}. It reads the recipe as it starts, and logs to {kept.stem}.log."
+    )
+
+
+def _job_name(config: Config) -> str:
+    return re.sub(r"[^A-Za-z0-9_]+", "_", config.origin.name)
+
+
+def _size(config: Config, per_node: int) -> tuple[int, int]:
+    """The fewest nodes that hold the layout, and the devices on each."""
+    sizes, free = [size for _, size in config.bundles()] or [1], list[int]()
+    if max(sizes) > per_node:
+        raise SetupError(
+            f"This recipe needs {max(sizes)} GPUs on one node, and --gpus-per-node is {per_node}. Raise "
+            "that, or lower tensor_parallel."
+        )
+    for size in sorted(sizes, reverse=True):
+        if max(free, default=0) < size:
+            free.append(per_node)
+        free[free.index(min(count for count in free if count >= size))] -= size
+    return len(free), per_node if len(free) > 1 else sum(sizes)
+
+
+def _warning_seconds(job: Job) -> int:
+    if not 1 <= (seconds := job.save_minutes * 60) <= 65535:
+        raise SetupError("--save-minutes must be above 0, and at most 1092, which is Slurm's limit.")
+    if job.time and (limit := _seconds(job.time)) and limit < 2 * seconds:
+        raise SetupError(
+            f"The job would spend most of its --time of {job.time} on the {job.save_minutes:g} minutes that "
+            "are kept for saving. Raise --time, or lower --save-minutes."
+        )
+    return round(seconds)
+
+
+def _seconds(limit: str) -> int:
+    if not (match := re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", limit)):
+        raise SetupError(
+            f"--time {limit} is no time limit. Write it as 90 (minutes), 12:00:00 or 2-00 (days)."
+        )
+    numbers = [int(part) for part in match[2].split(":")]
+    units = (3600, 60, 1) if match[1] or len(numbers) == 3 else (60, 1)
+    return 86400 * int(match[1] or 0) + sum(n * unit for n, unit in zip(numbers, units, strict=False))
+
+
+def _directive(option: str) -> str:
+    """sbatch reads these lines itself. It takes a backslash for an escape, also within quotes."""
+    if not re.fullmatch(r"--[a-z][\w-]*(=.*)?", option) or not option.isprintable():
+        raise SetupError(
+            f"{option!r} is no option for sbatch. Write one on a line, as in --sbatch=--qos=high."
+        )
+    if shlex.quote(option) == option:
+        return option
+    name, _, value = option.partition("=")
+    return f'{name}="' + re.sub(r'["\\]', r"\\\g<0>", value) + '"'

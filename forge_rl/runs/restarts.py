@@ -1,0 +1,44 @@
+"""Whether a run that has lost one of its trainer's workers starts again."""
+
+import logging
+from pathlib import Path
+
+from forge_rl.config import Config
+from forge_rl.errors import RunError, WorkerLost
+from forge_rl.runs.checkpoints import newest_first, step_of
+from forge_rl.runs.journal import last_metrics
+from forge_rl.system.signals import interrupted
+
+log = logging.getLogger(__name__)
+
+
+class Restarts:
+    def __init__(self, config: Config) -> None:
+        self.config = config  # of the next start
+        self.folder: Path | None = None  # once the run has one
+        self._count, self._saved = 0, 0  # since the checkpoint of that step
+
+    def allow(self, loss: WorkerLost) -> None:
+        """Raises if the run is to end."""
+        limit = self.config.cluster.max_restarts if self.config.cluster else 0
+        if interrupted() or not limit:
+            raise loss
+        saved = reached = 0
+        if self.folder is not None:
+            self.config = self.config.model_copy(update={"output_dir": str(self.folder)})
+            saved = max(map(step_of, newest_first(self.folder)), default=0)
+            reached = max(saved, int(last_metrics(self.folder).get("step", 0)))
+        self._count, self._saved = 1 if saved > self._saved else self._count + 1, saved
+        if self._count > limit:
+            raise RunError(
+                f"{loss}\nGiving up after {limit} restart{'s' * (limit > 1)} with no new checkpoint. A "
+                "worker that keeps dying has often run out of main memory: see its node's log. The same "
+                "command resumes, and cluster.max_restarts sets this limit."
+            ) from loss
+        origin = (
+            f"the checkpoint of step {saved}" if saved else "the beginning, as there is no checkpoint yet"
+        )
+        log.warning(
+            f"{loss}\nRestarting ({self._count} of {limit}) from {origin}. That repeats {reached - saved} "
+            f"step{'s' * (reached - saved != 1)}."
+        )

@@ -1,0 +1,105 @@
+"""Context parallelism: the ranks of a group each take one part of the same row.
+
+Outside attention a token needs no other, so a rank works on its own part. For attention the ranks trade
+tokens for heads, so that each has the whole row for some heads, and the mask and the kernels stay as they
+are. Jacobs et al., 2023, "DeepSpeed Ulysses".
+
+    [all heads, T / n tokens]  --all-to-all-->  [H / n heads, all tokens]  --attend-->  and back
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.functional import pad
+
+from forge_rl.models.attention import Attend, Scoring
+from forge_rl.training.packing import PackedRow
+
+_collectives = torch.ops._c10d_functional  # these can be part of a compiled graph
+
+
+class ContextGroup:
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        self._group, self.rank, self.size = group, group.rank(), group.size()
+
+    def part(self, tokens: int) -> slice:
+        """This rank's offsets in a row."""
+        return slice(self.rank * tokens // self.size, (self.rank + 1) * tokens // self.size)
+
+    def with_own_targets(self, row: PackedRow) -> PackedRow:
+        """Notes the targets that this rank's part predicts. On a GPU, finding them would stall the host."""
+        part = self.part(len(row.tokens))
+        own = ((row.sources >= part.start) & (row.sources < part.stop)).nonzero()[:, 0]
+        # Every rank must take part in backward, so one without a target gets a spare, after the last.
+        return row._replace(own=own if len(own) else torch.tensor([len(row.targets)]))
+
+    def own_targets(self, row: PackedRow) -> tuple[Tensor, Tensor]:
+        """Their sources, as offsets in this rank's part, and their tokens."""
+        sources = row.sources - self.part(len(row.tokens)).start
+        return pad(sources, (0, 1))[row.own], pad(row.targets, (0, 1))[row.own]
+
+    def of_all_targets(self, row: PackedRow, own: Tensor) -> Tensor:
+        """Each rank gets every target's value, since a loss may read a whole sequence.
+
+        All then compute the same loss, and each passes back the gradient of its own targets.
+        """
+        assert row.own is not None
+        spread = own.new_zeros(len(row.targets) + 1).index_copy(0, row.own, own)[:-1]
+        total = spread.detach().clone()
+        dist.all_reduce(total, group=self._group)
+        return total + (spread - spread.detach())
+
+    def around(self, attend: Attend) -> Attend:
+        return _ByHeads(attend, self._group.group_name, self.rank, self.size)
+
+
+@dataclass
+class _ByHeads:
+    attend: Attend
+    group: str
+    rank: int
+    size: int
+
+    def __call__(
+        self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring
+    ) -> Tensor:
+        if scoring.sinks is not None:
+            scoring = scoring._replace(sinks=scoring.sinks.view(self.size, -1)[self.rank])
+        output = self.attend(
+            layer, self._whole_row(query), self._whole_row(key), self._whole_row(value), scoring
+        )
+        by_part = output[0].transpose(0, 1).unflatten(0, (self.size, -1))  # [n, T / n, H / n, D]
+        by_heads: Tensor = _AllToAll.apply(by_part, self.group)  # type: ignore[no-untyped-call]
+        return by_heads.transpose(0, 1).flatten(1, 2).transpose(0, 1)[None]
+
+    def _whole_row(self, tensor: Tensor) -> Tensor:
+        """[1, H, T / n, D] -> [1, H / n, T, D]. With fewer key heads than ranks, several ranks get each."""
+        if tensor.shape[1] < self.size:
+            tensor = tensor.repeat_interleave(self.size // tensor.shape[1], 1)
+        by_heads = tensor[0].unflatten(0, (self.size, -1)).transpose(1, 2)  # [n, T / n, H / n, D]
+        by_part: Tensor = _AllToAll.apply(by_heads, self.group)  # type: ignore[no-untyped-call]
+        return by_part.flatten(0, 1).transpose(0, 1)[None]
+
+
+class _AllToAll(torch.autograd.Function):
+    """Rank i sends its `tensor[j]` to rank j. The gradient goes back in the same way."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, group: str) -> Tensor:
+        ctx.group = group
+        return _exchange(tensor, group)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return _exchange(gradient, ctx.group), None
+
+
+def _exchange(tensor: Tensor, group: str) -> Tensor:
+    sizes = [1] * len(tensor)
+    received: Tensor = _collectives.wait_tensor(
+        _collectives.all_to_all_single(tensor.contiguous(), sizes, sizes, group)
+    )
+    return received

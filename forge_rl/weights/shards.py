@@ -1,0 +1,137 @@
+"""One rank's part in writing a checkpoint, with torch.distributed.checkpoint and its safetensors files.
+
+Every rank writes its own shards. Those of the weights are then joined into a transformers model, each file of
+it by another rank. Those of the optimiser stay as they are. A shard records its place in the whole tensor, so
+any layout can read it.
+"""
+
+import functools
+import warnings
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
+from itertools import chain
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import Tensor
+
+from forge_rl.models.weights import Tensors, in_buckets, local_tensor
+from forge_rl.system.files import checksum, flush
+from forge_rl.weights.names import Names
+from forge_rl.weights.saving import FILE_BYTES, file_name, finite, save_bucket
+
+WEIGHT_SHARDS, OPTIMIZER_SHARDS = ".weights", "optimizer"
+# torch builds each file in memory, and holds up the rank's training thread meanwhile.
+_SHARD_BYTES = 2**28
+
+# No collective is wanted: one from this thread could cross the training's own.
+warnings.filterwarnings("ignore", "torch.distributed is disabled, unavailable or uninitialized")
+
+
+class Written(NamedTuple):
+    checksums: dict[str, int]  # by path within the checkpoint
+    files: dict[str, str]  # of the model, by tensor
+    size: int = 0  # of those tensors
+
+
+class Shards:
+    """All ranks must have ended one stage before any begins the next."""
+
+    def __init__(self, names: Names, rank: int, ranks: int, buffers: Collection[str]) -> None:
+        self._names, self._rank, self._ranks, self._buffers = names, rank, ranks, buffers
+        self._held: list[dict[str, Tensor]] = []
+
+    def hold(self, weights: dict[str, Tensor], optimizer: dict[str, Tensor], copy: bool) -> None:
+        self._held.clear()  # of a write that failed
+        for tensors in (weights, optimizer):
+            filled = {name: tensor for name, tensor in tensors.items() if local_tensor(tensor).numel()}
+            self._held.append({n: t.to("cpu", copy=True) for n, t in filled.items()} if copy else filled)
+
+    def write_weights(self, folder: Path) -> Written:
+        self._write(self._held.pop(0), folder / WEIGHT_SHARDS)
+        return Written({}, {})
+
+    def join_weights(self, folder: Path) -> Written:
+        reader, checksums, size = ShardReader(folder / WEIGHT_SHARDS), {}, 0
+        files: dict[str, str] = {}
+        buckets = self._in_files(reader.shapes)
+        for number in range(self._rank, len(buckets), self._ranks):
+            tensors: Tensors = self._names.as_published(reader.read(buckets[number]))
+            if number == 0:
+                tensors = chain(tensors, self._names.read_untouched())
+            name, bucket = file_name("model", number + 1, only=len(buckets) == 1), dict(tensors)
+            save_bucket(bucket, folder / name)
+            flush(folder / name)
+            checksums[name] = checksum(folder / name)
+            files |= dict.fromkeys(bucket, name)
+            size += sum(tensor.nbytes for tensor in bucket.values())
+        return Written(checksums, files, size)
+
+    def write_optimizer(self, folder: Path) -> Written:
+        paths = self._write(self._held.pop(0), folder / OPTIMIZER_SHARDS)
+        return Written({path.relative_to(folder).as_posix(): checksum(path) for path in paths}, {})
+
+    def _write(self, tensors: dict[str, Tensor], folder: Path) -> list[Path]:
+        folder.mkdir(exist_ok=True)
+        own = finite(((name, local_tensor(tensor)) for name, tensor in tensors.items()), self._buffers)
+        numbers = {name: n for n, bucket in enumerate(in_buckets(own, _SHARD_BYTES), 1) for name in bucket}
+        if numbers:
+            with _unwrapped():
+                dcp.save(tensors, storage_writer=_Writer(folder, numbers, self._rank), no_dist=True)  # type: ignore[attr-defined]
+        return sorted(folder.glob(f"shard-{self._rank + 1:05}-*"))
+
+    def _in_files(self, shapes: dict[str, Tensor]) -> list[list[str]]:
+        """The tensors of each file. Those that the model's publisher stores as one stay together."""
+        groups: dict[str, list[str]] = {}
+        for name in sorted(shapes):
+            groups.setdefault(self._names.stored_with(name), []).append(name)
+        sizes = (
+            (first, torch.empty(sum(shapes[name].nbytes for name in group), dtype=torch.uint8, device="meta"))
+            for first, group in groups.items()
+        )
+        return [[n for first in bucket for n in groups[first]] for bucket in in_buckets(sizes, FILE_BYTES)]
+
+
+class _Writer(dcp.HuggingFaceStorageWriter):  # type: ignore[name-defined, misc]
+    def __init__(self, folder: Path, numbers: dict[str, int], rank: int) -> None:
+        super().__init__(str(folder), numbers, save_distributed=True)
+        self.per_thread_copy_ahead = 0  # copying ahead would wait for the training's work on the GPU
+        self._rank = rank
+
+    def prepare_global_plan(self, plans: list[Any]) -> list[Any]:
+        """Each rank plans alone, so torch would take every one for the first."""
+        (plan,) = super().prepare_global_plan(plans)
+        plan.storage_data["shard_index"] = self._rank + 1
+        return [plan]
+
+
+class ShardReader:
+    """Whole tensors, from a folder of shards."""
+
+    def __init__(self, folder: Path) -> None:
+        self._reader: Any
+        self._reader = dcp.HuggingFaceStorageReader(str(folder))  # type: ignore[attr-defined]
+        self._reader.read_metadata = functools.cache(self._reader.read_metadata)  # it opens every file
+        self.shapes = {
+            name: torch.empty(each.size, dtype=each.properties.dtype, device="meta")
+            for name, each in self._reader.read_metadata().state_dict_metadata.items()
+        }
+
+    def read(self, names: Iterable[str]) -> Tensors:
+        for bucket in in_buckets(((name, self.shapes[name]) for name in names), _SHARD_BYTES):
+            tensors = {name: torch.empty_like(shape, device="cpu") for name, shape in bucket.items()}
+            with _unwrapped():
+                dcp.load(tensors, storage_reader=self._reader, no_dist=True)  # type: ignore[attr-defined]
+            yield from tensors.items()
+
+
+@contextmanager
+def _unwrapped() -> Iterator[None]:
+    """torch wraps any error in one that is no `Exception`."""
+    try:
+        yield
+    except dcp.CheckpointException as wrapper:  # type: ignore[attr-defined]
+        error, _ = next(iter(wrapper.failures.values()))
+        raise error from None
