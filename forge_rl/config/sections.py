@@ -91,7 +91,7 @@ class DataConfig(Section):
 
     def overlaid(self, overlay: dict[str, Any]) -> "DataConfig":
         """These settings under another set's. One that names a source inherits no other."""
-        source = set(SOURCE_KEYS) if overlay.get("path") or overlay.get("task") else set()
+        source = {*SOURCE_KEYS, "min_reward"} if overlay.get("path") or overlay.get("task") else set()
         return DataConfig(**self.model_dump(exclude={*source, "weight", "mix", "epochs"}) | overlay)
 
     def check_overlays(self, key: str, overlays: dict[str, dict[str, Any]], unseen: bool = False) -> None:

@@ -58,7 +58,7 @@ def read_messages(place: str, value: Any, row: Row) -> list[Message]:
     messages = _messages(place, parse(place, value) if isinstance(value, str) else value, row)
     for message in messages:
         if calls := structure(place, message.pop("tool_calls", None)):
-            message["tool_calls"] = [_call(place, call) for call in calls]
+            message["tool_calls"] = [_call(place, c) for c in (calls if isinstance(calls, list) else [calls])]
     return messages
 
 
@@ -102,13 +102,14 @@ def _sharegpt_message(place: str, value: Row) -> Message:
     speaker = str(value["from"]).lower()
     if speaker not in _SHAREGPT_ROLES:
         raise ValueError(f"a message is from {value['from']!r}, which is not `human`, `gpt` or `system`")
+    weight = {"weight": value["weight"]} if value.get("weight") is not None else {}
     if speaker == "function_call":
         calls = structure(place, value["value"])
         calls = calls if isinstance(calls, list) else [calls]
         if all(isinstance(call, dict) and "name" in call for call in calls):
             tool_calls = [{"type": "function", "function": call} for call in calls]
-            return {"role": "assistant", "content": "", "tool_calls": tool_calls}
-    return {"role": _SHAREGPT_ROLES[speaker], "content": as_text(value["value"])}
+            return {"role": "assistant", "content": "", "tool_calls": tool_calls} | weight
+    return {"role": _SHAREGPT_ROLES[speaker], "content": as_text(value["value"])} | weight
 
 
 def own_tools(place: str, row: Row) -> tuple[Row, ...]:

@@ -6,14 +6,22 @@ from typing import Any, NamedTuple
 from forge_rl.config.interpolation import map_texts
 from forge_rl.config.sections import DataConfig
 from forge_rl.data import conversations
-from forge_rl.data.cells import ABSENT, as_text, lookup, structure
+from forge_rl.data.cells import ABSENT, as_text, lookup
 from forge_rl.data.columns import Columns, Example
+from forge_rl.data.rollouts import is_rollout, read_rollout
 from forge_rl.data.rows import Row, fold
 from forge_rl.errors import SetupError
 from forge_rl.records import Message
 
 _CONVERSATION_COLUMNS = ("messages", "conversations")
-_PROMPT_COLUMNS = {"question", "instruction", "input", "query", "problem"}  # which must not go unread
+_PROMPT_COLUMNS = {
+    "question",
+    "instruction",
+    "input",
+    "query",
+    "problem",
+    "context",
+}  # which must not go unread
 
 
 class _Parts(NamedTuple):
@@ -53,9 +61,9 @@ class ReplyColumns(Columns):
 
     def fault(self, example: Example) -> str | None:
         row, least = example.row, self.data.min_reward
-        if least is not None and (row["reward"] in (None, "") or float(row["reward"]) < least):
+        if least is not None and (row["reward"] in (None, "") or not float(row["reward"]) >= least):
             return f"a reward below {least:g}"
-        if _is_rollout(row) and as_text(row["truncated"]).lower() == "true":
+        if is_rollout(row) and as_text(row["truncated"]).lower() == "true":
             return "a completion that was cut off"
         if not example.replies:
             return "no reply of the assistant" if self._needs_reply else None
@@ -79,16 +87,21 @@ class ReplyColumns(Columns):
             form = '[{"role": "user", "content": "..."}, {"role": "assistant", "content": "..."}]'
             raise SetupError(f"{place}: {error}. Give text, or messages such as {form}.") from error
         prompt, replies = self._parts.prompt, self._parts.replies
+        has_system = any(message["role"] == "system" for message in prompt)
+        has_system |= "system" in self.inputs  # the prompt's template places it
+        if (system := as_text(row.get("system"))) and not has_system and not self._parts.is_plain:
+            prompt = [_said("system", system), *prompt]
         if not any(message["role"] == "user" for message in prompt):
             raise SetupError(f"{place}: no message of the user comes before the reply. Add one.")
         return prompt, replies[0][-1]["content"] if replies and replies[0] else None, "", len(prompt) > 1
 
     def _demonstration(self, place: str, row: Row) -> _Parts:
         data, completion = self.data, lookup(place, row, self.data.completion_field)
-        if _is_rollout(row) and data.completion_field == "completion":
-            return self._rollout(place, row)
+        if is_rollout(row) and data.completion_field == "completion":
+            prompt, turns = read_rollout(place, row, data.system_prompt)
+            return _Parts(prompt, (turns,))
         if completion is not ABSENT:
-            if self._has_prompt(place, row):
+            if self._has_prompt(row) or self._history(place, row, data.completion_field):
                 return _Parts(self._prompt(place, row), (_reply(place, completion),))
             if conversations.is_conversation(completion):
                 return _whole(conversations.read_messages(place, completion, row))
@@ -97,27 +110,18 @@ class ReplyColumns(Columns):
             ):
                 raise self._no_column(place, row, data.prompt_field, "prompt_field")
             return _plain("", completion)
-        if data.completion_field == "completion" and data.prompt_template is None:
+        if data.completion_field == "completion" and data.prompt_field in self.inputs:
             fields = [data.prompt_field, *(_CONVERSATION_COLUMNS if data.prompt_field == "prompt" else ())]
             for value in (lookup(place, row, field) for field in fields):
                 if conversations.is_conversation(value):
                     parts = _whole(conversations.read_messages(place, value, row))
                     if parts.replies or len(row) == 1 or fields[0] not in row:
                         return parts
-            if "text" in row and (data.prompt_field == "text" or not self._has_prompt(place, row)):
+            if "text" in row and (data.prompt_field == "text" or not self._has_prompt(row)):
                 return _plain("", row["text"])
         if self._needs_reply:
             raise self._no_column(place, row, data.completion_field, "completion_field")
         return _Parts(self._prompt(place, row), ())
-
-    def _rollout(self, place: str, row: Row) -> _Parts:
-        """A turn's content has its tool calls as they were written, so the template must not add them."""
-        opening = structure(place, row.get("opening")) or [_said("user", row["prompt"])]
-        turns = structure(place, row.get("messages")) or [_said("assistant", row["completion"])]
-        prompt = [
-            dict(each) for each in opening if each != {"role": "system", "content": self.data.system_prompt}
-        ]
-        return _Parts(prompt, ([{k: v for k, v in turn.items() if k != "tool_calls"} for turn in turns],))
 
     def _pair(self, place: str, row: Row) -> _Parts:
         data = self.data
@@ -126,26 +130,38 @@ class ReplyColumns(Columns):
         fields = ("chosen_field", "rejected_field")
         values = [self._value(place, row, getattr(data, field), field) for field in fields]
         chosen, rejected = (_reply(place, value) for value in values)
-        if chosen and chosen[0]["role"] != "assistant":  # each holds the prompt, whatever another column has
+        if not any(map(_is_said, chosen)) or not any(map(_is_said, rejected)):
+            return _Parts([_said("user", "")], (chosen, rejected))  # which is dropped, and counted
+        if chosen[0]["role"] != "assistant":  # each holds the prompt, whatever another column has
             shared = common_start(chosen[:-1], rejected[:-1])
-            if not rejected or {chosen[shared]["role"], rejected[shared]["role"]} != {"assistant"}:
+            if {chosen[shared]["role"], rejected[shared]["role"]} != {"assistant"}:
                 raise SetupError(
                     f"{place}: the two conversations have different prompts. Give them the same."
                 )
             return _Parts(chosen[:shared], (chosen[shared:], rejected[shared:]))
-        if self._has_prompt(place, row) or any(map(conversations.is_conversation, values)):
+        has_prompt = self._has_prompt(row) or self._history(place, row)
+        if has_prompt or any(map(conversations.is_conversation, values)):
             return _Parts(self._prompt(place, row), (chosen, rejected))
         texts = [as_text(value) for value in values]
-        if set(map(fold, row)) & _PROMPT_COLUMNS:
-            raise self._no_column(place, row, data.prompt_field, "prompt_field")
         prompt = texts[0][: common_start(*texts)].removesuffix(" ")  # a space belongs to the word after it
+        if set(map(fold, row)) & _PROMPT_COLUMNS or (not prompt and len(row) > 2):
+            raise self._no_column(place, row, data.prompt_field, "prompt_field")
         return _plain(prompt, *(text[len(prompt) :] for text in texts))
 
-    def _has_prompt(self, place: str, row: Row) -> bool:
+    def _has_prompt(self, row: Row) -> bool:
         data = self.data
         return data.prompt_template is not None or data.prompt_field != "prompt" or "prompt" in row
 
+    def _history(self, place: str, row: Row, reply_field: str = "") -> list[Message]:
+        """A column of messages that leads up to the reply of another column."""
+        columns = (name for name in _CONVERSATION_COLUMNS if name != reply_field)
+        value = next(filter(conversations.is_conversation, map(row.get, columns)), None)
+        messages = conversations.read_messages(place, value, row) if value else []
+        return messages[:-1] if messages and messages[-1]["role"] == "assistant" else messages
+
     def _prompt(self, place: str, row: Row) -> list[Message]:
+        if not self._has_prompt(row) and (history := self._history(place, row)):
+            return history
         if self.data.prompt_field not in self.inputs:
             return [_said("user", "")]
         value = self._value(place, row, self.data.prompt_field, "prompt_field")
@@ -159,10 +175,6 @@ class ReplyColumns(Columns):
 def common_start(first: Sequence[Any], second: Sequence[Any]) -> int:
     pairs = enumerate(zip(first, second, strict=False))
     return next((index for index, (a, b) in pairs if a != b), min(len(first), len(second)))
-
-
-def _is_rollout(row: Row) -> bool:
-    return {"step", "group", "prompt", "completion", "truncated"} <= row.keys()
 
 
 def _said(role: str, text: Any) -> Message:

@@ -13,9 +13,12 @@ from typing import Any
 from forge_rl.data.columns import Example
 from forge_rl.data.replies import common_start
 from forge_rl.data.table import Table
-from forge_rl.data.tokens import Encoder, with_one_bos
+from forge_rl.data.tokens import Encoder, with_one_bos, with_prefill
 from forge_rl.errors import SetupError
+from forge_rl.models.thinking import THINKING_FIELDS, split_thinking
 from forge_rl.records import Completion, Demonstration, Message, Opening, Prompt, TokenArrays
+
+_MARK = "9f3aREPLY"
 
 
 class ReplyEncoder(Encoder):
@@ -108,7 +111,8 @@ class ReplyEncoder(Encoder):
 
     def _ids(self, example: Example, messages: list[Message], prompting: bool) -> tuple[int, ...]:
         if self._is_templated(example):
-            text = self._render(example._replace(messages=messages), prompting)
+            example = example._replace(messages=list(map(self._with_thinking_field, messages)))
+            text = self._render(example) if prompting else self._with_last_turn(example)
         else:  # a reply follows its prompt directly, as it does when it is sampled
             text = "".join(
                 each["content"] if n == 0 or each["role"] == "assistant" else f"\n\n{each['content']}"
@@ -117,6 +121,36 @@ class ReplyEncoder(Encoder):
         ids = with_one_bos(self._tokens(text), self._tokenizer, self._adds_bos)
         self._check_embedded(ids, example)
         return ids
+
+    def _with_thinking_field(self, message: Message) -> Message:
+        """Data sets and templates have several names for it."""
+        if not (thought := next(filter(None, map(message.get, THINKING_FIELDS)), None)):
+            return message
+        if not (read := list(filter(self._reads, THINKING_FIELDS))):
+            self._warn_once(
+                "the chat template has no place for the rows' thinking, so it is not trained on. To train on "
+                "it, put it into `content`, between <think> and </think>"
+            )
+        return message | dict.fromkeys(read, thought)
+
+    def _with_last_turn(self, example: Example) -> str:
+        """The text of a conversation whose last turn is to be trained on, with nothing of that left out."""
+        *before, last = example.messages
+        text = self._render(example, prompting=False)
+        if (thought := split_thinking(last["content"]).reasoning) and thought.partition("\n")[0] not in text:
+            # DeepSeek's template drops even the last turn's thinking. This is the turn as it is sampled.
+            marked = self._render(example._replace(messages=[*before, last | {"content": _MARK}]), False)
+            opening = self._render(example._replace(messages=before))
+            text = with_prefill(opening, last["content"]) + marked.partition(_MARK)[2]
+        if calls := last.get("tool_calls"):
+            without = {key: value for key, value in last.items() if key != "tool_calls"}
+            if self._render(example._replace(messages=[*before, without]), prompting=False) == text:
+                raise SetupError(
+                    f"The chat template leaves out the rows' tool calls, such as {str(calls[0])[:80]}. Set "
+                    "`chat_template` to one that writes them, or name a model that was made for tools.",
+                    self.table.source_key,
+                )
+        return text
 
     def _is_templated(self, example: Example) -> bool:
         return bool(self._tokenizer.chat_template) and not example.is_plain

@@ -28,18 +28,22 @@ def method_for(
     evaluator = Evaluator(config.eval, task.prompts.eval_sets, measures, config.steps)
 
     def loss(name: str, rows: Sequence[Prompt]) -> Metrics:
-        groups = groups_of(rows) if config.is_offline else sampled.groups(name, rows, must_score=False)
+        return models.trainer.evaluate(estimator.with_advantages(groups_of(rows)))
+
+    def teacher_kl(name: str, rows: Sequence[Prompt]) -> Metrics:
+        """It estimates the divergence only on samples from the distribution that is trained."""
+        groups = sampled.groups(name, rows, must_score=False, temperature=config.rollout.temperature)
         metrics = models.trainer.evaluate(estimator.with_advantages(groups))
-        # A policy gradient's loss says nothing of how good the policy is.
-        return metrics if config.is_offline else {"distill/kl": metrics["distill/kl"]}
+        return {key: value for key, value in metrics.items() if key == "distill/kl"}
 
     if models.generator is not None:
         sampled = SampledSets(config.eval, task.sampler(models.generator), task.scorer(models.reward_models))
     if config.rewards:
         measures.append(sampled.rewards)
-    if config.is_offline or not config.rewards:
-        measures.append(loss)
+    elif not config.is_offline:
+        measures.append(teacher_kl)
     if config.is_offline:
+        measures.append(loss)
         return Method(
             DataBatches(task.prompts), evaluator, SyncWhenNeeded(models.weight_sync, evaluator.is_due)
         )

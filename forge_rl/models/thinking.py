@@ -4,6 +4,8 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
+THINKING_FIELDS = ("reasoning_content", "reasoning", "thinking")  # of a message
+
 
 class ThoughtFormat(NamedTuple):
     """The patterns with which a family of models opens a thought, and goes on from it to the response."""

@@ -55,9 +55,12 @@ class SampledSets:
             if value or key not in ("reward/errors", "reward/unscored")
         }
 
-    def groups(self, name: str, prompts: Sequence[Prompt], must_score: bool = True) -> list[ScoredGroup]:
+    def groups(
+        self, name: str, prompts: Sequence[Prompt], must_score: bool = True, temperature: float | None = None
+    ) -> list[ScoredGroup]:
         """Every evaluation draws with the same seeds, so two of them differ only by the weights."""
-        batch = Batch(f"eval {name}", dict(enumerate(prompts)), self.config.samples, self.config.temperature)
+        temperature = temperature or self.config.temperature
+        batch = Batch(f"eval {name}", dict(enumerate(prompts)), self.config.samples, temperature)
         scorings: dict[int, Scoring] = {}
         groups = self.sampler.sample(batch, lambda i, group: scorings.update({i: self.scorer.start(group)}))
         if must_score:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from forge_rl.models.thinking import THOUGHT_FORMATS, ThoughtFormat, split_thinking
+from forge_rl.models.thinking import THINKING_FIELDS, THOUGHT_FORMATS, ThoughtFormat, split_thinking
 from forge_rl.records import Message, Prompt
 
 # Put inside ordinary text that spells a special token, so that no pattern takes it for the token.
@@ -13,7 +13,6 @@ from forge_rl.records import Message, Prompt
 _BREAK = "\ud800"
 _TAIL_TOKENS = 64  # of a prompt: more than a template's start of a reply takes
 _QUESTION, _THOUGHT, _RESPONSE = "9f3aQUESTION", "9f3aTHOUGHT", "9f3aRESPONSE"
-THINKING_FIELDS = ("reasoning_content", "reasoning", "thinking")  # of a message
 
 
 class Reply(NamedTuple):

@@ -18,6 +18,16 @@ def said(*texts, first="user"):
 CALL = {"type": "function", "function": {"name": "f", "arguments": '{"a": 1}'}}
 WITH_TOOLS = [*said("Q"), {"role": "assistant", "tool_calls": [CALL]}, {"role": "tool", "content": "R"}]
 ROLLOUT = {"step": 1, "group": 0, "prompt": "Q", "completion": "B", "truncated": False, "reward": 1}
+SHAREGPT = [{"from": ["human", "gpt"][n % 2], "value": text} for n, text in enumerate("QARB")]
+SAMPLED_CALL = {
+    "role": "assistant",
+    "content": 'Use f.<tool_call>{"name":"f", "arguments":{"a":1}}</tool_call>',
+    "tool_calls": [{"function": {"name": "f", "arguments": {"a": 1}}}],
+}
+NO_THOUGHTS = (
+    "{% for m in messages %}{{ m.role }}:{{ m.content.split('</think>')[-1] }}<|endoftext|>{% endfor %}"
+    "{{ 'assistant:<think>' * add_generation_prompt }}"
+)
 ONE_TURN, TWO_TURNS = "user: Q$\nassistant: [A$\n]", "user: Q$\nassistant: [A$\n]user: R$\nassistant: [B$\n]"
 
 
@@ -65,6 +75,24 @@ def read(folder_of, tmp_path):
         ({"talk": said("Q", "A", "R", "B"), "id": 1}, {"prompt_field": "talk"}, TWO_TURNS),
         ({"prompt": "Q", "messages": said("Q", "A")}, {}, ONE_TURN),
         ({"conversations": [{"from": "human", "value": "Q"}, {"from": "gpt", "value": "A"}]}, {}, ONE_TURN),
+        ({"messages": said("Q"), "response": "A"}, {"completion_field": "response"}, ONE_TURN),
+        (
+            {"messages": said("q", "A")},
+            {"prompt_field": "messages", "prompt_template": "{messages}?"},
+            ONE_TURN.replace("Q", "q?"),
+        ),
+        ({"system": "S", "prompt": "Q", "completion": "A"}, {}, f"system: S$\n{ONE_TURN}"),
+        (
+            {"conversations": [*SHAREGPT[:1], SHAREGPT[1] | {"weight": 0}, *SHAREGPT[2:]]},
+            {},
+            TWO_TURNS.replace("[A$\n]", "A$\n"),
+        ),
+        (
+            ROLLOUT | {"messages": [SAMPLED_CALL, WITH_TOOLS[-1], *said("B", first="a")]},
+            {},
+            'user: Q$\nassistant: [Use f.<tool_call>{"name": "f", "arguments": {"a": 1}}</tool_call>$\n]'
+            "tool: R$\nassistant: [B$\n]",
+        ),
         ({"text": "Once upon", "id": 3}, {}, "O[nce upon$]"),
         (ROLLOUT | {"messages": said("A", "R", "B", first="a")}, {"min_reward": 1.0}, TWO_TURNS),
         (
@@ -84,6 +112,17 @@ def test_a_turn_that_the_template_rewrites_later_is_a_sequence_of_its_own(read):
         "user: Q$\nassistant: [<think>T</think>A$\n]",
         "user: Q$\nassistant: A$\nuser: R$\nassistant: [B$\n]",
     ]
+
+
+def test_nothing_that_a_template_leaves_out_of_a_reply_is_lost_in_silence(read, caplog):
+    row = {"prompt": "Q", "chosen": "<think>T</think>A", "rejected": "<think>U</think>A"}
+    assert read("dpo", row, template=NO_THOUGHTS) == [
+        f"user:Q$assistant:<think>[{thought}</think>A$]" for thought in "TU"
+    ]
+    read("sft", {"messages": [*said("Q"), {"role": "assistant", "content": "A", "thinking": "T"}]})
+    assert "no place for the rows' thinking" in caplog.text
+    with pytest.raises(SetupError, match="leaves out the rows' tool calls"):
+        read("sft", {"messages": WITH_TOOLS}, template=NO_THOUGHTS)
 
 
 def test_a_template_that_closes_no_turn_gets_an_end_and_users_text_stays_text(read):
@@ -107,6 +146,7 @@ def test_a_template_that_closes_no_turn_gets_an_end_and_users_text_stays_text(re
             "user: Q$\nassistant: [",
             "$\n]",
         ),
+        ({"messages": said("Q"), "chosen": "y", "rejected": "n"}, "user: Q$\nassistant: [", "$\n]"),
         ({"chosen": "It is y", "rejected": "It is n"}, "It is[ ", "$]"),
     ],
 )
@@ -120,13 +160,16 @@ def test_rows_that_are_left_out_are_counted(read, caplog):
         {"completion": " "},
         {"reward": 0},
         {"reward": None},
+        {"reward": "nan"},
+        {"opening": [{"role": "system", "content": "S"}]},
         {"truncated": True},
     ]
     read("sft", ROLLOUT, *(ROLLOUT | change for change in changes), max_tokens=50, min_reward=0.5)
     for note in (
         "1 with over 50 tokens (max_tokens",
         "1 with an empty reply",
-        "2 with a reward below",
+        "3 with a reward below",
+        "1 with an empty prompt",
         "cut off",
     ):
         assert note in caplog.text
@@ -142,6 +185,9 @@ def test_rows_that_are_left_out_are_counted(read, caplog):
         ("sft", {"prompt": "Q", "completion": "A"}, {"min_reward": 1.0}, "no column 'reward'"),
         ("dpo", {"prompt": "Q", "chosen": "A"}, {}, "no column 'rejected'"),
         ("dpo", {"question": "Q", "chosen": "It is A", "rejected": "It is B"}, {}, "no column 'prompt'"),
+        ("dpo", {"topic": "Q", "chosen": "4", "rejected": "5"}, {}, "no column 'prompt'"),
+        ("dpo", {"chosen": said("Q", "A"), "rejected": None}, {}, "an empty reply"),
+        ("sft", {"messages": [*said("Q"), {"role": "assistant", "tool_calls": 5}]}, {}, "not a mapping"),
         ("dpo", {"chosen": said("Q", "A"), "rejected": said("R", "B")}, {}, "different prompts"),
         ("dpo", {"prompt": "Q", "chosen": "A", "rejected": "A"}, {}, "equal chosen and rejected"),
     ],

@@ -10,20 +10,26 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+import certifi
+
 
 def load_certificates_lazily() -> None:
     """For every `ssl.SSLContext` of this process. What is verified, and against what, stays the same."""
     load, lock = ssl.SSLContext.load_verify_locations, threading.Lock()
+    bundles = {certifi.where(), ssl.get_default_verify_paths().cafile} - {None}
 
-    def note(context: ssl.SSLContext, *args: Any, **kwargs: Any) -> None:
-        vars(context).setdefault("unloaded", []).append((args, kwargs))
+    def note(context: ssl.SSLContext, cafile: Any = None, capath: Any = None, cadata: Any = None) -> None:
+        if cafile in bundles and capath is None and cadata is None:
+            vars(context).setdefault("unloaded", []).append(cafile)
+        else:  # another file may be gone, or have changed, by the time of the connection
+            load(context, cafile, capath, cadata)
 
     def after_loading(method: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(method)
         def loading(context: ssl.SSLContext, *args: Any, **kwargs: Any) -> Any:
             with lock:
                 while unloaded := vars(context).get("unloaded"):
-                    load(context, *unloaded[0][0], **unloaded[0][1])
+                    load(context, unloaded[0])
                     del unloaded[0]
             return method(context, *args, **kwargs)
 

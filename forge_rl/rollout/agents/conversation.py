@@ -55,11 +55,12 @@ class Conversation:
                 f"An agent's call sets `{name[:40]}`, which is not obeyed. Every call is sampled from "
                 "the model in training, as `rollout` says, because every call is trained on.",
             )
-        self._has_called, seeds = True, []
+        seeds = []
         try:
             chat, context = self._context(request)
             for _ in range(request.n or 1):
                 seeds.append(self._claim(request, chat, context))
+            self._has_called = True  # not for a refusal, or an agent that retries one would never time out
             answered = [await asyncio.shield(self._tasks[seed]) for seed in seeds]
         except BaseException as error:
             self._claimed -= set(seeds)  # a client that has hung up gets the same reply when it tries again
@@ -175,8 +176,7 @@ class Conversation:
             : 1 if request.parallel_tool_calls is False else None
         ]
         # With no call that can be read, the agent gets the markup as text.
-        said = chat.before_calls(turn_ids, turn.prefix) if calls else turn.response
-        content = _before_any(stop, turn.text if said is None else said)
+        content = _before_any(stop, chat.before_calls(turn_ids, turn.prefix) if calls else _said(turn))
         made = {"tool_calls": [call.in_message() for call in calls]} if calls else {}
         turns = ({"role": "assistant", "content": turn.text} | made,)
         call = Call(context, replace(turn, turns=turns, truncated=turn.truncated and limit == most), seed)
@@ -203,6 +203,13 @@ class Conversation:
                 self._changed.set()
                 await self._next_slice.wait()
         return turn
+
+
+def _said(turn: Completion) -> str:
+    """The response, with the white space around it, which may be a code's indent or part of a stop text."""
+    if turn.response is None or turn.text.strip() == turn.response:
+        return turn.text
+    return turn.response + turn.text[len(turn.text.rstrip()) :] if turn.response else ""
 
 
 def _before_any(stops: Sequence[str], text: str) -> str:

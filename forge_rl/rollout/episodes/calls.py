@@ -8,10 +8,10 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from forge_rl.errors import SetupError
-from forge_rl.models.thinking import split_thinking
+from forge_rl.models.thinking import THINKING_FIELDS, split_thinking
 from forge_rl.records import Message
 from forge_rl.rollout.episodes.call_formats import CALL_FORMATS, CallFormat
-from forge_rl.rollout.replies import THINKING_FIELDS, any_of, thought_formats
+from forge_rl.rollout.replies import any_of, thought_formats
 
 KEY = "episodes.response_template"
 _PARSER_ERRORS = (ValueError, TypeError, KeyError, AttributeError, RecursionError)

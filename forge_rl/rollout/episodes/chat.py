@@ -104,14 +104,19 @@ class Chat:
             return self._embedded("".join(f"\n\n{reply['content']}" for reply in replies) + "\n\n")
         to_tools = replies[0]["role"] == "tool"
         if to_tools:
-            replies = [reply | {"name": self.as_reply(reply["name"], _NAME_TOKENS)} for reply in replies]
+            replies = [
+                reply | {"name": self.as_reply(reply["name"], _NAME_TOKENS)}
+                if reply["role"] == "tool"
+                else reply
+                for reply in replies
+            ]
         _, mark, text = self._after_stand_in(replies).partition(MARK)
         end = self._end.search(text)
         if not mark or (to_tools and not end):
             raise ValueError("it does not show where a turn ends")
         if to_tools and end:
             # gpt-oss and Gemma 4 head each reply with the name in the call, which here is the stand-in's.
-            names = (reply["name"] or "unknown" for reply in replies)
+            names = (reply["name"] or "unknown" for reply in replies if reply["role"] == "tool")
             text = re.sub(STAND_IN.name, lambda found: next(names, found[0]), text[end.start() :])
         ids = self._embedded(text)
         # The model has written its own end, unless a stop text ended its turn.
@@ -144,7 +149,8 @@ class Chat:
     def _after_stand_in(self, replies: Sequence[Message]) -> str:
         """A conversation of a question, a stand-in for the model's turn, and the replies."""
         if replies[0]["role"] == "tool":
-            messages = [QUESTION, CALL, *(reply | {"tool_call_id": CALL_ID} for reply in replies)]
+            named = (each | {"tool_call_id": CALL_ID} if each["role"] == "tool" else each for each in replies)
+            messages = [QUESTION, CALL, *named]
         else:
             messages = [QUESTION, ANSWER, *replies]
         return self._render(messages, True, **({"tools": self._tools} if self._tools else {}))

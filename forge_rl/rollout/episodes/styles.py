@@ -3,7 +3,6 @@
 import inspect
 import json
 import math
-import numbers
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
@@ -13,6 +12,7 @@ from forge_rl.plugins.functions import brief, check_call, load
 from forge_rl.plugins.process import CallError
 from forge_rl.plugins.tasks import then
 from forge_rl.plugins.worker import begin
+from forge_rl.rewards.calling import as_float
 from forge_rl.rollout.episodes.tools import as_json
 
 
@@ -96,7 +96,7 @@ class TrlStyle(OwnStyle):
 
 
 def is_finite(value: Any) -> bool:
-    return isinstance(value, numbers.Real) and math.isfinite(value)
+    return (number := as_float(value)) is not None and math.isfinite(number)
 
 
 def _attributes(environment: Any) -> dict[str, Any]:

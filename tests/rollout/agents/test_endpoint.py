@@ -216,3 +216,31 @@ def agent(episode):
         return 1
 """
     assert run(source, ["a"]).completions[0].environment_reward == 1
+
+
+def test_white_space_stays_and_a_tools_result_may_come_with_a_users_message(run, play):
+    source = """
+import numpy
+def agent(episode):
+    def said(text, **more): return ask(episode, [user(text)], **more).choices[0].message
+    assert (said("a", stop="Observation: ").content, said("b").content) == ("x\\n", "    return 1\\n")
+    made = said("c", tools=[ADD])
+    result = {"role": "tool", "tool_call_id": made.tool_calls[0].id, "content": "2"}
+    ask(episode, [user("c"), made, result, user("Go on.")], tools=[ADD])
+    return numpy.isclose(1, 1)
+"""
+    (episode,) = run(source, ["x\nObservation: 5", "    return 1\n", call("add", "{}"), "Two"]).completions
+    assert [turn["role"] for turn in episode.turns] == ["assistant", "tool", "user", "assistant"]
+    assert episode.environment_reward == 1
+
+
+def test_an_agent_that_retries_a_refused_call_for_ever_times_out(play):
+    source = """
+def agent(episode):
+    while True:
+        try: ask(episode, episode.messages)
+        except openai.BadRequestError: pass
+"""
+    agent = f"{play.code(PREAMBLE + source)}:agent"
+    (episode,) = play(["A"], agent=agent, timeout=1.0, max_turns=1).completions
+    assert "1 s" in episode.failure
