@@ -11,81 +11,149 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from forge_rl.errors import RunError, SetupError
-from forge_rl.system.signals import Interruption, handling
+from forge_rl.commands.exiting import exit_status
+from forge_rl.errors import SetupError
 from forge_rl.system.text import literal
 from forge_rl.version import VERSION
 
 if TYPE_CHECKING:
     from forge_rl.config import Config
 
+_RECIPE_HELP = "A YAML file, or the name of a bundled recipe."
+_OVERRIDE_HELP = "A key of the recipe with a new value, such as compile=false or trainer.lr=1e-5."
+
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parse(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # users' text, on a terminal that is not UTF-8
-    interruption = Interruption()
-    try:
-        with handling(interruption):
-            return int(arguments.run(arguments))
-    except BaseException as error:
-        # Libraries wrap the interruption in errors of their own, so the signal decides and not the type.
-        if interruption.signal:
-            print(f"Stopped by {interruption.signal.name}.", file=sys.stderr)
-            return 128 + interruption.signal
-        if not isinstance(error, SetupError | RunError):
-            raise
-        print(literal(str(error)), file=sys.stderr)
-        return 2 if isinstance(error, SetupError) else 1
+    return exit_status(lambda: int(arguments.run(arguments)))
 
 
 def _parse(argv: Sequence[str] | None) -> Namespace:
     parser = argparse.ArgumentParser(
-        prog="forge-rl", description="RL post-training of language models from one YAML recipe."
+        prog="forge-rl",
+        description="Post-train a language model with RL, SFT, DPO or distillation, from one YAML recipe.",
+        epilog="To begin: forge-rl train --config smollm2_135m. Each command has its own --help.",
     )
     parser.add_argument("--version", action="version", version=VERSION)
     commands = parser.add_subparsers(dest="command", required=True)
 
-    def command(run: Callable[[Namespace], int], summary: str, recipe: bool = False) -> Callable[..., object]:
+    def command(
+        run: Callable[[Namespace], int], summary: str, example: str, recipe: bool = False
+    ) -> Callable[..., object]:
+        name = run.__name__.strip("_")
         own = commands.add_parser(
-            run.__name__.strip("_"), help=summary, description=summary, allow_abbrev=False
+            name,
+            help=summary,
+            description=summary,
+            epilog=f"Example: forge-rl {name} {example}",
+            allow_abbrev=False,
         )
         own.set_defaults(run=run)
         if recipe:
-            own.add_argument("--config", required=True, metavar="RECIPE", help="a file, or a bundled name")
-            own.add_argument("items", nargs="*", metavar="OVERRIDE", help="such as compile=false steps=5")
+            own.add_argument("--config", required=True, metavar="RECIPE", help=_RECIPE_HELP)
+            own.add_argument("items", nargs="*", metavar="OVERRIDE", help=_OVERRIDE_HELP)
         return own.add_argument
 
-    add = command(_init, "copy a bundled recipe here")
-    add("name", nargs="?", metavar="NAME", help="without it, the names are listed")
-    add = command(_lint, "check recipes")
-    add("items", nargs="+", metavar="PATH", help="recipe files, or folders of them")
-    add("--format", choices=("text", "json", "github"), default="text")
-    add = command(_plan, "show what would run, and the memory that it needs", recipe=True)
-    add("--gpu-memory", metavar="SIZE", help="of one GPU, such as 80GB; default: this machine's")
-    add("--format", choices=("text", "json"), default="text")
-    add = command(_doctor, "check what this machine can run")
-    add("--config", metavar="RECIPE", help="also check that it can run this recipe")
-    add("items", nargs="*", metavar="OVERRIDE", help="of that recipe")
-    command(_train, "train a model", recipe=True)
-    add = command(_submit, "train as a Slurm job, which is queued again at its time limit", recipe=True)
-    add("--dry-run", action="store_true", help="print the job's script, and submit nothing")
-    add("--gpus-per-node", type=int, default=8, metavar="N", help="of your cluster's nodes; default: 8")
-    add("--time", metavar="LIMIT", help="such as 12:00:00; default: the partition's limit")
-    add("--save-minutes", type=float, default=10.0, metavar="N", help="kept for saving; default: 10")
-    add("--sbatch", action="append", default=[], metavar="OPTION", help="as in --sbatch=--partition=gpu")
-    add = command(_eval, "score `model` on the recipe's evaluation sets", recipe=True)
-    add("--output", metavar="FOLDER", help="default: evals/<recipe>/<time>")
+    add = command(_init, "Copy a bundled recipe into this folder, to edit it.", "smollm2_135m")
+    add("name", nargs="?", metavar="NAME", help="The recipe to copy. Without it, the recipes are listed.")
+
+    add = command(_lint, "Check recipes for mistakes, without running them.", "recipes/")
+    add("items", nargs="+", metavar="PATH", help="A recipe file, or a folder of them.")
+    add("--format", choices=("text", "json", "github"), default="text", help="How problems are printed.")
+
+    add = command(
+        _plan,
+        "Show what a recipe would run, and whether it fits in memory.",
+        "--config qwen3_8b --gpu-memory 80GB",
+        recipe=True,
+    )
+    add(
+        "--gpu-memory",
+        metavar="SIZE",
+        help="The memory of one GPU, such as 80GB. The default is this machine's.",
+    )
+    add("--format", choices=("text", "json"), default="text", help="How the plan is printed.")
+
+    add = command(_doctor, "Check this machine, and try each GPU feature briefly.", "--config qwen3_8b")
+    add("--config", metavar="RECIPE", help="Also check that this machine can run the recipe.")
+    add("items", nargs="*", metavar="OVERRIDE", help=_OVERRIDE_HELP)
+
+    add = command(
+        _train,
+        "Train a model, or resume the run in output_dir.",
+        "--config smollm2_135m steps=5 output_dir=runs/sums",
+        recipe=True,
+    )
+    add(
+        "-m",
+        "--multirun",
+        action="store_true",
+        help="Sweep: train once for each combination of values, as in seed=1,2 trainer.lr=1e-6,3e-6.",
+    )
+    add(
+        "--cfg", choices=("job",), help="Print the recipe with its overrides and defaults, and train nothing."
+    )
+
+    add = command(
+        _submit,
+        "Train as a Slurm job, which saves at its time limit and is queued again.",
+        "--config qwen3_32b --time 12:00:00",
+        recipe=True,
+    )
+    add("--dry-run", action="store_true", help="Print the job's script, and submit nothing.")
+    add(
+        "--gpus-per-node",
+        type=int,
+        default=8,
+        metavar="N",
+        help="The GPUs in one of your nodes. The default is 8.",
+    )
+    add("--time", metavar="LIMIT", help="The time limit, such as 12:00:00. The default is the partition's.")
+    add(
+        "--save-minutes",
+        type=float,
+        default=10.0,
+        metavar="N",
+        help="The run starts to save this long before the limit. The default is 10.",
+    )
+    add(
+        "--sbatch",
+        action="append",
+        default=[],
+        metavar="OPTION",
+        help="A further option for sbatch, as in --sbatch=--partition=gpu. It may be repeated.",
+    )
+
+    add = command(
+        _eval,
+        "Score a model on the recipe's evaluation sets.",
+        "--config smollm2_135m model=runs/sums",
+        recipe=True,
+    )
+    add("--output", metavar="FOLDER", help="Where the results go. The default is evals/<recipe>/<time>.")
     add(
         "--pass-threshold",
         type=float,
         metavar="X",
         default=1.0,
-        help="the first reward's least value that passes; default: 1",
+        help="For pass@k, a completion passes if its first reward is at least this. The default is 1.",
     )
-    add = command(_report, "draw runs on one HTML page")
-    add("items", nargs="+", metavar="RUN", help="run folders; several are compared")
-    add("--output", metavar="FILE", help="default: report.html, in the run folder or, for several runs, here")
+
+    add = command(_report, "Draw runs on one HTML page, even while they train.", "runs/sums")
+    add(
+        "items",
+        nargs="+",
+        metavar="RUN",
+        help="The folder of a run or of a sweep. Several runs are compared.",
+    )
+    add(
+        "--output",
+        metavar="FILE",
+        help="The default is report.html in that folder, or here for several folders.",
+    )
+
     # argparse takes positional arguments on one side of an option only.
     arguments, rest = parser.parse_known_args(argv)
     if unknown := [item for item in rest if item.startswith("-") or "items" not in arguments]:
@@ -137,11 +205,21 @@ def _doctor(arguments: Namespace) -> int:
 
 
 def _train(arguments: Namespace) -> int:
-    config = _config(arguments)
+    from forge_rl.config import dump_config
+    from forge_rl.config.sweeps import load_sweep
 
-    from forge_rl.commands.train import train
+    sweep = load_sweep(arguments.config, arguments.items) if arguments.multirun else None
+    configs = list(sweep.runs.values()) if sweep else [_config(arguments)]
+    if arguments.cfg:
+        print("---\n".join(map(dump_config, configs)), end="")
+    elif sweep:
+        from forge_rl.commands.sweep import run_sweep
 
-    train(config)
+        run_sweep(sweep)
+    else:
+        from forge_rl.commands.train import train
+
+        train(configs[0])
     return 0
 
 

@@ -24,11 +24,16 @@ def run_loop(
     def save_and_evaluate(step: int) -> None:
         saver.save_if_due()  # first, so that an evaluation that fails costs no training
         if not monitor.has_logged(step):  # a resumed run may have
-            monitor.log(step, evaluator.evaluate_if_due(step))
+            evaluation = evaluator.evaluate_if_due(step)
+            saver.keep_if_best(evaluation)
+            monitor.log(step, evaluation)
 
     weight_sync.publish(version=steps.start - 1)
     save_and_evaluate(steps.start - 1)
     for step in steps:
+        if monitor.says_stop():  # early stopping
+            saver.save_as_last()
+            break
         with monitor.measuring(step):
             groups = source.collect(step)  # in RL, sampled and scored
             while lacking := estimator.groups_lacking(groups):  # dynamic sampling

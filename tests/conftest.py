@@ -11,6 +11,7 @@ import pytest
 from tests import isolation
 
 os.environ |= {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "WANDB_ERROR_REPORTING": "false"}
+os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 collect_ignore = ["cuda"]  # `make test-cuda` names it
 
 
@@ -43,6 +44,14 @@ def no_compiler_trace(monkeypatch):
     monkeypatch.setattr(logging.getLogger("torch.__trace"), "handlers", [])
     monkeypatch.setattr(logging.getLogger("torch.__trace"), "propagate", True)
     monkeypatch.setattr(logging.getLogger("torch.__trace"), "disabled", True)
+
+
+@pytest.fixture(autouse=True)
+def no_reports(request, monkeypatch):
+    """Drawing takes longer than most tests' runs, so a run writes no report unless its test asks."""
+    if not request.node.get_closest_marker("reports"):
+        monkeypatch.setattr("forge_rl.commands.report.live.write_report", lambda folders: None)
+        monkeypatch.setattr("forge_rl.commands.report.live._Refresher.refresh", lambda self: None)
 
 
 @pytest.fixture(scope="session")

@@ -8,8 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from forge_rl import load_config
+from forge_rl import cli, load_config
 from forge_rl.config import keys
+from forge_rl.config.sweeps import load_sweep
 from tools.generate import LINT_NEEDS, generated
 
 ROOT = Path(__file__).parents[1]
@@ -45,15 +46,30 @@ def test_the_recipes_in_the_manual_are_valid(tmp_path):
     assert len(texts) > 10
 
 
-def test_the_overrides_in_its_commands_are_valid(monkeypatch):
+def test_the_commands_in_the_manual_are_valid(monkeypatch):
     monkeypatch.chdir(ROOT)
     lines = [line for page in PAGES for text in blocks(page, "sh") for line in text.splitlines()]
-    commands = [shlex.split(line, comments=True) for line in lines if "--config" in line and "$" not in line]
-    for words in commands:
-        recipe, *rest = words[words.index("--config") + 1 :]
-        recipe = recipe if "/" in recipe else recipe.replace("mine.yaml", "qwen3_0_6b")
-        assert load_config(recipe, [word for word in rest if "=" in word and word[0] != "-"]).steps
-    assert len(commands) > 10
+    lines = [line.replace("python -m forge_rl.main", "forge-rl train") for line in lines]
+    commands = [
+        cli._parse(shlex.split(line, comments=True)[1:]) for line in lines if line.startswith("forge-rl")
+    ]
+    for command in commands:
+        if recipe := getattr(command, "config", None):
+            load = load_sweep if getattr(command, "multirun", False) else load_config
+            assert load(recipe.replace("mine.yaml", "qwen3_0_6b"), command.items)
+    assert len(commands) > 20
+    targets = {line.split()[1] for line in lines if line.startswith("make ")}
+    assert targets <= set(re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE))
+
+
+def test_the_tutorials_own_data_and_reward_train(folder_of, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name, language in ("problems.csv", "csv"), ("mine.py", "python"), ("mine.yaml", "yaml"):
+        Path(name).write_text(blocks(ROOT / "docs/first-run.md", language)[-1])
+    for line in blocks(ROOT / "docs/first-run.md", "sh")[-1].splitlines():
+        cheaply = [f"model={folder_of()}", "compile=false", "steps=1"] if "--config" in line else []
+        assert cli.main([*shlex.split(line)[1:], *cheaply]) == 0
+    assert Path("runs/mine/model/config.json").exists()
 
 
 @pages

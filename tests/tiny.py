@@ -108,6 +108,10 @@ def plain(folder):
 
 
 def config(folder, compile=False, **sections):
+    return Config(**recipe(folder, compile, **sections))
+
+
+def recipe(folder, compile=False, **sections):
     base = {
         "compile": compile,
         "model": str(folder),
@@ -118,7 +122,7 @@ def config(folder, compile=False, **sections):
         "trainer": {"precision": "fp32", "row_tokens": 128},
     }
     merged = {k: base.get(k, {}) | v if isinstance(v, dict) else v for k, v in sections.items()}
-    return Config(**{key: value for key, value in (base | merged).items() if value is not None})
+    return {key: value for key, value in (base | merged).items() if value is not None}
 
 
 def build(folder, compile=False, *, longest_prompt=40, cleanup=None, **sections):

@@ -3,10 +3,20 @@
 import sys
 from pathlib import Path
 
-from forge_rl.commands.report import Chart, read_run
+from matplotlib import rc_context
+from matplotlib.figure import Figure
+
+from forge_rl.commands.report import read_run
+
+SERIES = {"reward/mean": "training batch", "eval/reward": "unseen sums, greedy"}
 
 if __name__ == "__main__":
-    curves = read_run(sys.argv[1]).curves
-    series = {"training batch": curves["reward/mean"], "unseen sums, greedy": curves["eval/reward"]}
-    chart = Chart("The quick start: SmolLM2-135M on sums", series, "accuracy", width=640, height=280)
-    (Path(__file__).parents[1] / "docs" / "quick-start.svg").write_text(chart.document())
+    curves, figure = read_run(sys.argv[1]).curves, Figure(figsize=(6.4, 2.6), layout="constrained")
+    axes = figure.add_subplot(title="The quick start: SmolLM2-135M on sums", xlabel="step", ylabel="accuracy")
+    for metric, label in SERIES.items():
+        axes.plot(curves[metric].steps, curves[metric].values, marker="o", markersize=3, label=label)
+    axes.set(ylim=(0, 1), xticks=curves["eval/reward"].steps)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False, loc="lower right")
+    with rc_context({"svg.fonttype": "none", "svg.hashsalt": "forge-rl"}):
+        figure.savefig(Path(__file__).parents[1] / "docs" / "quick-start.svg", metadata={"Date": None})

@@ -48,7 +48,9 @@ def key_reference() -> str:
 def generated() -> dict[Path, str]:
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     extras = [
-        each for name in ("fp8", "judge", "lora", "ray") for each in project["optional-dependencies"][name]
+        each
+        for name in ("fp8", "judge", "lora", "mlflow", "ray", "tensorboard")
+        for each in project["optional-dependencies"][name]
     ]
     lowest = [re.sub(r">=([^,]+).*", r"==\1", each) for each in project["dependencies"] + extras]
     light = [each for each in project["dependencies"] if each.startswith(LINT_NEEDS)]

@@ -2,22 +2,24 @@
 
 import logging
 import os
+from collections.abc import Mapping
 from contextlib import ExitStack
 from datetime import datetime
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from forge_rl.algorithms.estimator import Estimator, FixedSigns
 from forge_rl.algorithms.loss import own_policy_loss
 from forge_rl.commands.explaining import describe_training, explained
-from forge_rl.commands.report import write_report
+from forge_rl.commands.report.live import live_report
 from forge_rl.compilation import Compiler
 from forge_rl.components import Models
-from forge_rl.config import Config
+from forge_rl.config import Config, load_config
+from forge_rl.config.from_python import config_from
 from forge_rl.data.chat_templates import own_template
-from forge_rl.errors import WorkerLost
+from forge_rl.errors import SetupError, WorkerLost
 from forge_rl.launch.devices import check_machine, claim_devices
 from forge_rl.launch.method import method_for
 from forge_rl.launch.task import Task
@@ -26,14 +28,16 @@ from forge_rl.models.loading import commit_of, load_model_config
 from forge_rl.models.revision import pin_model
 from forge_rl.records import Metrics
 from forge_rl.runs import Run, fingerprints
+from forge_rl.runs.best import BestModel, Patience
 from forge_rl.runs.checkpoints import Checkpoints
 from forge_rl.runs.identity import Identity, earlier_run
-from forge_rl.runs.journal import last_metrics
-from forge_rl.runs.monitor import Monitor
+from forge_rl.runs.journal import all_metrics, last_metrics
+from forge_rl.runs.monitor import Monitor, OnStep
 from forge_rl.runs.restarts import Restarts
 from forge_rl.runs.saver import Saver
 from forge_rl.runs.space import check_disk
 from forge_rl.sizing.size import ModelSize
+from forge_rl.system import python_objects
 from forge_rl.system.hardware import Hardware, select_device
 from forge_rl.system.timers import Timers
 from forge_rl.weights.starting_point import whole_model, with_whole_teacher
@@ -48,19 +52,33 @@ class RunResult(NamedTuple):
     metrics: Metrics  # of the last step
 
 
-def train(config: Config) -> RunResult:
-    with explained(config):
+def train(
+    config: Config | Mapping[str, Any] | str | os.PathLike[str], on_step: OnStep | None = None
+) -> RunResult:
+    """Trains by a recipe: a dict, the name of a file or of a bundled recipe, or what `load_config` gave.
+
+    A dict may hold functions where a file names them, and `rows` in place of a data set's `path`.
+    `on_step` gets each step's metrics. If it returns False, the run saves and ends.
+    """
+    objects = python_objects.PythonObjects()
+    if isinstance(config, Mapping):
+        config, objects = config_from(config)
+    elif not isinstance(config, Config):
+        config = load_config(config)
+    if on_step is not None and not callable(on_step):
+        raise SetupError("on_step must be a function that takes a step's metrics, such as `print`.")
+    with explained(config), python_objects.giving(objects):
         describe_training(config)
         restarts = Restarts(config)
         while True:
             try:
                 with ExitStack() as cleanup:
-                    return _train(restarts.config, cleanup, restarts)
+                    return _train(restarts.config, cleanup, restarts, on_step)
             except WorkerLost as loss:
                 restarts.allow(loss)
 
 
-def _train(config: Config, cleanup: ExitStack, restarts: Restarts) -> RunResult:
+def _train(config: Config, cleanup: ExitStack, restarts: Restarts, on_step: OnStep | None) -> RunResult:
     earlier = earlier_run(config)
     identity = earlier or Identity({})
     began, format_1 = datetime.fromisoformat(identity.began), identity.first_format == 1
@@ -68,7 +86,7 @@ def _train(config: Config, cleanup: ExitStack, restarts: Restarts) -> RunResult:
     if config.data.epochs is not None:  # all else needs the number of steps, so the data comes first
         task = Task(_as_begun(config, identity), cleanup, began, format_1)
         config = config.model_copy(update={"steps": task.steps})
-    if earlier and (earlier.finished or 0) >= config.steps:
+    if earlier and _has_finished(config, earlier):
         folder = Path(str(config.output_dir)).absolute()
         log.info(f"The run in {folder} has finished, at step {earlier.finished}.")
         return RunResult(folder, last_metrics(folder))
@@ -87,38 +105,62 @@ def _train(config: Config, cleanup: ExitStack, restarts: Restarts) -> RunResult:
     models = build(task.longest_prompt)
     template, trained = own_template(config.data, "data"), size.trained(config.trainer.lora)
     files = TrainerFiles(config, models, template, task.turn_ends, trained)
-    with compiler.explain_failures():
-        _wire_and_loop(config, run, task, estimator, models, files)
-    run.finish()
-    _write_report(run.folder)
+    evaluated = sum(map(len, task.prompts.eval_sets.values()))
+    if run.checkpoint is not None:
+        files.restore(run.progress.step, run.checkpoint)
+    run.start(models.compile_report, "bf16" if models.dtype == torch.bfloat16 else "fp32", evaluated)
+    _say_how_to_resume(run.folder)
+    with compiler.explain_failures(), live_report(run.folder) as refresh_report:
+
+        def after_step(metrics: Metrics) -> object:
+            refresh_report()
+            return on_step and on_step(metrics)
+
+        if _wire_and_loop(config, run, task, estimator, models, files, after_step):
+            run.finish()
     return RunResult(run.folder, run.last_metrics)
 
 
 def _wire_and_loop(
-    config: Config, run: Run, task: Task, estimator: Estimator, models: Models, files: TrainerFiles
-) -> None:
-    """The one place where the components of a run meet."""
-    if run.checkpoint is not None:
-        files.restore(run.progress.step, run.checkpoint)
+    config: Config,
+    run: Run,
+    task: Task,
+    estimator: Estimator,
+    models: Models,
+    files: TrainerFiles,
+    on_step: OnStep,
+) -> bool:
+    """The one place where the components of a run meet. Returns whether the run has finished."""
     adapter = files.save_adapter if config.trainer.lora else None
     checkpoints = Checkpoints(
         config.checkpoint, run.folder, run.wandb_id, files.save_policy, files.begin_state, adapter
     )
-    timers = Timers()
+    best, timers = BestModel(config, run.folder, files.save_policy), Timers()
     source, evaluator, sync = method_for(config, task, models, estimator, timers, run.progress.in_flight)
     weight_sync = TimedSync(sync, timers)
-    run.start(models.compile_report, "bf16" if models.dtype == torch.bfloat16 else "fp32")
-    monitor = Monitor(config, run, models, source, timers)
+    monitor = Monitor(config, run, models, source, timers, on_step)
     steps = range(run.progress.step + 1, config.steps + 1)
-    with Saver(config, run.folder, checkpoints, monitor, source.in_flight) as saver:
+    with Saver(config, run.folder, checkpoints, best, monitor, source.in_flight) as saver:
         run_loop(steps, source, estimator, models.trainer, weight_sync, evaluator, saver, monitor)
+    return monitor.has_finished
 
 
-def _write_report(folder: Path) -> None:
-    try:
-        log.info("report: %s", write_report([folder]))
-    except Exception as error:  # the training is done and saved, whatever went wrong here
-        log.warning("The run has finished, but `forge-rl report` failed on it: %s", error)
+def _has_finished(config: Config, earlier: Identity) -> bool:
+    if earlier.finished is None:
+        return False
+    logged = all_metrics(Path(str(config.output_dir)))
+    return earlier.finished >= config.steps or Patience(config, logged).is_exhausted
+
+
+def _say_how_to_resume(folder: Path) -> None:
+    given = python_objects.given
+    names = [f"the function `{spec.removeprefix(python_objects.FUNCTION)}`" for spec in given.functions]
+    names += [f"the rows of {name.removeprefix(python_objects.ROWS)}" for name in given.rows]
+    if names:
+        log.info(
+            f"The run folder cannot hold {', '.join(names)}. To resume, call forge_rl.train again with the "
+            f"same dict, and `output_dir` set to {str(folder)!r}."
+        )
 
 
 def _as_begun(config: Config, identity: Identity) -> Config:

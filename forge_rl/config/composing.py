@@ -48,12 +48,12 @@ def find_recipe(name: str, asker: Place | None = None) -> Path:
     raise RecipeError([Problem(asker or Place(Path(name)), ("defaults",) if asker else (), message)])
 
 
-def compose(path: Path, problems: list[Problem], notes: list[str]) -> Node:
+def compose(path: Path, problems: list[Problem], notes: list[str], root: Node | None = None) -> Node:
     """`path` over everything that it includes. A file that is reached twice is merged the first time only."""
     layers: dict[Path, Node] = {}
 
     def include(file: Path, chain: list[Path]) -> None:
-        layer = read_file(file, problems, notes)
+        layer = root if root and len(chain) == 1 else read_file(file, problems, notes)
         if is_fragment(file) and (flag := layer.entries.pop("compile", None)):
             message = "a fragment may not set it. Move it to each recipe that includes this file."
             problems.append(Problem(flag.place, ("compile",), message))

@@ -91,6 +91,10 @@ def unknown(key: Key) -> str:
         )
     if section is None:
         return f"unknown key: `{dotted(key[:-1])}` is {describe(key[:-1])}."
+    if name == "rows" and section is DataConfig:
+        return (
+            "is for a dict that is given to `forge_rl.train`. In a file, name the rows' own file in `path`."
+        )
     if "." in name:
         return "unknown key. Dots are for overrides; in a file, indent each key under its section."
     siblings = list(section.model_fields)

@@ -30,13 +30,18 @@ def load_config(path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> 
     return config
 
 
-def check_recipe(file: Path, overrides: Iterable[str] = (), need_environment: bool = True) -> Config | None:
-    """Raises every problem. None is a sound recipe with values that an absent environment would give."""
+def check_recipe(
+    file: Path, overrides: Iterable[str] = (), need_environment: bool = True, root: Node | None = None
+) -> Config | None:
+    """Raises every problem. None is a sound recipe with values that an absent environment would give.
+
+    `root` stands in for what the file holds.
+    """
     problems: list[Problem] = []
     notes: list[str] = []
     config, secrets = None, Secrets()
     try:
-        tree = compose(file, problems, notes)
+        tree = compose(file, problems, notes, root)
         apply_overrides(tree, overrides, problems, notes)
         values = to_values(tree, problems)
         unknown = interpolate(values, tree, problems, secrets, need_environment)

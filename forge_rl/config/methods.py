@@ -53,7 +53,7 @@ def idle_keys(config: "Config") -> Iterator[tuple[str, str]]:
     sampling = [
         *(f"algorithm.{key}" for key in type(config.algorithm).model_fields if key != "name"),
         *(f"rollout.{key}" for key in type(config.rollout).model_fields if key not in _FOR_EVALUATION),
-        *("trainer.minibatches", "trainer.epochs", "episodes"),
+        *("trainer.minibatches", "trainer.epochs", "episodes", "logging.rollouts_every"),
         *("data.prefill", "data.last_assistant_message", "data.max_prompt_tokens"),
     ]
     for key in sampling:

@@ -25,3 +25,13 @@ def map_texts(value: Any, function: Callable[[str], str]) -> Any:
     if isinstance(value, list):
         return [map_texts(child, function) for child in value]
     return function(value) if isinstance(value, str) else value
+
+
+def flattened(value: Any, key: str = "") -> dict[str, Any]:
+    """By dotted key, as in an override."""
+    if isinstance(value, list) and any(isinstance(item, dict) for item in value):
+        value = dict(enumerate(value))
+    if not (isinstance(value, dict) and value):
+        return {key: value}
+    prefix = f"{key}." if key else ""
+    return {k: v for name, item in value.items() for k, v in flattened(item, f"{prefix}{name}").items()}

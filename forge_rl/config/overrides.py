@@ -77,16 +77,21 @@ def _parse_key(text: str, tree: Node, place: Place) -> Key:
     return key
 
 
-def _parse_value(text: str, key: Key, place: Place) -> Node:
-    if not text.strip():
-        return Node(text, place, quoted=True)
+def parse_as_typed(text: str) -> Any:
+    """Hydra's `Override` for a value."""
     lexer = OverrideLexer.OverrideLexer(InputStream(f"key={text}"))
     parser: Any = OverrideParser.OverrideParser(CommonTokenStream(lexer))
     for stage in (lexer, parser):
         stage.removeErrorListeners()
         stage.addErrorListener(HydraErrorListener())
+    return _TextVisitor(Functions()).visit(parser.override())
+
+
+def _parse_value(text: str, key: Key, place: Place) -> Node:
+    if not text.strip():
+        return Node(text, place, quoted=True)
     try:
-        parsed = _TextVisitor(Functions()).visit(parser.override())
+        parsed = parse_as_typed(text)
         node = None if parsed.is_sweep_override() else _to_node(parsed._value, place)
     except (HydraException, RecursionError):
         node = None
@@ -97,7 +102,9 @@ def _parse_value(text: str, key: Key, place: Place) -> Node:
         return Node(text, place, quoted=True)
     if node is None or any(len(inner) > MAX_DEPTH for inner, _ in node.walk(key)):
         remedy = """Give one value, `[a,b]` or `{k:v}`, with text in quotes: "rollout.stop=['</a>']"."""
-        raise _refusal(place, key, f"cannot be parsed, and sweeps are not supported. {remedy}")
+        raise _refusal(
+            place, key, f"cannot be parsed as one value. {remedy} For a sweep over several, add -m."
+        )
     return node
 
 

@@ -1,6 +1,7 @@
 """A whole recipe, and the checks that span its sections."""
 
 import math
+from itertools import chain
 from typing import Any, Literal, Self
 
 from pydantic import (
@@ -13,7 +14,7 @@ from pydantic import (
     model_validator,
 )
 
-from forge_rl.config import methods, rules
+from forge_rl.config import goal, methods, rules
 from forge_rl.config.origin import Origin
 from forge_rl.config.sections import (
     AlgorithmConfig,
@@ -150,7 +151,7 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _check_method(self) -> Self:
-        rules.enforce(methods.faults(self))
+        rules.enforce(chain(methods.faults(self), goal.faults(self)))
         return self
 
     @model_validator(mode="after")

@@ -381,7 +381,9 @@ class EvalConfig(Section):
     samples: int = Field(default=1, ge=1)
     """Completions for each prompt. More than 1 needs a temperature."""
     temperature: float = Field(default=0.0, ge=0, le=2)
-    """0 is greedy."""
+    """The temperature of an evaluation's samples. 0 is greedy."""
+    patience: int | None = Field(default=None, ge=1)
+    """Early stopping: the run ends after this many evaluations in a row without a new best."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -398,6 +400,10 @@ class CheckpointConfig(Section):
     """The newest checkpoints that are kept."""
     export_every: int | None = Field(default=None, ge=1)
     """Steps between copies of the model in `exports/`, which are never pruned."""
+    best: Text | None = None
+    """A metric, such as `eval/reward`. The model that has scored best on it is kept in `best/`."""
+    best_is: Literal["auto", "highest", "lowest"] = "auto"
+    """Which value of `best` wins. `auto` is the lowest of a loss or a KL divergence, or else the highest."""
 
 
 class WandbConfig(Section):
@@ -417,6 +423,12 @@ class WandbConfig(Section):
 
 class LoggingConfig(Section):
     wandb: WandbConfig | None = None
+    tensorboard: bool = False
+    """Whether to write the metrics for TensorBoard, into the run folder's `tensorboard/`."""
+    mlflow: Text | None = None
+    """The tracking URI of MLflow, such as `http://localhost:5000` or `sqlite:///mlflow.db`."""
+    rollouts_every: int | None = Field(default=1, ge=1)
+    """Completions are written to `rollouts/` at every step that is a multiple of this. Null writes none."""
 
 
 class TrainerLayout(Section):

@@ -90,6 +90,10 @@ def convert(text: str, key: Key, folder: Path) -> Any:
     return int(number) if float(number).is_integer() else number
 
 
+def names_code(key: Key) -> bool:
+    return (key[:1] == ("rewards",) and key[2:] == ("function",)) or key[:2] in _CODE
+
+
 def _absolute(text: str, key: Key, folder: Path) -> str:
     # These os.path functions answer where pathlib's raise: an unknown `~user`, a name that is too long.
     def beside(name: str) -> str:
@@ -101,7 +105,7 @@ def _absolute(text: str, key: Key, folder: Path) -> str:
         return text
     if key == ("output_dir",) or key[-1] == "chat_template":
         return beside(text)
-    if (key[0] == "rewards" and key[2:] == ("function",)) or key[:2] in _CODE:
+    if names_code(key):
         file, _, name = text.rpartition(":")
         return f"{beside(file)}:{name}" if file.endswith(".py") else text
     if (

@@ -2,17 +2,21 @@
 
 import itertools
 import logging
+import math
 import os
 import re
-from collections.abc import Iterable
-from pathlib import Path
+from collections.abc import Iterable, Mapping
+from datetime import date, time, timedelta
+from numbers import Number
+from pathlib import Path, PurePath
 from typing import Any
 
 from forge_rl.config.sections import DataConfig
 from forge_rl.data import arithmetic, gym
 from forge_rl.data.files import ARROW_BATCH, SUFFIXES, read_file, suffix
-from forge_rl.data.rows import MAX_ROW, Row, Rows, check_arrow_rows
+from forge_rl.data.rows import MAX_ROW, Row, Rows, check_arrow_rows, check_depth
 from forge_rl.errors import SetupError
+from forge_rl.system import python_objects
 
 log = logging.getLogger(__name__)
 
@@ -25,6 +29,8 @@ def read_source(data: DataConfig, key: str, wanted: set[str], format_1: bool) ->
     if data.path is None:
         _warn_of_unused_encoding(data, key)
         return ((f"the {data.task} task", row) for row in _task_rows(data, key))
+    if data.path.startswith(python_objects.ROWS):
+        return _given_rows(data, key)
     path = Path(data.path)
     if os.path.isfile(path / "run.json") and os.path.isdir(path / "rollouts"):  # noqa: PTH112, PTH113
         path = path / "rollouts"
@@ -43,6 +49,39 @@ def read_source(data: DataConfig, key: str, wanted: set[str], format_1: bool) ->
     if not path.exists() and (path.is_absolute() or suffix(path) in SUFFIXES):
         raise SetupError(f"{path} does not exist. Give a file, a folder or a hub data set's name.")
     return _dataset_rows(data, key)
+
+
+def _given_rows(data: DataConfig, key: str) -> Rows:
+    if (rows := python_objects.given.rows.get(str(data.path))) is None:
+        raise SetupError(f"This data {python_objects.NOT_GIVEN}")
+    if data.subset is not None or data.split != "train":
+        raise SetupError("Rows in memory have no subsets or splits. Give this set its own `rows`.", key)
+    _warn_of_unused_encoding(data, key)
+    for index, row in enumerate(rows):
+        place = f"{key}.rows[{index}]"
+        if not isinstance(row, Mapping):
+            raise SetupError(
+                f'{place} is a {type(row).__name__}. Make each row a dict, as in {{"prompt": "..."}}.'
+            )
+        check_depth(place, row)
+        yield place, _plain(place, row)
+
+
+def _plain(place: str, value: Any) -> Any:
+    """As it would be in a file. Rewards get it in other processes, and a run stores a hash of it."""
+    if isinstance(value, Mapping):
+        return {str(name): _plain(place, each) for name, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(place, each) for each in value]
+    if isinstance(value, set | frozenset):
+        return sorted((_plain(place, each) for each in value), key=repr)
+    if hasattr(value, "tolist"):  # of NumPy or torch
+        return _plain(place, value.tolist())
+    if isinstance(value, float) and math.isnan(value):  # pandas's empty cell
+        return None
+    if value is None or isinstance(value, str | bytes | Number | date | time | timedelta | PurePath):
+        return value
+    raise SetupError(f"{place} holds a {type(value).__name__}. Convert it to text, numbers, lists and dicts.")
 
 
 def _task_rows(data: DataConfig, key: str) -> Iterable[Row]:

@@ -4,6 +4,7 @@ import contextlib
 import importlib
 import importlib.util
 import inspect
+import pickle
 import reprlib
 import sys
 import traceback
@@ -14,10 +15,13 @@ from typing import Any
 
 from forge_rl.errors import RunError, SetupError
 from forge_rl.plugins import sources
+from forge_rl.system import python_objects
 
 
 def load(spec: str) -> Callable[..., Any]:
     """`file.py:name` or `package.module:name`."""
+    if spec.startswith(python_objects.FUNCTION):
+        return _given(spec)
     source, _, name = spec.rpartition(":")
     if not source or not name:
         raise SetupError(f"{spec!r} names no function. Write `file.py:name` or `package.module:name`.")
@@ -104,6 +108,26 @@ class _UncutRepr(reprlib.Repr):
 def brief(value: object) -> str:
     """A short `repr`. Each text in it is whole or left out, as a part of a secret would escape redaction."""
     return _UncutRepr().repr(value)
+
+
+def _given(spec: str) -> Callable[..., Any]:
+    """The pickle comes from the program that called `forge_rl.train`, and never from a file."""
+    name = spec.removeprefix(python_objects.FUNCTION)
+    pickled = (
+        sources.pinned[spec].code if spec in sources.pinned else python_objects.given.functions.get(spec)
+    )
+    if pickled is None:
+        raise SetupError(f"The function `{name}` {python_objects.NOT_GIVEN}")
+    try:
+        function: Callable[..., Any] = pickle.loads(pickled)
+    except Exception as error:
+        raise SetupError(
+            f"The function `{name}` cannot be loaded in its worker. Make sure that all it uses can be "
+            f"imported.\n{own_traceback(error)}"
+        ) from None
+    if inspect.isfunction(function):
+        function.__name__ = name  # by which the model calls a tool
+    return function
 
 
 def _import(source: str) -> ModuleType:

@@ -15,7 +15,7 @@ from multiprocessing.connection import Connection, Pipe
 from typing import Any, Literal, NamedTuple
 
 from forge_rl.errors import RunError
-from forge_rl.plugins.sources import Sources
+from forge_rl.plugins.sources import Sources, given_functions
 
 _LOAD_SECONDS = 600.0  # a file may download a model when it is imported
 _BOOT = "import sys; sys.path[:] = sys.argv[3:]; from forge_rl.plugins.worker import main; main()"
@@ -93,7 +93,7 @@ class Worker:
         self._process: subprocess.Popen[bytes] | None = None
         self._line: Connection
         self._requests, self._may_nudge = 0, False
-        self.sources: Sources = {}  # users' files, as first read. The workers of a pool share them
+        self.sources = given_functions()  # and users' files, as first read. A pool's workers share them
         self._process_has: set[str] = set()  # of those
 
     def start(self) -> None:

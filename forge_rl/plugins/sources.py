@@ -15,6 +15,8 @@ from pathlib import Path
 from types import CodeType, ModuleType
 from typing import NamedTuple
 
+from forge_rl.system import python_objects
+
 _INSTALLED = (Path(sysconfig.get_path("stdlib")), Path(__file__).parents[1])
 
 
@@ -26,6 +28,11 @@ class Source(NamedTuple):
 Sources = dict[str, Source]  # by module name, or by path for a file that a recipe names
 
 pinned: Sources = {}  # in a worker, what the run has read so far
+
+
+def given_functions() -> Sources:
+    """Those that were given to `forge_rl.train`, as pickles. They reach a worker as files do."""
+    return {spec: Source(spec, pickled) for spec, pickled in python_objects.given.functions.items()}
 
 
 def pin_imports() -> None:

@@ -2,9 +2,9 @@
 
 import logging
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice, repeat
-from statistics import fmean
+from statistics import fmean, stdev
 from typing import NamedTuple, Self
 
 from forge_rl.config.sections import RewardConfig
@@ -133,3 +133,25 @@ def reward_metrics(groups: Sequence[ScoredGroup]) -> Metrics:
         "reward/unscored": sum(score.total is None for score in scores),
         "reward/errors": sum(len(score.failed) for score in scores),
     }
+
+
+def spread_metrics(groups: Sequence[ScoredGroup], rewards: Sequence[RewardConfig]) -> Metrics:
+    """How much the rewards differ. Only a difference within a group teaches anything."""
+    totals = [_known(score.total for score in group.scores) for group in groups]
+    metrics = {
+        "reward/std": _deviation([total for group in totals for total in group]),
+        "reward/equal_groups": fmean(len(set(group)) < 2 for group in totals),
+    }
+    weighted = [reward for reward in rewards if reward.weight]
+    for reward in weighted if len(weighted) > 1 else ():
+        terms = (_known(score.terms[reward.label] for score in group.scores) for group in groups)
+        metrics[f"spread/{reward.label}"] = abs(reward.weight) * fmean(map(_deviation, terms))
+    return metrics
+
+
+def _known(values: Iterable[float | None]) -> list[float]:
+    return [value for value in values if value is not None]
+
+
+def _deviation(values: Sequence[float]) -> float:
+    return stdev(values) if len(values) > 1 else 0.0

@@ -5,6 +5,8 @@ import math
 from collections.abc import Sequence
 from statistics import fmean
 
+import numpy as np
+
 from forge_rl.config import RolloutConfig
 from forge_rl.records import Completion, Metrics, TrainingGroup
 
@@ -21,6 +23,10 @@ def rollout_metrics(groups: Sequence[TrainingGroup], step: int) -> Metrics:
             (step - 1 - c.version for c in completions if c.version is not None), default=0
         ),
     }
+    if tokens := metrics["tokens/completion"]:
+        # Unlike the trainer's `entropy`, this also covers the groups that are not trained on.
+        logprobs = (np.asarray(each.tokens.logprobs) for c in completions for each in (c, *c.branches))
+        metrics["rollout/entropy"] = abs(math.fsum(each.sum(dtype=float) for each in logprobs)) / tokens
     if any(completion.turns for completion in completions):
         metrics["episodes/turns"] = fmean(map(_turns, completions))
         metrics["episodes/errors"] = sum(completion.errors for completion in completions)

@@ -52,6 +52,11 @@ class Sampler:
         self._thread.join()
         self._loop.close()
 
+    @property
+    def busy_seconds(self) -> float:
+        """For how long the generator has had a request to work on."""
+        return self._turns.busy.seconds
+
     def sample(self, batch: Batch, on_group: OnGroup = lambda place, group: None) -> list[Group]:
         """Whole completions, all by the current weights."""
         members = self.result(self.start(batch, batch.unstarted(), self._limit, on_group))

@@ -18,7 +18,7 @@ from math import ceil
 from forge_rl.config import Config, RolloutConfig
 from forge_rl.data import Prompts
 from forge_rl.records import Group, InFlight, Members, Metrics, ScoredGroup, TrainingGroup
-from forge_rl.rewards.scorer import Scorer, Scoring, reward_metrics
+from forge_rl.rewards.scorer import Scorer, Scoring, reward_metrics, spread_metrics
 from forge_rl.rollout.metrics import dynamic_sampling_metrics, rollout_metrics
 from forge_rl.rollout.sampler import Batch, Sampler
 from forge_rl.system.timers import Timers
@@ -56,11 +56,13 @@ class Rollouts:
         self._sampler, self._scorer = sampler, scorer
         self._begun = {step: _Begun(self._batch(step), list(members)) for step, members in in_flight.items()}
         self._slices: dict[int, Future[list[Members]]] = {}  # that are being sampled, by step
+        self._busy_before = 0.0  # the sampler's busy seconds as the step began
 
     def collect(self, step: int) -> list[ScoredGroup]:
         """The step's groups. It also starts all that the current weights must sample for later steps."""
         config = self._config
         self._begun.pop(step - 1, None)
+        self._busy_before = self._sampler.busy_seconds
         with self._timers.phase("generate"):
             for later in range(step, min(step + config.rollout.max_staleness, config.steps) + 1):
                 self._start_slice(later, version=step - 1)
@@ -93,7 +95,13 @@ class Rollouts:
         return batch
 
     def metrics(self, batch: Sequence[TrainingGroup], step: int) -> Metrics:
-        metrics = (reward_metrics(batch) if self._config.rewards else {}) | rollout_metrics(batch, step)
+        metrics = rollout_metrics(batch, step)
+        if rewards := self._config.rewards:
+            # In this order, a reward that is named `std` keeps its metric.
+            metrics = spread_metrics(batch, rewards) | reward_metrics(batch) | metrics
+        if self._config.episodes is not None:
+            sampling = self._sampler.busy_seconds - self._busy_before
+            metrics["time/tools"] = max(0.0, self._timers.metrics()["time/generate"] - sampling)
         if self._config.algorithm.dynamic_rounds:
             metrics |= dynamic_sampling_metrics(batch, self._config.rollout)
         return metrics

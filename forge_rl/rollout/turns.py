@@ -9,6 +9,7 @@ from forge_rl.records import Completion, Prompt, Request, Slice, TokenArrays
 from forge_rl.rollout.engine import Sampling
 from forge_rl.rollout.replies import Reply
 from forge_rl.system.seeds import seed_of
+from forge_rl.system.timers import Occupancy
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class Rollout:
 class Turns:
     def __init__(self, generator: Generator, sampling: Sampling, seed: int) -> None:
         self._generator, self._sampling, self._seed = generator, sampling, seed
+        self.busy = Occupancy()  # of the generator
 
     async def sample(
         self, rollout: Rollout, before: TokenArrays, begun: TokenArrays, number: int = 1
@@ -72,7 +74,8 @@ class Turns:
             group=(rollout.batch, rollout.group),
             stop=stop,
         )
-        new = await asyncio.wrap_future(self._generator.submit(request))
+        with self.busy.occupied():
+            new = await asyncio.wrap_future(self._generator.submit(request))
         return _joined(begun, new, self._sampling.with_stops(stop)) if begun else new
 
     def read(self, prompt: Prompt, turn: Slice) -> Completion:

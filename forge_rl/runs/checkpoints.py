@@ -7,14 +7,17 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from forge_rl.components import Checksums, StateWrite
 from forge_rl.config import CheckpointConfig
 from forge_rl.errors import SetupError
 from forge_rl.records import Progress
 from forge_rl.runs.in_flight import read_in_flight, write_in_flight
 from forge_rl.runs.storage import FORMAT_VERSION, commit, discard, drafting, publish
 from forge_rl.system.files import checksum, flush
+
+if TYPE_CHECKING:  # it imports torch, which `forge-rl report` must not wait for
+    from forge_rl.components import Checksums, StateWrite
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +33,7 @@ class Checkpoints:
         run_folder: Path,
         wandb_id: str,
         save_policy: Callable[[Path], None],
-        begin_state: Callable[[Path], StateWrite],
+        begin_state: Callable[[Path], "StateWrite"],
         save_adapter: Callable[[Path], None] | None = None,
     ) -> None:
         self._config, self._folder, self._wandb_id = config, run_folder, wandb_id
@@ -49,7 +52,7 @@ class Checkpoints:
         if due or overdue or (last and (config.every or config.every_minutes)):
             self._begin(progress, config.keep)
         if last:
-            self._save_final()
+            self.save_final()
 
     def save(self, progress: Progress, keep_previous: bool = False) -> Path:
         """It is whole on return. With `keep_previous`, the one before it stays, even if `keep` is 1."""
@@ -68,7 +71,7 @@ class Checkpoints:
             self._writing = None
             writing.result()
 
-    def _save_final(self) -> None:
+    def save_final(self) -> None:
         self.wait()  # nothing is left to do meanwhile
         if self._save_adapter:
             publish(self._folder / "adapter", self._save_adapter)
@@ -94,7 +97,7 @@ class Checkpoints:
             self.wait()
         return folder
 
-    def _finish(self, folder: Path, write: Callable[[], Checksums], keep: int) -> None:
+    def _finish(self, folder: Path, write: Callable[[], "Checksums"], keep: int) -> None:
         with drafting(folder, fresh=False) as partial:
             known = write()
             for path in (*self._folder.glob("metrics.jsonl"), *self._folder.glob("rollouts/*.jsonl")):

@@ -3,7 +3,7 @@
 import logging
 import sys
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from time import monotonic
@@ -15,6 +15,8 @@ from forge_rl.records import Metrics
 from forge_rl.system.text import literal
 
 log = logging.getLogger(__name__)
+
+ShowStep = Callable[[int, str], None]  # takes the step, and a line about it
 
 
 class _ConsoleHandler(logging.Handler):
@@ -51,9 +53,12 @@ def console_logging() -> Iterator[None]:
 @contextmanager
 def show_progress(steps: int) -> Iterator["Display"]:
     console = Console(stderr=True, soft_wrap=True, markup=False, emoji=False, highlight=False)
+    if console.is_jupyter:
+        yield Display(steps, _notebook_bar(steps))
+        return
     # rich takes FORCE_COLOR to mean a terminal, which would fill a batch job's log with redrawn bars.
     if not (sys.stderr.isatty() and console.is_interactive):
-        yield Display(steps, bar=None)
+        yield Display(steps, lambda step, status: log.info("step %d/%d  %s", step, steps, status))
         return
     with Progress(
         SpinnerColumn(),
@@ -64,16 +69,29 @@ def show_progress(steps: int) -> Iterator["Display"]:
         refresh_per_second=4,
         redirect_stdout=sys.stdout.isatty(),
     ) as bar:
-        bar.add_task("", total=steps)
-        yield Display(steps, bar)
+        task = bar.add_task("", total=steps)
+        yield Display(
+            steps, lambda step, status: bar.update(task, completed=step, description=status, refresh=True)
+        )
+
+
+def _notebook_bar(steps: int) -> ShowStep:
+    """Plain HTML, as the bars of rich and tqdm need ipywidgets."""
+    from IPython.display import display
+
+    def drawn(step: int, status: str) -> dict[str, str]:
+        text = f"step {step}/{steps}  {status}"
+        return {"text/plain": text, "text/html": f'<progress value="{step}" max="{steps}"></progress> {text}'}
+
+    handle = display(drawn(0, ""), raw=True, display_id=True)
+    return lambda step, status: handle.update(drawn(step, status), raw=True)
 
 
 class Display:
     """Shows each step on the bar or, without one, as a line. Evaluations always get a line."""
 
-    def __init__(self, steps: int, bar: Progress | None) -> None:
-        self._steps = steps
-        self._bar = bar
+    def __init__(self, steps: int, show_step: ShowStep) -> None:
+        self._steps, self._show_step = steps, show_step
         # Completions grow as a model learns, so only recent steps predict the time left.
         self._step_ends = deque([monotonic()], maxlen=100)
 
@@ -82,11 +100,7 @@ class Display:
             self._step_ends[0] = monotonic()
         else:
             self._step_ends.append(monotonic())
-            status = self._status(step, metrics)
-            if self._bar is None:
-                log.info("step %d/%d  %s", step, self._steps, status)
-            else:
-                self._bar.update(self._bar.task_ids[0], completed=step, description=status, refresh=True)
+            self._show_step(step, self._status(step, metrics))
         names = [name for name in metrics if name.startswith("eval/")]
         if names:
             names.sort(key=lambda name: name != "eval/reward")
@@ -95,10 +109,12 @@ class Display:
 
     def _status(self, step: int, metrics: Metrics) -> str:
         fields = []
-        if "reward/mean" in metrics:
+        if "distill/kl" in metrics:
+            fields.append(f"distill/kl {metrics['distill/kl']:.3f}")
+        elif "reward/mean" in metrics:
             fields.append(f"reward {metrics['reward/mean']:.3f}")
-        elif name := next((name for name in ("distill/kl", "loss") if name in metrics), None):
-            fields.append(f"{name} {metrics[name]:.3f}")
+        elif "loss" in metrics:
+            fields.append(f"loss {metrics['loss']:.3f}")
         if seconds := metrics.get("time/step"):
             if "tokens/completion" in metrics:
                 fields.append(f"{metrics['tokens/completion'] / seconds:,.0f} tokens/s")

@@ -13,6 +13,7 @@ from pathlib import Path
 from forge_rl.config import Config
 from forge_rl.models.loading import commit_of, reading
 from forge_rl.models.revision import pinned
+from forge_rl.system import python_objects
 from forge_rl.system.files import checksum
 
 _IMPORT = re.compile(rb"^[ \t]*(?:from|import)[ \t]+([\w.]+)", re.MULTILINE)
@@ -36,7 +37,7 @@ def code(config: Config) -> dict[str, str]:
     specs += [config.algorithm.advantage_function, config.algorithm.loss_function]
     if config.episodes is not None:
         specs += [*config.episodes.tools, config.episodes.environment, config.episodes.agent]
-    found: dict[str, str] = {}
+    found = dict(python_objects.given.fingerprints)
     for spec in filter(None, specs):
         source = spec.rpartition(":")[0]
         if file := Path(source) if source.endswith(".py") else _file_of(source):

@@ -27,7 +27,7 @@ FILE = "run.json"
 MAY_CHANGE = (
     *("steps", "data.epochs", "compile", "device", "cluster", "checkpoint", "logging", "profile"),
     *("output_dir", "data.encoding"),
-    *(f"eval.{name}" for name in ("every", "limit", "sets", "samples", "temperature")),
+    *(f"eval.{name}" for name in ("every", "limit", "sets", "samples", "temperature", "patience")),
     *(f"rewards.*.{name}" for name in ("timeout", "concurrency", "retries", "judge.url", "judge.api_key")),
     *("episodes.timeout", "episodes.concurrency"),
     *("trainer.row_tokens", "trainer.activation_checkpointing", "rollout.engine", "rollout.max_logprob_gap"),

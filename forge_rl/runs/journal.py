@@ -42,8 +42,12 @@ def write_evaluation(path: Path, sets: Mapping[str, Sequence[ScoredGroup]], reda
     _append(path, map(redact, rows))
 
 
+def all_metrics(folder: Path) -> list[Metrics]:
+    return [row for row, _ in _whole_rows(folder / "metrics.jsonl")]
+
+
 def last_metrics(folder: Path) -> Metrics:
-    rows = [row for row, _ in _whole_rows(folder / "metrics.jsonl")]
+    rows = all_metrics(folder)
     return rows[-1] if rows else {}
 
 

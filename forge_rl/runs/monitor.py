@@ -1,22 +1,35 @@
 """Watching a step: its time, its metrics, and the check that the sampler agrees with the trainer."""
 
+import logging
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+
+import numpy as np
 
 from forge_rl.components import Models, Source
 from forge_rl.config import Config
 from forge_rl.errors import RunError
 from forge_rl.records import Metrics, TrainingGroup
 from forge_rl.runs import Run
+from forge_rl.runs.best import Patience
+from forge_rl.runs.journal import all_metrics
 from forge_rl.system.signals import uninterrupted
 from forge_rl.system.timers import Timers
 
+log = logging.getLogger(__name__)
+
+
+OnStep = Callable[[Metrics], object]
+
 
 class Monitor:
-    def __init__(self, config: Config, run: Run, models: Models, source: Source, timers: Timers) -> None:
-        self._source = source
+    def __init__(
+        self, config: Config, run: Run, models: Models, source: Source, timers: Timers, on_step: OnStep | None
+    ) -> None:
+        self._source, self._on_step, self._asked_to_stop = source, on_step, False
+        self._patience = Patience(config, all_metrics(run.folder))
         self._config, self._run, self._models, self._timers = config, run, models, timers
         self.step, self.metrics = run.progress.step, run.progress.metrics  # the last that was trained
         self._batch: Sequence[TrainingGroup] = ()
@@ -52,7 +65,8 @@ class Monitor:
 
     def record_rollouts(self, step: int, batch: Sequence[TrainingGroup]) -> None:
         self._batch = batch
-        if logged := self._source.worth_logging(batch):
+        every = self._config.logging.rollouts_every
+        if every and step % every == 0 and (logged := self._source.worth_logging(batch)):
             self._run.log_rollouts(step, logged)
 
     def record_update(self, step: int, training: Metrics) -> None:
@@ -73,6 +87,24 @@ class Monitor:
             self._run.log(step, metrics, self._source.worth_logging(self._batch))
         elif evaluation:
             self._run.log(0, evaluation)
+        self._patience.observe({"step": step} | evaluation)
+        if step and self._on_step is not None:
+            answer = self._on_step(dict(self._run.last_metrics))
+            self._asked_to_stop = isinstance(answer, bool | np.bool_) and not answer
+
+    def says_stop(self) -> bool:
+        if self._patience.is_exhausted:
+            log.info(f"Stopping after step {self.step}: {self._patience}.")
+        elif self._asked_to_stop:
+            log.info(
+                f"Stopping after step {self.step}, as on_step returned False. The same call resumes, with "
+                f"output_dir={self._run.folder}"
+            )
+        return self._patience.is_exhausted or self._asked_to_stop
+
+    @property
+    def has_finished(self) -> bool:
+        return self.step == self._config.steps or self._patience.is_exhausted
 
     def _check_sampler(self) -> None:
         config = self._config.rollout

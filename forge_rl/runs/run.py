@@ -1,4 +1,4 @@
-"""One run's folder, console and tracker, behind one object."""
+"""One run's folder, console, findings and trackers, behind one object."""
 
 import json
 import logging
@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from datetime import datetime
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from forge_rl.config import dump_config, stored_recipe
 from forge_rl.config.origin import dotted
@@ -16,13 +16,12 @@ from forge_rl.records import Metrics, ScoredGroup
 from forge_rl.runs import journal
 from forge_rl.runs.checkpoints import newest_whole, set_aside_after
 from forge_rl.runs.console import Display, show_progress
+from forge_rl.runs.findings import Findings
 from forge_rl.runs.folder import claim_folder
 from forge_rl.runs.identity import Identity, earlier_run, refusal, written_out_secrets
 from forge_rl.runs.storage import FORMAT_VERSION, remove_leftovers, write_text
+from forge_rl.runs.trackers import trackers_for
 from forge_rl.version import VERSION
-
-if TYPE_CHECKING:
-    from forge_rl.runs.tracking import Tracker
 
 log = logging.getLogger(__name__)
 
@@ -35,10 +34,10 @@ class Run:
     """
 
     _display: Display
+    _findings: Findings
 
     def __init__(self, config: Config, began: datetime | None = None) -> None:
         self._config, self._redact = config, config.origin.secrets.redact
-        self._tracker: Tracker | None = None
         self.last_metrics: Metrics = {}
         with ExitStack() as cleanup:
             self.folder = cleanup.enter_context(claim_folder(config.output_dir, config.origin.name))
@@ -46,17 +45,8 @@ class Run:
             self._identity = earlier or Identity({}, began=(began or datetime.now()).isoformat())
             self.checkpoint, self.progress = newest_whole(self.folder)
             self._check_steps()
-            if config.logging.wandb is not None:
-                from forge_rl.runs import tracking
-
-                self._tracker = tracking.Tracker(
-                    config.logging.wandb,
-                    self.folder,
-                    config.steps,
-                    self.wandb_id,
-                    resumed=earlier is not None,
-                )
-                cleanup.push(self._finish_tracker)
+            self._trackers = trackers_for(config, self.folder, self.wandb_id, resumed=earlier is not None)
+            cleanup.push(self._finish_trackers)
             self._cleanup = cleanup.pop_all()
 
     def __enter__(self) -> Self:
@@ -99,7 +89,9 @@ class Run:
             if before.get(name, fingerprint) != fingerprint:
                 log.warning(f"{name} has changed since this run last started. It goes on with the new one.")
 
-    def start(self, compile_report: dict[str, dict[str, Any]], precision: str = "auto") -> None:
+    def start(
+        self, compile_report: dict[str, dict[str, Any]], precision: str = "auto", evaluated_prompts: int = 1
+    ) -> None:
         """`compile_report` holds what was observed for each consumer of the `compile` flag."""
         self._warn_of_rewind()
         self._warn_of_stored_secrets()
@@ -114,14 +106,17 @@ class Run:
             remove_leftovers(self.folder)
             set_aside_after(self.folder, self.progress.step)
             journal.rewind(self.folder, self.progress.step or -1)
-            self.last_metrics = journal.last_metrics(self.folder)
+            logged = journal.all_metrics(self.folder)
+            self.last_metrics = logged[-1] if logged else {}
+            self._findings = Findings(self._config, self.folder, evaluated_prompts, logged)
         log.info("run folder: %s", self.folder)
         if self.checkpoint is not None:
             log.info("resuming after step %d", self.progress.step)
         for consumer, report in compile_report.items():
             log.info("%s", _describe(consumer, report))
-        if self._tracker is not None:
-            self._tracker.start(self._identity.recipe)
+        for tracker in self._trackers:
+            with tracker.tolerating_errors():
+                tracker.start(self._identity.recipe, logged)
         self._display = self._cleanup.enter_context(show_progress(self._config.steps))
 
     def log_rollouts(self, step: int, groups: Sequence[ScoredGroup]) -> None:
@@ -135,8 +130,11 @@ class Run:
         with self._writing():
             journal.append_metrics(self.folder, self.last_metrics)
         self._display.show(step, self.last_metrics)
-        if self._tracker is not None:
-            self._tracker.log(step, self.last_metrics, groups, self._redact)
+        with self._writing():
+            self._findings.observe(self.last_metrics)
+        for tracker in self._trackers:
+            with tracker.tolerating_errors():
+                tracker.log(step, self.last_metrics, groups, self._redact)
 
     def save_traces(self, traces: dict[str, bytes]) -> None:
         with self._writing():
@@ -146,7 +144,7 @@ class Run:
         log.info("wrote a profile to %s", self.folder / "profile")
 
     def finish(self) -> None:
-        self._identity.finished = self._config.steps
+        self._identity.finished = int(self.last_metrics.get("step", self._config.steps))
         with self._writing():
             self._identity.write(self.folder)
 
@@ -172,9 +170,10 @@ class Run:
         if finished is not None and not (self.folder / "checkpoints" / f"step_{finished}").exists():
             raise refusal(self.folder, f"finished at step {finished} without a checkpoint.")
 
-    def _finish_tracker(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if self._tracker is not None:
-            self._tracker.finish(_exit_code(error))
+    def _finish_trackers(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        for tracker in self._trackers:
+            with tracker.tolerating_errors():
+                tracker.finish(_exit_code(error))
 
     @contextmanager
     def _writing(self) -> Iterator[None]:

@@ -10,7 +10,8 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from forge_rl.config import Config
 from forge_rl.errors import DivergedError, WorkerLost
-from forge_rl.records import InFlight, Progress
+from forge_rl.records import InFlight, Metrics, Progress
+from forge_rl.runs.best import BestModel
 from forge_rl.runs.checkpoints import Checkpoints, newest_first
 from forge_rl.runs.monitor import Monitor
 from forge_rl.system.signals import interrupted, uninterrupted
@@ -26,11 +27,12 @@ class Saver:
         config: Config,
         folder: Path,
         checkpoints: Checkpoints,
+        best: BestModel,
         monitor: Monitor,
         in_flight: Callable[[int], InFlight],
     ) -> None:
         self._config, self._folder, self._checkpoints = config, folder, checkpoints
-        self._monitor, self._in_flight = monitor, in_flight
+        self._monitor, self._in_flight, self._best = monitor, in_flight, best
         self._updating = 0  # the latest step that has begun to change the weights
 
     def __enter__(self) -> Self:
@@ -49,6 +51,16 @@ class Saver:
         if step := self._monitor.step:
             with uninterrupted(), self._monitor.saving():
                 self._checkpoints.after_step(self._progress(), step == self._config.steps)
+
+    def keep_if_best(self, evaluation: Metrics) -> None:
+        with uninterrupted():
+            self._best.consider(self._monitor.step, self._monitor.metrics | evaluation)
+
+    def save_as_last(self) -> None:
+        """For a run that ends before its last step, and may be asked to go on."""
+        with uninterrupted():
+            self._checkpoints.save(self._progress())
+            self._checkpoints.save_final()
 
     @contextmanager
     def updating(self, step: int) -> Iterator[None]:

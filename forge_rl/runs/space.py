@@ -15,7 +15,12 @@ def check_disk(config: Config, size: ModelSize, width: int, folder: Path) -> Non
     """`width` is the bytes of a number in the policy. What a resumed run has written counts as room."""
     checkpoints = newest_first(folder)
     needed = disk_bytes(config, size, width, _most_checkpoints(config, checkpoints))
-    written = [*checkpoints, *folder.glob("exports/*"), *folder.glob("checkpoints/.*.partial")]
+    written = [
+        *checkpoints,
+        *folder.glob("exports/*"),
+        *folder.glob("best"),
+        *folder.glob("checkpoints/.*.partial"),
+    ]
     needed -= sum(file.stat().st_size for part in written for file in part.rglob("*.safetensors"))
     disk = shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists()))
     if disk.total and disk.free < needed:  # a mounted bucket reports no size

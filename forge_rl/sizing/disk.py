@@ -16,6 +16,8 @@ def disk_bytes(config: Config, size: ModelSize, width: int, checkpoints: int | N
         if saving.every or saving.every_minutes:
             checkpoints = min(saving.keep + 1, config.steps)  # the oldest goes only once the newest is whole
     exports = config.steps // saving.export_every if saving.export_every else 0
+    if saving.best:
+        exports += 2  # the old best goes only once the new one is whole
     adapter = 4 * trained if lora else 0
     # A checkpoint holds three fp32 numbers for each trained one: the master weight and Adam's two moments.
     towers = size.tower_parameters * width  # in every whole model

@@ -30,3 +30,26 @@ class Timers:
 
     def restart(self) -> None:
         self._seconds.clear()
+
+
+class Occupancy:
+    """The time during which at least one of many overlapping tasks is running."""
+
+    def __init__(self) -> None:
+        self._tasks, self._since, self._seconds = 0, 0.0, 0.0
+
+    @property
+    def seconds(self) -> float:
+        return self._seconds + (time.perf_counter() - self._since if self._tasks else 0)
+
+    @contextmanager
+    def occupied(self) -> Iterator[None]:
+        self._count(1)
+        try:
+            yield
+        finally:
+            self._count(-1)
+
+    def _count(self, change: int) -> None:
+        self._seconds, self._since = self.seconds, time.perf_counter()
+        self._tasks += change

@@ -87,6 +87,11 @@ def test_each_trial_passes_on_a_cpu(name, tmp_path, aot_eager):
 
 
 @pytest.mark.slow
+def test_two_processes_of_a_trial_share_a_tensor():
+    assert "read" in command.trial("shared GPU", tiny.CPU)
+
+
+@pytest.mark.slow
 def test_workers_in_a_trials_own_process_add_up():
     assert command.trial("NCCL", tiny.CPU) == "2 workers added up a tensor"
 

@@ -182,3 +182,44 @@ def test_the_workers_of_a_private_cpu_cluster_must_fit_together(folder_of, monke
     plans = [blueprint_for(tiny.config(folder_of(), cluster=cluster)).plan for cluster in clusters]
     assert [each.fits for each in plans] == [True, False, True]
     assert plans[1].neighbours == {"trainer": 4, "generator": 1}
+
+
+@pytest.mark.parametrize(("recipe", "advised"), [("qwen3_8b", "split"), ("qwen3_8b_colocated", "colocated")])
+def test_both_layouts_of_a_node_are_compared(recipe, advised, plan):
+    def as_json(*overrides):
+        return json.JSONDecoder().raw_decode(plan(recipe, *overrides, "--format=json")[1])[0]
+
+    facts = as_json()
+    assert (facts["layouts"].keys(), facts["advised_layout"]) == ({"split", "colocated"}, advised)
+    for layout in facts["layouts"].values():
+        own = as_json(*shlex.split(layout["overrides"]))
+        assert (own["fits"], own["peak_bytes"]) == (True, layout["peak_bytes"])
+    assert f"Advised: {advised}" in plan(recipe)[1]
+
+
+def test_context_parallelism_is_offered_for_a_row_that_does_not_fit(plan):
+    long = "rollout.max_new_tokens=32000", "--gpu-memory=40GB"
+    status, text = plan("qwen3_8b_colocated", *long)
+    offer = next(line for line in text.splitlines() if "context_parallel=" in line)
+    assert (status, plan("qwen3_8b_colocated", *long, *re.findall(r"[\w.]+=\w+", offer))[0]) == (2, 0)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "words"),
+    [
+        (["cluster.trainer.context_parallel=3"], "context_parallel.*heads"),
+        (
+            ["cluster.trainer.context_parallel=16", "trainer.row_tokens=4224"],
+            "Set trainer.row_tokens to 4352",
+        ),
+        (["cluster.colocate=true", "cluster.generator.replicas=5"], "Use at most 4"),
+        (
+            ["cluster.colocate=true", "cluster.generator.tensor_parallel=3"],
+            "must divide the trainer's devices",
+        ),
+        (["cluster.trainer.offload=true"], "Set `colocate: true`"),
+    ],
+)
+def test_a_layout_that_cannot_work_is_refused_by_name(overrides, words, plan):
+    status, text = plan("qwen3_8b", *overrides)
+    assert (status, bool(re.search(words, text))) == (2, True), text

@@ -11,16 +11,15 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import forge_rl
 from forge_rl.cli import main
-from forge_rl.commands.report import Chart, rows, write_report
-from forge_rl.commands.report.axis import Axis
+from forge_rl.commands.report import rows, write_report
+from forge_rl.commands.report.chart import Chart
 from forge_rl.commands.report.curve import Curve
 from forge_rl.runs import Run
 from tests import tiny
+from tests.processes import until
 
 ROOT = Path(__file__).parents[2]
 HOSTILE = "</dd></title></svg><script>console.error('ran')</script><img src=x onerror=alert(1)>[red]&amp;"
@@ -60,7 +59,7 @@ class Page(HTMLParser):
 
     @property
     def charts(self):
-        return self.texts("text[@class='title']")
+        return self.texts("figcaption/b")
 
     @property
     def sampled(self):
@@ -127,21 +126,24 @@ def test_a_run_writes_its_own_report(trained):
     assert re.fullmatch(r"<b>\d</b>", page.texts("dd")[0])
 
 
+@pytest.mark.reports
 def test_a_resumed_run_replaces_its_report(trained, tmp_path):
     folder = shutil.copytree(trained.output_dir, tmp_path / "run")
     forge_rl.train(trained.model_copy(update={"steps": 4, "output_dir": str(folder)}))
     assert Page((folder / "report.html").read_text("utf-8")).texts("h3")[1] == "Step 4 8 completions"
 
 
+@pytest.mark.reports
 @pytest.mark.parametrize("fault", ["theirs", "a bug"])
 def test_a_report_that_fails_does_not_fail_the_run(fault, folder_of, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("forge_rl.commands.report.live._Refresher.refresh", lambda self: None)
     forge_rl.train(config := tiny.config(folder_of(), steps=1, output_dir=str(tmp_path)))
     (tmp_path / "report.html").write_text("mine")
     if fault == "a bug":
         (tmp_path / "report.html").unlink()
         monkeypatch.setattr("forge_rl.commands.report.writing.render_page", lambda runs: 1 / 0)
     forge_rl.train(config.model_copy(update={"steps": 2}))
-    assert "warning: The run has finished, but `forge-rl report` failed" in capsys.readouterr().err
+    assert "warning: The run has ended, but `forge-rl report` failed" in capsys.readouterr().err
     assert json.loads((tmp_path / "run.json").read_text())["finished"] == 2
     assert [path.read_text() for path in tmp_path.glob("*report*")] == (["mine"] if fault == "theirs" else [])
 
@@ -165,7 +167,7 @@ def test_no_step_and_one_step(begun):
     assert "No step has been logged" in page_of(begun("none")).text
     assert page_of(begun("zero", [{"step": 0, "eval/reward": 0.5}])).charts == ["Evaluation"]
     page = page_of(begun("one", [{"step": 1, "reward/mean": 0.0}], [rollout(1, "only", 0.0)]))
-    assert page.texts("circle/title") == ["one: 0 at step 1"]
+    assert len(page.texts("figure//use[@style]")) > len(page.texts("figure")) == 1
     assert (page.texts("h4"), page.sampled) == (["All scored the same"], ["only"])
 
 
@@ -183,8 +185,7 @@ def test_a_killed_run_shows_its_last_whole_step(begun):
 def test_values_that_are_not_finite_are_counted(begun):
     metrics = [{"step": i, "kl": kl, "loss": None} for i, kl in enumerate([0.5, None, float("nan"), 1.5], 1)]
     page = page_of(begun(metrics=metrics))
-    assert page.texts("circle/title") == ["run: 0.5 at step 1", "run: 1.5 at step 4"]
-    assert page.texts("text[@class='note']") == ["2 not finite", "4 not finite"]
+    assert page.texts("small[@class='remark']") == ["4 not finite", "2 not finite"]
 
 
 def test_time_and_compilation(begun):
@@ -242,10 +243,8 @@ def test_a_long_curve_is_thinned_and_smoothed_and_keeps_its_spike():
     curve = Curve(range(100_000), values)
     assert (54_321, 9.0) in curve.thinned()
     assert all(value == pytest.approx(0.5, abs=0.01) for _, value in curve.smoothed(curve.window()))
-    svg = Chart("Reward", {"long": curve}).document()
-    assert len(svg) < 15_000
-    assert "smoothed over 5,001 points" in svg
-    assert ">80k<" in svg
+    chart = Chart("Reward", {"long": [curve]})
+    assert (len(chart.svg()) < 20_000, chart.note) == (True, "smoothed over 5,001 points")
 
 
 def test_smoothing_does_not_lag_and_spares_a_quiet_curve():
@@ -254,35 +253,36 @@ def test_smoothing_does_not_lag_and_spares_a_quiet_curve():
     assert ramp.window() == 1
 
 
-@pytest.mark.parametrize(
-    ("low", "high", "labels"),
-    [
-        (0.1, 0.3, "0.10 0.15 0.20 0.25 0.30"),
-        (-0.7, 1.2, "-1.0 -0.5 0.0 0.5 1.0 1.5"),
-        (310, 3900, "0 1,000 2,000 3,000 4,000"),
-        (0, 2.2e-7, "0 0.5e-7 1.0e-7 1.5e-7 2.0e-7 2.5e-7"),
-        (5.6051, 5.6079, "5.605 5.606 5.607 5.608"),
-        (24, 24, "0 10 20 30"),
-    ],
-)
-def test_ticks_are_round(low, high, labels):
-    assert " ".join(Axis.of_values(low, high).ticks.values()) == labels
+@pytest.mark.parametrize("values", [[24, 24], [-1e299, 1e299], [0, 1e-320], [5.6051, 5.6079]])
+def test_any_range_is_drawn(values):
+    svg = ElementTree.fromstring(Chart("Any", {"a": [Curve([1, 2], values)]}).svg())
+    assert 2 <= len({text.text for text in svg.iterfind(".//{*}text")} - {"step", "0", "1", "2"}) <= 9
 
 
-@settings(deadline=None)
-@given(st.lists(st.floats(-1e300, 1e300), min_size=2, max_size=2).map(sorted))
-def test_any_range_gets_a_few_distinct_ticks(ends):
-    axis = Axis.of_values(*ends)
-    assert 2 <= len(set(axis.ticks.values())) == len(axis.ticks) <= 8
-    assert all(-1e-4 <= axis.share(end) <= 1 + 1e-4 for end in ends)
+def test_a_sweeps_folder_shows_each_setting_with_the_spread_of_its_seeds(begun):
+    for lr, seed, reward in (1e-6, 1, 0.2), (1e-6, 2, 0.4), (3e-6, 1, 0.9), (3e-6, 2, 0.9):
+        begun(f"sweep/{lr} {seed}", [{"step": 1, "reward/mean": reward}], seed=seed, trainer={"lr": lr})
+    assert main(["report", "sweep"]) == 0
+    page = Page(Path("sweep/report.html").read_text("utf-8"))
+    assert page.table("seeds") == [
+        ["trainer.lr=1e-06", "1, 2 2 unfinished", "0.3 ± 0.141 0.2 to 0.4"],
+        ["trainer.lr=3e-06", "1, 2 2 unfinished", "0.9 ± 0 0.9 to 0.9"],
+    ]
+    assert page.texts("ul/li") == ["trainer.lr=1e-06", "trainer.lr=3e-06"]
+    assert [row[0] for row in page.table("differences")] == ["seed", "trainer.lr"]
 
 
-def test_a_chart_is_also_a_document():
-    name = "<b>\x00\uffff&"
-    svg = ElementTree.fromstring(Chart(name, {name: Curve([1, 2], [0, 1]), "b": Curve([1], [1])}).document())
-    assert svg.tag == "{http://www.w3.org/2000/svg}svg"
-    assert "prefers-color-scheme: dark" in svg.find("{*}style").text
-    assert [text.text for text in svg.iterfind("{*}text[@class='key']")] == ["<b>\\x00\\uffff&", "b"]
+@pytest.mark.reports
+def test_the_report_is_there_while_the_run_goes_on_with_its_findings_first(folder_of, tmp_path, monkeypatch):
+    def read(metrics):
+        if metrics["step"] == 1:
+            assert until((tmp_path / "report.html").exists, 60)
+            assert "1 of 3 unfinished" in Page((tmp_path / "report.html").read_text("utf-8")).text
+
+    rewards = [{"builtin": "regex", "args": {"pattern": "never"}}]
+    forge_rl.train(tiny.config(folder_of(), steps=3, output_dir=str(tmp_path), rewards=rewards), read)
+    text = Page((tmp_path / "report.html").read_text("utf-8")).text
+    assert text.index("no_signal steps 1 to 3") < text.index("Model")
 
 
 def test_runs_are_overlaid_with_the_keys_that_differ(begun, capsys):
@@ -293,8 +293,9 @@ def test_runs_are_overlaid_with_the_keys_that_differ(begun, capsys):
     page = Page(Path("report.html").read_text("utf-8"))
     assert page.table("differences")[0] == ["trainer.lr", "1e-05", "1e-06"]
     assert ["eval.sets.test.split", "\u2013", "test"] in page.table("differences")
-    assert page.texts("text[@class='key']") == ["a", "b", "b"]
-    assert [g.get("class").split()[0] for g in page.root.iter("g")] == ["colour0", "colour1", "colour1"]
+    assert page.texts("ul/li") == ["a", "b", "b"]
+    colours = [set(re.findall(r"--c\d", str(ElementTree.tostring(svg)))) for svg in page.root.iter("svg")]
+    assert colours == [{"--c0", "--c1"}, {"--c1"}]
     assert main(["report", "a/run", "b/run", "report.html"]) == 0, "as a shell's * would name it"
 
 

@@ -15,7 +15,7 @@ import pytest
 from forge_rl.cli import main
 from forge_rl.config import dump_config
 from tests import isolation, tiny
-from tests.launch.cluster.test_session import started, until
+from tests.processes import started, until
 
 HOSTILE = "a b'c\"$(touch pwned)`touch pwned`;\\#"
 

@@ -1,114 +1,105 @@
-"""A line chart as SVG, for the page or as a document of its own."""
+"""A line chart, which matplotlib draws as SVG.
 
-import unicodedata
-from collections.abc import Mapping
+The drawing holds only numbers. Titles and names are HTML beside it, where they wrap and stay text.
+"""
+
+import io
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import TYPE_CHECKING
 
 from markupsafe import Markup
 
-from forge_rl.commands.report.axis import Axis
-from forge_rl.commands.report.curve import SHORT, Curve, Point
-from forge_rl.commands.report.markup import render
+from forge_rl.commands.report.curve import SHORT, SLICES, Curve, Point, mean_and_range
+from forge_rl.commands.report.markup import COLOURS, DASHES
 
-_LETTER = 6.8  # pixels; a generous mean, as the reader's font is unknown
-_KEY = 26  # pixels before a name in the legend
-_ROW = 18
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
-
-class _Line(NamedTuple):
-    name: str
-    place: int
-    curve: Curve
-    window: int
-    raw: list[Point]
-    smooth: list[Point]
-
-
-class _Key(NamedTuple):
-    line: _Line
-    label: str
-    x: float
-    y: float
+# Each colour is drawn as a stand-in, which then becomes the page's variable for its light or dark scheme.
+_VARIABLES = [*(f"c{n}" for n in range(COLOURS)), "muted", "grid"]
+_STAND_INS = {name: f"#0000{n + 1:02x}" for n, name in enumerate(_VARIABLES)}
+_STYLE = {
+    "svg.fonttype": "none",
+    "svg.hashsalt": "forge-rl",
+    "font.size": 8.5,
+    "axes.grid": True,
+    "axes.grid.axis": "y",
+    "axes.formatter.limits": (-3, 5),
+    "axes.formatter.useoffset": False,
+    "ytick.major.size": 0,
+    **{f"axes.spines.{side}": False for side in ("top", "right", "left")},
+    **dict.fromkeys(("xtick.color", "ytick.color", "axes.labelcolor"), _STAND_INS["muted"]),
+    **dict.fromkeys(("grid.color", "axes.edgecolor"), _STAND_INS["grid"]),
+}
 
 
 @dataclass(frozen=True)
 class Chart:
-    """A curve's place in `curves` sets its colour, so an empty one keeps the others' colours in place."""
+    """A name has one curve for each seed. Its place sets its colour, even if its curves are empty."""
 
     title: str
-    curves: Mapping[str, Curve]
+    curves: Mapping[str, Sequence[Curve]]
     subtitle: str = ""
-    width: int = 400
-    height: int = 250  # without the legend
 
-    def document(self) -> str:
-        """A whole SVG file, with its own background and styles for the light and the dark scheme."""
-        return self._render(standalone=True)
+    @property
+    def legend(self) -> dict[str, int]:
+        """The names that are drawn, with their places."""
+        named = enumerate(self.curves.items())
+        return {name: place for place, (name, seeds) in named if any(seeds) and len(self.curves) > 1}
 
-    def inline(self) -> Markup:
-        """For a page that includes chart.css."""
-        return self._render(standalone=False)
+    @property
+    def note(self) -> str:
+        notes, lines = [], [mean_and_range(seeds)[0] for seeds in self.curves.values()]
+        if windows := sorted({line.window() for line in lines} - {1}):
+            span = f"{windows[0]:,} to {windows[-1]:,}" if len(windows) > 1 else f"{windows[0]:,}"
+            notes.append(f"smoothed over {span} points")
+        if nulls := sum(curve.nulls for seeds in self.curves.values() for curve in seeds):
+            notes.append(f"{nulls:,} not finite")
+        return ", ".join(notes)
 
-    def _render(self, standalone: bool) -> Markup:
-        lines = [_line(name, i, curve) for i, (name, curve) in enumerate(self.curves.items()) if curve]
-        points = [point for line in lines for point in line.raw] or [(0, 0)]
-        steps = Axis.of_steps(max(step for step, _ in points))
-        values = Axis.of_values(min(value for _, value in points), max(value for _, value in points))
-        left = round(22 + max(map(_width, values.ticks.values())))
-        right = self.width - round(max(16, 4 + max(map(_width, steps.ticks.values())) / 2))
-        top, bottom = 58 if self.subtitle else 42, self.height - 42
-        legend = self._legend(lines) if len(self.curves) > 1 else []
-        return render(
-            "chart.svg",
-            chart=self,
-            standalone=standalone,
-            height=legend[-1].y + _ROW if legend else self.height,
-            frame={"left": left, "right": right, "top": top, "bottom": bottom},
-            x=lambda step: round(left + steps.share(step) * (right - left), 1),
-            y=lambda value: round(bottom - values.share(value) * (bottom - top), 1),
-            steps=steps,
-            values=values,
-            lines=lines,
-            legend=legend,
-            note=_note(lines, nulls=sum(curve.nulls for curve in self.curves.values())),
-            short=SHORT,
-            fit=lambda text, size=1.0: _fitted(text, (self.width - 28) / size),
-        )
+    def svg(self) -> Markup:
+        from matplotlib import style
+        from matplotlib.figure import Figure
+        from matplotlib.ticker import MaxNLocator
 
-    def _legend(self, lines: list[_Line]) -> list[_Key]:
-        keys, x, y = [], 14.0, self.height + 10
-        for line in lines:
-            label = _fitted(line.name, self.width - 28 - _KEY)
-            if x > 14 and x + _KEY + _width(label) > self.width - 14:
-                x, y = 14, y + _ROW
-            keys.append(_Key(line, label, round(x, 1), y))
-            x += _KEY + _width(label) + 14
-        return keys
+        with style.context(["default", _STYLE]):
+            figure, text = Figure(figsize=(4.2, 2.3)), io.StringIO()
+            axes = figure.add_axes((0.135, 0.18, 0.825, 0.74), xlabel="step")
+            for place, seeds in enumerate(self.curves.values()):
+                _draw(axes, seeds, place)
+            axes.set_xlim(0, max(1, axes.dataLim.x1))
+            axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10]))
+            axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
+            no_metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
+            figure.savefig(text, format="svg", transparent=True, metadata=no_metadata)
+        svg = text.getvalue()
+        svg = re.sub(r'(?s)<style.*?</style>|(?<=<g) id="\w+"', "", svg[svg.index("<svg") :])
+        for name, stand_in in _STAND_INS.items():
+            svg = svg.replace(f": {stand_in}", f": var(--{name})")
+        return Markup(re.sub(r"(\.\d\d)\d+(?=[^<>]*>)|\s*\n\s*", lambda found: found[1] or " ", svg))
 
 
-def _line(name: str, place: int, curve: Curve) -> _Line:
-    window = curve.window()
-    return _Line(name, place, curve, window, curve.thinned(), curve.smoothed(window) if window > 1 else [])
+def _draw(axes: "Axes", seeds: Sequence[Curve], place: int) -> None:
+    mean, lowest, highest = mean_and_range(seeds)
+    if not mean:
+        return
+    colour, window = _STAND_INS[f"c{place % COLOURS}"], mean.window()
 
+    def points(curve: Curve) -> list[Point]:
+        return curve.smoothed(window) if window > 1 or len(curve) > 2 * SLICES else list(curve.points())
 
-def _note(lines: list[_Line], nulls: int) -> str:
-    notes = []
-    if windows := sorted({line.window for line in lines} - {1}):
-        span = f"{windows[0]:,} to {windows[-1]:,}" if len(windows) > 1 else f"{windows[0]:,}"
-        notes.append(f"smoothed over {span} points")
-    if nulls:
-        notes.append(f"{nulls:,} not finite")
-    return ", ".join(notes)
-
-
-def _width(text: str) -> float:
-    return _LETTER * sum(2 if unicodedata.east_asian_width(letter) in "WF" else 1 for letter in text)
-
-
-def _fitted(text: str, pixels: float) -> str:
-    """SVG does not wrap. Names differ at either end, so the middle goes."""
-    if _width(text) <= pixels:
-        return text
-    half = max(1, int(len(text) * pixels / _width(text)) // 2 - 1)
-    return f"{text[:half]}…{text[-half:]}"
+    if len(seeds) > 1:
+        (steps, low), (_, high) = (zip(*points(curve), strict=True) for curve in (lowest, highest))
+        axes.fill_between(steps, low, high, color=colour, alpha=0.18, linewidth=0)
+    elif window > 1:
+        axes.plot(*zip(*mean.thinned(), strict=True), color=colour, alpha=0.22, linewidth=0.7)
+    axes.plot(
+        *zip(*(points(mean) if window > 1 else mean.thinned()), strict=True),
+        color=colour,
+        linestyle=DASHES[place // COLOURS % len(DASHES)],
+        marker="o" if len(mean) <= SHORT else "",
+        markersize=2.5,
+        clip_on=False,
+    )

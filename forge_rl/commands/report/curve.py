@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from operator import sub
+from statistics import fmean
 
 Point = tuple[float, float]
 
@@ -49,3 +50,14 @@ class Curve:
             step = (self.steps[start] + self.steps[end - 1]) / 2
             points.append((step, sum(self.values[start:end]) / (end - start)))
         return points
+
+
+def mean_and_range(seeds: Sequence[Curve]) -> tuple[Curve, Curve, Curve]:
+    """The mean, the lowest and the highest, at each step, of the seeds that have reached it."""
+    if len(seeds) == 1:
+        return seeds[0], seeds[0], seeds[0]
+    by_step: dict[int, list[float]] = {}
+    for step, value in sorted(point for curve in seeds for point in curve.points()):
+        by_step.setdefault(step, []).append(value)
+    mean, lowest, highest = (Curve(list(by_step), list(map(f, by_step.values()))) for f in (fmean, min, max))
+    return mean, lowest, highest

@@ -9,7 +9,7 @@ from markupsafe import Markup
 from forge_rl.system.text import literal
 
 NOTHING = "\N{EN DASH}"
-_COLOURS, _DASHES = 7, 3  # as many as chart.css has
+COLOURS, DASHES = 7, ("solid", "dashed", "dotted")  # as chart.css has them
 
 
 def render(template: str, **values: Any) -> Markup:
@@ -31,7 +31,7 @@ def duration(seconds: float | None) -> str:
 
 
 def _pen(place: int) -> str:
-    return f"colour{place % _COLOURS} dash{place // _COLOURS % _DASHES}"
+    return f"colour{place % COLOURS} {DASHES[place // COLOURS % len(DASHES)]}"
 
 
 def _finalize(value: Any) -> Any:

@@ -8,6 +8,7 @@ from forge_rl.commands.report.comparing import differences, names, places
 from forge_rl.commands.report.curve import Curve
 from forge_rl.commands.report.markup import render
 from forge_rl.commands.report.reading import RunLog
+from forge_rl.commands.report.seeds import settings_of
 from forge_rl.commands.report.summary import PHASES, Summary
 
 # By metric, a title and what is measured.
@@ -30,20 +31,27 @@ def render_page(runs: Sequence[RunLog]) -> str:
     named = dict(zip(names(runs), runs, strict=True))
     logged = {metric for run in runs for metric in run.curves}
     main = _MAIN if "reward/mean" in logged or "distill/kl" in logged else _LOSS | _MAIN
-    expected = _OF_RL if "rollout/length" in logged or not logged else ()
+    expected = _OF_RL if logged & {"rollout/length", "reward/mean"} or not logged else ()
+    settings = settings_of(named)
+    # The runs of one line in the charts. The seeds of a lone setting each get a line.
+    lines = {each.name: each.runs for each in settings} if len(settings) > 1 else {n: [n] for n in named}
+    drawn = {line: [named[name] for name in members] for line, members in lines.items()}
     return render(
         "page.html",
         runs=named,
+        settings=settings,
+        pens={name: place for place, members in enumerate(lines.values()) for name in members},
         places=dict(zip(named, places(runs), strict=True)),
         summaries={name: Summary.of(run) for name, run in named.items()},
         differences=differences(runs),
-        charts=[_chart(named, metric, *words) for metric, words in main.items() if metric in logged],
+        charts=[_chart(drawn, metric, *words) for metric, words in main.items() if metric in logged],
         absent=[metric for metric in expected if metric not in logged],
-        further=[_chart(named, metric, metric) for metric in sorted(logged - main.keys())],
+        further=[_chart(drawn, metric, metric) for metric in sorted(logged - main.keys())],
         phases=PHASES,
         written=time.strftime("%Y-%m-%d %H:%M %Z"),
     )
 
 
-def _chart(runs: Mapping[str, RunLog], metric: str, title: str, subtitle: str = "") -> Chart:
-    return Chart(title, {name: run.curves.get(metric, Curve()) for name, run in runs.items()}, subtitle)
+def _chart(lines: Mapping[str, Sequence[RunLog]], metric: str, title: str, subtitle: str = "") -> Chart:
+    curves = {name: [run.curves.get(metric, Curve()) for run in runs] for name, runs in lines.items()}
+    return Chart(title, curves, subtitle)

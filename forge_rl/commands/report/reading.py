@@ -17,9 +17,10 @@ from forge_rl.commands.report.rows import forwards, number
 from forge_rl.commands.report.samples import Snapshot, early_and_late
 from forge_rl.config import Config
 from forge_rl.config.interpolation import with_defaults
-from forge_rl.config.nested import texts_in
+from forge_rl.config.nested import flattened, texts_in
 from forge_rl.config.secrets import hide_suspects
 from forge_rl.errors import SetupError
+from forge_rl.runs.findings import Finding, read_findings
 from forge_rl.runs.identity import FILE
 from forge_rl.runs.storage import FORMAT_VERSION
 
@@ -33,6 +34,7 @@ class RunLog:
     curves: dict[str, Curve]  # by metric
     compiled: dict[str, dict[str, Any]]
     snapshots: list[Snapshot]
+    findings: list[Finding]
 
 
 def read_runs(folders: Sequence[Path]) -> list[RunLog]:
@@ -61,8 +63,9 @@ def read_run(folder: str | Path, secret_names: Collection[str | int] = ()) -> Ru
             "Check the path and its permissions."
         ) from error
     compiled = {name: row for name, row in _object(folder / "compile.json").items() if isinstance(row, dict)}
+    finished = identity.get("finished") is not None
     return RunLog(
-        folder, _dotted(recipe), identity.get("finished") is not None, step, curves, compiled, snapshots
+        folder, flattened(recipe), finished, step, curves, compiled, snapshots, read_findings(folder)
     )
 
 
@@ -105,15 +108,6 @@ def _with_defaults(recipe: dict[str, Any]) -> dict[str, Any]:
         return Config.model_validate(recipe).model_dump(mode="json")
     except ValueError:  # as where a secret's expression stands for a mapping
         return dict(with_defaults(recipe))
-
-
-def _dotted(value: Any, key: str = "") -> dict[str, Any]:
-    if isinstance(value, list) and any(isinstance(item, dict) for item in value):
-        value = dict(enumerate(value))
-    if not (isinstance(value, dict) and value):
-        return {key: value}
-    prefix = f"{key}." if key else ""
-    return {k: v for name, item in value.items() for k, v in _dotted(item, f"{prefix}{name}").items()}
 
 
 def _metrics(path: Path) -> tuple[int, dict[str, Curve]]:

@@ -25,6 +25,7 @@ from forge_rl.launch.cluster.waiting import Call, error_of, explanation, first_f
 from forge_rl.launch.cluster.workers import GeneratorWorker, Report, RewardWorker, TrainerWorker, actor_class
 from forge_rl.records import Metrics, Sample, ScoringModel
 from forge_rl.rollout.build import engine_for
+from forge_rl.system import python_objects
 from forge_rl.system.hardware import Hardware
 from forge_rl.weights.sync import SyncWhenNeeded
 
@@ -59,6 +60,8 @@ class Cluster:
         generating = f", generator {sizes.generator.replicas} x {sizes.generator.tensor_parallel}"
         log.info(f"loading and warming up: trainer {sizes.trainer}{generating if self._generators else ''}")
         trainer.connect()
+        if self._config.algorithm.loss_function:
+            trainer.results(trainer.start("take_functions", python_objects.given.functions))
         scorers = list(zip(blueprint.reward_models, self._scorers, strict=True))
         scorers_building = [actor.build.remote(blueprint, spec, compiler) for spec, actor in scorers]
         if sizes.colocate:  # vLLM starts on empty GPUs, and is asleep before the trainer takes any memory

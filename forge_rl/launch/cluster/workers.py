@@ -25,6 +25,7 @@ from forge_rl.models import lora
 from forge_rl.models.weights import buffer_names, export_weights, full_tensor, in_buckets, local_tensor
 from forge_rl.records import Group, LogRatios, Metrics, Request, Sample, Slice, TrainingGroup
 from forge_rl.rewards.model import RewardModelSpec
+from forge_rl.system import python_objects
 from forge_rl.system.files import checksum, explain_write_errors
 from forge_rl.system.hardware import (
     Hardware,
@@ -109,6 +110,10 @@ class TrainerWorker(_Worker):
         dist.all_reduce(one := torch.ones(1, device=self._device))
         one.item()
         self._links: dict[int, transfer.Link] = {}
+
+    def take_functions(self, pickles: dict[str, bytes]) -> None:
+        """Those that were given to `forge_rl.train`."""
+        python_objects.given.functions = pickles
 
     def build(self, blueprint: Blueprint, compiler: Compiler) -> tuple[Report, transfer.Manifest]:
         assert blueprint.config.cluster is not None

@@ -10,7 +10,7 @@ from forge_rl.config import EpisodesConfig
 from forge_rl.plugins.overlap import Overlapped, Suspect
 from forge_rl.plugins.pool import Pool
 from forge_rl.plugins.process import CallError, CallTimeout, Worker
-from forge_rl.plugins.sources import Sources
+from forge_rl.plugins.sources import given_functions
 
 DESCRIBE = "describe"  # the one message to a worker that is no `Exchange`
 MAX_RESTARTS = 12  # of one episode, whose workers keep dying
@@ -39,7 +39,7 @@ class EpisodePool:
     """Plain functions get `concurrency` workers, and `async` ones share one."""
 
     def __init__(self, server: Callable[[EpisodesConfig], Any], config: EpisodesConfig) -> None:
-        self._server, self._config, self._sources = server, config, Sources()
+        self._server, self._config, self._sources = server, config, given_functions()
         self._overlaps = False
         self._hosts: list[_Host] = []  # that take new episodes
         self._all: set[_Host] = set()

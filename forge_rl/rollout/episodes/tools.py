@@ -4,9 +4,9 @@ import functools
 import inspect
 import json
 from collections.abc import Awaitable, Callable, Mapping
-from typing import Any
+from typing import Any, cast
 
-from pydantic import ValidationError, validate_call
+from pydantic import TypeAdapter, ValidationError, validate_call
 
 from forge_rl.errors import SetupError
 from forge_rl.plugins.functions import own_traceback
@@ -26,6 +26,8 @@ def _schema(function: Tool) -> dict[str, Any]:
 
     try:
         _checked(function)
+        if getattr(function, "__qualname__", "").endswith("<lambda>"):
+            return _lambda_schema(function)
         return get_json_schema(function)
     except Exception as error:  # transformers' and pydantic's share no base class
         name = getattr(function, "__qualname__", function)
@@ -33,6 +35,15 @@ def _schema(function: Tool) -> dict[str, Any]:
             f"The tool {name} cannot be described to the model: {error}\n"
             "Give each argument a type, and the function a docstring with an `Args:` section."
         ) from None
+
+
+def _lambda_schema(function: Tool) -> dict[str, Any]:
+    """A lambda can have neither types nor a docstring, so the model gets only the names."""
+    parameters = TypeAdapter[Any](cast(Any, function)).json_schema()
+    return {
+        "type": "function",
+        "function": {"name": function.__name__, "description": "", "parameters": parameters},
+    }
 
 
 @functools.cache

@@ -3,8 +3,8 @@
 import logging
 import math
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from forge_rl.config.sections import WandbConfig
 from forge_rl.errors import SetupError
 from forge_rl.records import Metrics, ScoredGroup
 from forge_rl.runs.journal import Redact, rollout_rows
+from forge_rl.runs.trackers.base import Tracker
 from forge_rl.system.env_vars import env_vars
 
 log = logging.getLogger(__name__)
@@ -27,17 +28,15 @@ SERVERLESS_MODES = ("offline", "dryrun", "disabled")
 FINISH_SECONDS = 120  # wandb's own default waits out an outage for ever
 
 
-class Tracker:
-    """Construction checks the settings and the login, and may raise `SetupError`. Nothing later raises.
+class Wandb(Tracker):
+    """Construction checks the settings and the login, and may raise `SetupError`."""
 
-    Only `start` creates the wandb run, so that a set-up that fails leaves no empty run in the project.
-    """
+    name = "wandb"
 
     def __init__(self, config: WandbConfig, folder: Path, steps: int, run_id: str, resumed: bool) -> None:
         self._folder = folder
         self._steps = steps
         self._run: wandb.Run | None = None
-        self._warned = False
         try:
             self._settings = _settings(config, folder, run_id)
             own_mode = wandb.setup().settings.mode
@@ -61,60 +60,43 @@ class Tracker:
             log.warning("wandb cannot log in (%s), so it records offline, for `wandb sync`.", error)
             self._online, self._settings.mode = False, "offline"
 
-    def start(self, recipe: dict[str, Any]) -> None:
-        with self._tolerate_errors():
-            try:
-                # A recipe may have changed where a run resumes.
-                again: dict[str, Any] = {"resume": "allow", "allow_val_change": True} if self._online else {}
-                self._run = wandb.init(config=recipe, settings=self._settings, **again)
-            except Exception as error:
-                if not self._online:
-                    raise
-                log.warning(
-                    "wandb could not create the run (%s), so it records offline. "
-                    "Upload it later with: wandb sync %s",
-                    error,
-                    self._folder / "wandb" / "offline-run-*",
-                )
-                other = f"{self._settings.run_id}-offline"  # the failed attempt still holds the id
-                self._run = wandb.init(config=recipe, settings=self._settings, mode="offline", id=other)
+    def start(self, recipe: dict[str, Any], logged: Sequence[Metrics]) -> None:
+        try:
+            # A recipe may have changed where a run resumes.
+            again: dict[str, Any] = {"resume": "allow", "allow_val_change": True} if self._online else {}
+            self._run = wandb.init(config=recipe, settings=self._settings, **again)
+        except Exception as error:
+            if not self._online:
+                raise
+            log.warning(
+                "wandb could not create the run (%s), so it records offline. "
+                "Upload it later with: wandb sync %s",
+                error,
+                self._folder / "wandb" / "offline-run-*",
+            )
+            other = f"{self._settings.run_id}-offline"  # the failed attempt still holds the id
+            self._run = wandb.init(config=recipe, settings=self._settings, mode="offline", id=other)
 
     def log(self, step: int, metrics: Metrics, groups: Sequence[ScoredGroup], redact: Redact) -> None:
         if self._run is None:
             return
         every = math.ceil(self._steps / TABLES_PER_RUN)
         if groups and (step % every == 0 or step in (1, self._steps)):
-            with self._tolerate_errors(), _staging_in(self._folder / "wandb"):
+            with self.tolerating_errors(), _staging_in(self._folder / "wandb"):
                 self._run.log({"samples": _samples(step, groups, redact)}, step=step, commit=False)
-        with self._tolerate_errors():
-            # Given a step, wandb otherwise holds the row back until the next one arrives.
-            self._run.log(dict(metrics), step=step, commit=True)
+        # Given a step, wandb otherwise holds the row back until the next one arrives.
+        self._run.log(dict(metrics), step=step, commit=True)
 
     def finish(self, exit_code: int) -> None:
         if self._run is None:
             return
-        with self._tolerate_errors():
-            try:
-                self._run.finish(exit_code)
-            except Exception:
-                # Its service has died. Left registered, it would print a traceback when Python exits.
-                with suppress(Exception, SystemExit):
-                    wandb.teardown()
-                raise
-
-    @contextmanager
-    def _tolerate_errors(self) -> Iterator[None]:
         try:
-            yield
-        except Exception as error:
-            if not self._warned:
-                self._warned = True
-                log.warning(
-                    "wandb failed (%s: %s). Training goes on, and metrics.jsonl has every step. "
-                    "Further errors from wandb are not shown.",
-                    type(error).__name__,
-                    error,
-                )
+            self._run.finish(exit_code)
+        except Exception:
+            # Its service has died. Left registered, it would print a traceback when Python exits.
+            with suppress(Exception, SystemExit):
+                wandb.teardown()
+            raise
 
 
 def _settings(config: WandbConfig, folder: Path, run_id: str) -> wandb.Settings:

@@ -1,0 +1,89 @@
+"""Keeping a run's best model, and telling when evaluations have stopped improving."""
+
+import json
+import logging
+import math
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from forge_rl.config import Config
+from forge_rl.config.goal import checkpoint_goal, evaluation_goal
+from forge_rl.config.keys import suggest
+from forge_rl.errors import SetupError
+from forge_rl.records import Metrics
+from forge_rl.runs.storage import publish
+
+log = logging.getLogger(__name__)
+
+FOLDER, FILE = "best", "best.json"
+
+
+class BestModel:
+    """The score to beat is stored with the model, so no resume replaces a model with a worse one."""
+
+    def __init__(self, config: Config, run_folder: Path, save_policy: Callable[[Path], None]) -> None:
+        self._goal, self._folder, self._save_policy = (
+            checkpoint_goal(config),
+            run_folder / FOLDER,
+            save_policy,
+        )
+        self._best: float | None = None
+        with suppress(FileNotFoundError, ValueError, KeyError):
+            stored = json.loads((self._folder / FILE).read_bytes())
+            if self._goal is not None and stored["metric"] == self._goal.metric:
+                self._best = stored["value"]
+
+    def consider(self, step: int, metrics: Metrics) -> None:
+        if (goal := self._goal) is None:
+            return
+        value = metrics.get(goal.metric)
+        if goal.metric not in metrics and self._best is None:
+            self._refuse_unknown(goal.metric, step, metrics)
+        if value is None or not math.isfinite(value) or not goal.improves(value, self._best):
+            return
+
+        def write(folder: Path) -> None:
+            self._save_policy(folder)
+            (folder / FILE).write_text(
+                json.dumps({"step": step, "metric": goal.metric, "value": value}) + "\n"
+            )
+
+        publish(self._folder, write)
+        self._best = value
+        log.info(f"best so far: {goal.metric} {value:.4g} at step {step}, kept in {self._folder}")
+
+    def _refuse_unknown(self, metric: str, step: int, metrics: Metrics) -> None:
+        """At the first chance that the metric had to appear."""
+        is_evaluated = metric.startswith("eval/")
+        alike = sorted(name for name in metrics if name.startswith("eval/") == is_evaluated)
+        if alike:
+            remedy = f"{suggest(metric, alike)} Name one of: {', '.join(alike)}."
+            raise SetupError(f"Step {step} has no metric `{metric}`.{remedy}", "checkpoint.best")
+
+
+class Patience:
+    def __init__(self, config: Config, logged: Iterable[Metrics]) -> None:
+        self._limit, self._goal = config.eval.patience, evaluation_goal(config)
+        self._best: float | None = None
+        self._best_step = self._misses = 0
+        for metrics in logged:
+            self.observe(metrics)
+
+    def observe(self, metrics: Metrics) -> None:
+        if self._goal is None or self._goal.metric not in metrics:
+            return
+        value = metrics[self._goal.metric]
+        if value is not None and math.isfinite(value) and self._goal.improves(value, self._best):
+            self._best, self._best_step, self._misses = value, int(metrics["step"]), 0
+        else:
+            self._misses += 1
+
+    @property
+    def is_exhausted(self) -> bool:
+        return self._limit is not None and self._misses >= self._limit
+
+    def __str__(self) -> str:
+        assert self._goal is not None
+        count = f"{self._misses} evaluation{'s' * (self._misses != 1)}"
+        return f"{self._goal.metric} has not improved on step {self._best_step} in {count} (eval.patience)"

@@ -1,0 +1,74 @@
+"""`findings.json`: what a run has noticed about itself. Each finding is said once."""
+
+import json
+import logging
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from forge_rl.config import Config
+from forge_rl.records import Metrics
+from forge_rl.runs.storage import write_text
+from forge_rl.runs.symptoms import CHECKS, History
+
+log = logging.getLogger(__name__)
+
+FILE = "findings.json"
+
+
+@dataclass
+class Finding:
+    id: str
+    steps: list[int]  # the first step of the evidence, and the last step at which it held
+    evidence: str  # as it was first noticed
+    advice: str
+    subject: str = ""
+
+    @property
+    def when(self) -> str:
+        first, last = self.steps
+        return f"steps {first:,} to {last:,}" if last > first else f"step {last:,}"
+
+
+def read_findings(folder: Path) -> list[Finding]:
+    with suppress(FileNotFoundError, ValueError, TypeError):
+        return [Finding(**each) for each in json.loads((folder / FILE).read_bytes())]
+    return []
+
+
+class Findings:
+    """They follow from the logged metrics, so a resumed run has those of a run that never stopped."""
+
+    def __init__(
+        self, config: Config, folder: Path, evaluated_prompts: int, logged: Iterable[Metrics]
+    ) -> None:
+        self._folder, self._history = folder, History(config, evaluated_prompts)
+        self._found: dict[tuple[str, str], Finding] = {}
+        self._said = {(each.id, each.subject) for each in read_findings(folder)}
+        for metrics in logged:
+            self._check(metrics)
+        self._said &= self._found.keys()
+        self._tell()
+
+    def observe(self, metrics: Metrics) -> None:
+        if self._check(metrics):
+            self._tell()
+
+    def _check(self, metrics: Metrics) -> bool:
+        """Whether any finding holds at this step."""
+        self._history.add(metrics)
+        step, holds = int(metrics["step"]), False
+        for check in CHECKS if step else ():
+            for count, evidence, advice, subject in check(self._history):
+                new = Finding(check.__name__, [step - count + 1, step], evidence, advice, subject)
+                self._found.setdefault((new.id, subject), new).steps[1] = step
+                holds = True
+        return holds
+
+    def _tell(self) -> None:
+        write_text(self._folder / FILE, json.dumps(list(map(asdict, self._found.values())), indent=2) + "\n")
+        for key, each in self._found.items():
+            if key not in self._said:
+                self._said.add(key)
+                log.warning(f"finding {each.id}, at {each.when}: {each.evidence} {each.advice}")

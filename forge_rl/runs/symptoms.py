@@ -1,0 +1,256 @@
+"""What an experienced person would notice in a run's metrics. docs/not-learning.md has a section for each.
+
+Each check looks at the latest steps. It yields nothing, or the number of steps, the evidence and advice.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from statistics import fmean
+from typing import NamedTuple
+
+from forge_rl.config import Config
+from forge_rl.records import Metrics
+
+
+class Symptom(NamedTuple):
+    steps: int
+    evidence: str
+    advice: str
+    subject: str = ""  # the reward that it is about
+
+
+@dataclass
+class History:
+    config: Config
+    evaluated_prompts: int
+    steps: list[Metrics] = field(default_factory=list)
+    evaluations: list[Metrics] = field(default_factory=list)
+
+    def add(self, metrics: Metrics) -> None:
+        known = {name: value for name, value in metrics.items() if value is not None and math.isfinite(value)}
+        if metrics["step"]:
+            self.steps.append(known)
+        if any(name.startswith("eval/") for name in known):
+            self.evaluations.append(known)
+
+    def first(self, metric: str, count: int) -> list[float]:
+        return _column(self.steps[:count], metric, count)
+
+    def last(self, metric: str, count: int) -> list[float]:
+        """Empty, unless each of those steps has the metric."""
+        return _column(self.steps[-count:], metric, count)
+
+    def steps_with(self, groups: int) -> int:
+        """Enough for that many groups, so that chance does not explain them. A short run gives all it has."""
+        return min(max(3, math.ceil(groups / self.config.batch_size)), self.config.steps)
+
+
+def _column(rows: Sequence[Metrics], metric: str, count: int) -> list[float]:
+    values = [row[metric] for row in rows if metric in row]
+    return values if len(values) == count else []
+
+
+def no_signal(history: History) -> Iterator[Symptom]:
+    count = history.steps_with(groups=20)
+    if history.config.algorithm.teacher or set(history.last("reward/equal_groups", count)) != {1}:
+        return
+    means = history.last("reward/mean", count)
+    level = f"The mean reward was {fmean(means):.3g}" if means else "A step had no scored completion"
+    yield Symptom(
+        count,
+        f"No group's rewards differed, so no completion was better than another. {level}.",
+        "Read some completions in the report. If they deserve different rewards, correct the reward "
+        "function. If all are wrong, use easier prompts, partial credit, a larger rollout.group_size, or a "
+        "cold start with SFT. If all are right, use harder prompts.",
+    )
+
+
+def solved(history: History) -> Iterator[Symptom]:
+    count, rewards = history.steps_with(groups=20), [each for each in history.config.rewards if each.weight]
+    equal = history.last("reward/equal_groups", count)
+    terms = [history.last(f"reward/{reward.label}", count) for reward in rewards if reward.weight > 0]
+    # Every built-in reward has a maximum of 1, and so do most of users' own.
+    is_full = bool(terms) and all(values and fmean(values) >= 0.97 and max(values) <= 1 for values in terms)
+    if is_full and equal and fmean(equal) >= 0.9:
+        yield Symptom(
+            count,
+            f"Nearly all the reward was earned, and {fmean(equal):.0%} of the groups had nothing to teach.",
+            "The task is solved, or the reward is too easy to get: read some completions. Then use harder "
+            "prompts or a stricter reward, or end such runs early with eval.patience.",
+        )
+
+
+def cut_off(history: History) -> Iterator[Symptom]:
+    count = min(5, history.config.steps)
+    shares = history.last("rollout/truncated", count)
+    is_clearing = bool(shares) and shares[-1] < shares[0] - 0.25
+    if shares and min(shares) > 0.5 and not is_clearing:
+        limit = history.config.rollout.max_new_tokens
+        yield Symptom(
+            count,
+            f"{fmean(shares):.0%} of the completions were cut off, at the limit of {limit:,} tokens.",
+            "If the reward needs a whole answer, raise rollout.max_new_tokens, ask for brevity in the "
+            "prompt, or turn the model's thinking off. A base model may need rollout.stop.",
+        )
+
+
+def entropy_collapse(history: History) -> Iterator[Symptom]:
+    # A policy that learns grows more certain, so it takes a very deep fall or a lasting one.
+    for count, share in (5, 0.02), (20, 0.1):
+        start, now = history.first("rollout/entropy", 2), history.last("rollout/entropy", count)
+        if start and now and fmean(now) < share * fmean(start):
+            yield Symptom(
+                count,
+                f"Entropy has fallen from {fmean(start):.2g} to {fmean(now):.2g} nats a token, so the "
+                "completions of a prompt are nearly alike.",
+                "If the reward has stopped rising, lower trainer.lr, or raise rollout.temperature, "
+                "algorithm.entropy_coef or algorithm.kl_coef.",
+            )
+            return
+
+
+def kl_growing(history: History) -> Iterator[Symptom]:
+    if (now := history.last("kl", 3)) and min(now) > 1:
+        yield Symptom(
+            len(now),
+            f"The KL divergence from the reference model has grown to {fmean(now):.3g} nats a token.",
+            "Check that the completions still read well, as the policy may be exploiting the reward. Raise "
+            "algorithm.kl_coef, or lower trainer.lr.",
+        )
+
+
+def sampler_gap(history: History) -> Iterator[Symptom]:
+    start, now = history.first("rollout/logprob_gap", 1), history.last("rollout/logprob_gap", 3)
+    if start and now and min(now) > max(2 * start[0], start[0] + 0.15):
+        lag = history.config.rollout.max_staleness
+        yield Symptom(
+            len(now),
+            f"The gap between the sampler's and the trainer's log-probs has grown from {start[0]:.2g} to "
+            f"{fmean(now):.2g} a token, so the samples are off-policy.",
+            "Lower rollout.max_staleness or trainer.lr."
+            if lag
+            else "Lower trainer.lr, or try a higher trainer.precision, or rollout.engine=torch.",
+        )
+
+
+def _spreads(history: History, count: int) -> dict[str, float]:
+    """By reward, its weighted standard deviation within a group."""
+    columns = {each.label: history.last(f"spread/{each.label}", count) for each in history.config.rewards}
+    return {name: fmean(values) for name, values in columns.items() if values}
+
+
+def constant_reward(history: History) -> Iterator[Symptom]:
+    spreads = _spreads(history, count := history.steps_with(groups=40))
+    for name, spread in spreads.items():
+        if spread == 0 and any(spreads.values()):
+            values = history.last(f"reward/{name}", count)
+            level = f" Its mean was {fmean(values):.3g}." if values else ""
+            yield Symptom(
+                count,
+                f"The reward `{name}` never differed within a group, so it taught nothing.{level}",
+                "That is harmless if the model has mastered it. Otherwise try the reward on a completion "
+                "that should earn it, or give partial credit.",
+                name,
+            )
+
+
+def dominant_reward(history: History) -> Iterator[Symptom]:
+    spreads = _spreads(history, count := history.steps_with(groups=40))
+    for name, spread in spreads.items():
+        others = sum(each for other, each in spreads.items() if other != name)
+        # A reward that often ties leaves those groups to the others, however small they are.
+        mean = history.last(f"reward/{name}", count)
+        may_tie = bool(mean) and all(0 <= value <= 1 for value in mean)
+        if others and spread > (100 if may_tie else 10) * others:
+            yield Symptom(
+                count,
+                f"Within a group, the reward `{name}` differed {spread / others:,.0f} times as much as "
+                "all the others together, so it drowns them.",
+                "Lower its `weight`, or bring it into the range of the others.",
+                name,
+            )
+
+
+def overfitting(history: History) -> Iterator[Symptom]:
+    config, count = history.config, history.steps_with(groups=20)
+    metric, sign = ("loss", -1) if config.is_offline else ("reward", 1)
+    evaluations = [row for row in history.evaluations if f"eval/{metric}" in row]
+    if len(evaluations) < 2 or evaluations[-1]["step"] != history.steps[-1]["step"]:
+        return
+    best, now = max(evaluations, key=lambda row: sign * row[f"eval/{metric}"]), evaluations[-1]
+    trained, end = "loss" if config.is_offline else "reward/mean", max(count, int(best["step"]))
+    before, after = _column(history.steps[end - count : end], trained, count), history.last(trained, count)
+    if not before or not after:
+        return
+    if config.is_offline:
+        least_fall, least_gain = 0.1 * best["eval/loss"] + 0.02, 0.1 * fmean(before)
+    else:  # about two standard errors of each mean
+        deviation = 2 * max(row.get("reward/std", 0) for row in history.steps[end - count :])
+        least_fall = deviation * max(0.05, history.evaluated_prompts**-0.5)
+        least_gain = deviation * max(0.05, (count * config.batch_size) ** -0.5)
+    fall = sign * (best[f"eval/{metric}"] - now[f"eval/{metric}"])
+    if fall > least_fall and sign * (fmean(after) - fmean(before)) > least_gain:
+        yield Symptom(
+            int(now["step"] - best["step"]),
+            f"The training {metric} improved from {fmean(before):.3g} to {fmean(after):.3g}, while "
+            f"eval/{metric} worsened from {best[f'eval/{metric}']:.3g} to {now[f'eval/{metric}']:.3g}.",
+            "The model learns something that does not carry over to unseen prompts. Use more varied data or "
+            f"fewer steps. checkpoint.best=eval/{metric} keeps the best model; eval.patience stops early.",
+        )
+
+
+def _failing_share(history: History, metric: str, count: int) -> float:
+    config = history.config
+    rounds = history.last("rollout/rounds", count) or [1] * count
+    return sum(history.last(metric, count)) / (sum(rounds) * config.batch_size * config.rollout.group_size)
+
+
+def reward_errors(history: History) -> Iterator[Symptom]:
+    count = min(3, history.config.steps)
+    if (share := _failing_share(history, "reward/errors", count)) > 0.1:
+        yield Symptom(
+            count,
+            f"For every 100 completions, {100 * share:.0f} calls of a reward failed.",
+            "The warning about the first failure says why. Correct the function, or raise its `timeout` or "
+            "`retries`. With `on_error: skip`, a failure is not trained on as a bad completion.",
+        )
+
+
+def episodes_failing(history: History) -> Iterator[Symptom]:
+    count = min(3, history.config.steps)
+    if (share := _failing_share(history, "episodes/failed", count)) > 0.1:
+        yield Symptom(
+            count,
+            f"{share:.0%} of the episodes ended because their environment or agent failed.",
+            "Each of their rollouts has the cause, under `failure`. Correct it, or raise episodes.timeout.",
+        )
+
+
+_WAITS = {
+    "time/score": ("rewards", "Raise the reward's `concurrency`, or make its function `async`."),
+    "time/tools": ("tools, environments or agents", "Raise episodes.concurrency, or make the calls `async`."),
+    "time/sync": ("new weights to reach the generator", "Take larger steps, or set cluster.colocate=true."),
+}
+
+
+def waiting(history: History) -> Iterator[Symptom]:
+    count = min(3, history.config.steps)
+    steps = history.last("time/step", count)
+    for metric, (cause, advice) in _WAITS.items():
+        waits = history.last(metric, count)
+        if (
+            steps
+            and waits
+            and all(wait > max(0.25, step / 2) for wait, step in zip(waits, steps, strict=True))
+        ):
+            share = sum(waits) / sum(steps)
+            yield Symptom(
+                count, f"{share:.0%} of each step, {fmean(waits):.1f} s, went on waiting for {cause}.", advice
+            )
+
+
+CHECKS: tuple[Callable[[History], Iterator[Symptom]], ...] = (
+    *(no_signal, solved, cut_off, entropy_collapse, kl_growing, sampler_gap),
+    *(constant_reward, dominant_reward, overfitting, reward_errors, episodes_failing, waiting),
+)

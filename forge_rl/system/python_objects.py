@@ -1,0 +1,36 @@
+"""The functions and rows that the caller of `forge_rl.train` gave, by the names that stand for them.
+
+A recipe is text, which a run stores and compares. So it holds only those names.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+FUNCTION, ROWS = "__python__:", "python://"  # with which such names begin
+
+NOT_GIVEN = (
+    "was given to `forge_rl.train` as a Python object, which a run's folder cannot hold. Call "
+    "`forge_rl.train` with it again, or name a file in its place."
+)
+
+
+@dataclass
+class PythonObjects:
+    functions: dict[str, bytes] = field(default_factory=dict)  # as cloudpickle writes them
+    fingerprints: dict[str, str] = field(default_factory=dict)  # of their code
+    rows: dict[str, Any] = field(default_factory=dict)
+
+
+given = PythonObjects()
+
+
+@contextmanager
+def giving(objects: PythonObjects) -> Iterator[None]:
+    global given
+    before, given = given, objects
+    try:
+        yield
+    finally:
+        given = before

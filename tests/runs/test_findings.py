@@ -1,0 +1,118 @@
+"""Each finding is provoked by a real run of a tiny model."""
+
+import json
+import time
+
+import pytest
+
+import forge_rl
+from forge_rl.runs.symptoms import CHECKS
+from tests import tiny
+from tests.test_docs import ROOT
+
+
+def printable(sample):
+    return " " <= sample.completion[:1] <= "~"
+
+
+def letters(sample):
+    return sum(map(str.isalpha, sample.completion))
+
+
+def found_in(folder):
+    return {each["id"]: each for each in json.loads((folder / "findings.json").read_text())}
+
+
+@pytest.fixture
+def train(folder_of, tmp_path):
+    def train(*rewards, on_step=None, **sections):
+        recipe = tiny.recipe(
+            folder_of(template=tiny.CHAT_TEMPLATE), output_dir=tmp_path, rewards=rewards, **sections
+        )
+        return found_in(forge_rl.train(recipe, on_step).folder)
+
+    return train
+
+
+def test_no_signal_is_said_once_even_across_a_resume(train, capsys):
+    sections = {"steps": 6, "rollout": {"prompts_per_step": 8, "group_size": 2, "max_new_tokens": 2}}
+    assert train(lambda sample: 0.0, on_step=lambda m: m["step"] < 4, **sections)["no_signal"]["steps"] == [
+        1,
+        4,
+    ]
+    found = train(lambda sample: 0.0, **sections)
+    assert (found.keys(), found["no_signal"]["steps"]) == ({"no_signal", "cut_off"}, [1, 6])
+    assert "limit of 2 tokens" in found["cut_off"]["evidence"]
+    shown = capsys.readouterr().err
+    assert (shown.count("finding "), shown.count("finding no_signal, at steps 1 to 3: No group")) == (2, 1)
+
+
+def test_a_task_that_is_solved(train):
+    assert train(lambda sample: 1.0, steps=2).keys() == {"no_signal", "solved", "cut_off"}
+
+
+def test_one_reward_that_is_constant_and_one_that_drowns_another(train, tmp_path):
+    found = train(printable, lambda sample: 0.5, {"function": letters, "weight": 30}, steps=2)
+    assert (found["constant_reward"]["subject"], found["dominant_reward"]["subject"]) == ("lambda", "letters")
+    assert "no_signal" not in found
+
+
+def test_too_high_a_learning_rate_with_a_lag(train):
+    rollout = {"prompts_per_step": 2, "group_size": 16, "max_new_tokens": 4}
+    sections = {"steps": 30, "trainer": {"lr": 0.02}, "algorithm": {"kl_coef": 1e-6}}
+    found = train(letters, rollout=rollout | {"max_staleness": 1, "max_logprob_gap": None}, **sections)
+    assert {"entropy_collapse", "kl_growing", "sampler_gap"} <= found.keys()
+
+
+def test_a_training_reward_that_rises_while_evaluation_falls(train):
+    def two_faced(sample):
+        return letters(sample) * (1 if sample.source == "data" else -1)
+
+    evaluation = {"every": 6, "limit": 32, "sets": {"test": {"split": "test"}}, "temperature": 1.0}
+    rollout = {"prompts_per_step": 8, "max_new_tokens": 4}
+    found = train(two_faced, steps=6, trainer={"lr": 0.01}, eval=evaluation, rollout=rollout)
+    assert found["overfitting"]["steps"] == [1, 6]
+
+
+def test_a_grader_that_is_slow_and_often_fails(train):
+    def grade(sample):
+        time.sleep(0.15)
+        return 1 / (len(sample.completion.encode()) % 2)
+
+    found = train(grade, steps=2, rollout={"max_new_tokens": 4})
+    assert "waiting for rewards" in found["waiting"]["evidence"]
+    assert "calls of a reward failed" in found["reward_errors"]["evidence"]
+
+
+def test_an_environment_that_is_slow_and_often_fails(train):
+    class Flaky:
+        def reset(self, row, seed):
+            time.sleep(0.15)
+            if row["prompt"] == "down":
+                raise ConnectionError
+
+        def step(self, message):
+            return None, 1
+
+    sections = {"episodes": {"environment": Flaky}, "data": {"max_prompt_tokens": 64}}
+    sections["data"] |= {"task": None, "rows": [{"prompt": "up"}, {"prompt": "down"}]}
+    found = train({"builtin": "environment"}, steps=2, rollout={"max_new_tokens": 4}, **sections)
+    assert "waiting for tools" in found["waiting"]["evidence"]
+    assert "episodes_failing" in found
+
+
+def test_a_sound_run_has_none_and_logs_the_spread_of_its_rewards(train, tmp_path):
+    rollout, seen = {"stop": list("abcdefghijklmnopqrstuvwxyz"), "max_new_tokens": 64}, []
+    rank = {
+        "function": lambda samples: [0, 0, 0, 4] if "1" in samples[0].prompt else [1] * 4,
+        "style": "group",
+    }
+    rows = [{"prompt": "1"}, {"prompt": "2"}]
+    assert train(rank, steps=6, rollout=rollout, data={"task": None, "rows": rows}, on_step=seen.append) == {}
+    assert (seen[0]["reward/equal_groups"], seen[0]["reward/std"]) == (0.5, pytest.approx((12 / 7) ** 0.5))
+    assert seen[0]["rollout/entropy"] == pytest.approx(seen[0]["entropy"], rel=0.15)
+
+
+def test_the_manual_has_a_section_for_each():
+    page = (ROOT / "docs/not-learning.md").read_text()
+    assert [check.__name__ for check in CHECKS if f"## `{check.__name__}`" not in page] == []
