@@ -34,34 +34,34 @@ from forge_rl.config.sections import (
 
 class Config(Section):
     compile: bool
-    """Compiles the trainer and the reference model, and turns on the generator's CUDA graphs."""
+    """Whether to compile the trainer and the reference model, and turn on the generator's CUDA graphs."""
     model: Text
-    """A hub name, or the folder of a model, a finished run or a peft adapter."""
+    """The model to train: a hub name, or the folder of a model, a finished run or a peft adapter."""
     revision: Text | None = None
     """A hub model's branch, tag or commit. A run keeps the commit that it began with."""
     steps: int = Field(default=100, ge=1)
-    """Each trains on one batch."""
+    """The number of training steps, each of which trains on one batch."""
     seed: int = Field(default=0, ge=0, lt=2**63)
     """The seed of the data's order, of sampling and of LoRA's adapters."""
     device: Literal["auto", "cuda", "cpu"] = "auto"
-    """`auto` is CUDA where there is one, and otherwise the CPU."""
+    """The kind of device to run on. `auto` is CUDA where there is a GPU, and otherwise the CPU."""
     output_dir: Text | None = None
-    """Null is `runs/<recipe>/<start time>`."""
+    """The folder that the run is written to. If it is null, that is `runs/<recipe>/<start time>`."""
     profile: bool = False
-    """Writes a torch profiler trace of one warm step into the run folder."""
+    """Whether to write a torch profiler trace of one step, after warm-up, into the run folder."""
     data: DataConfig
     rewards: list[RewardConfig] = Field()
-    """A list, whose weighted sum is a completion's reward. `sft`, `dpo` and `distill` need none."""
+    """A list of rewards, whose weighted sum scores a completion. `sft`, `dpo` and `distill` need none."""
     rollout: RolloutConfig = RolloutConfig()
     episodes: EpisodesConfig | None = Field(default=None, validate_default=True)
-    """Null is one turn: a prompt and its completion."""
+    """The tools, environment or agent for multi-turn RL. If it is null, a completion is a single turn."""
     algorithm: AlgorithmConfig = AlgorithmConfig()
     trainer: TrainerConfig = TrainerConfig()
     eval: EvalConfig = EvalConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     logging: LoggingConfig = LoggingConfig()
     cluster: ClusterConfig | None = None
-    """Null runs everything in this process, without Ray."""
+    """The layout of the run on a Ray cluster. If it is null, everything runs in one process, without Ray."""
 
     _origin: Origin = PrivateAttr(default_factory=Origin)
 

@@ -26,21 +26,21 @@ class Section(BaseModel):
 
 class DataConfig(Section):
     path: Text | None = None
-    """A hub data set, a file or a folder."""
+    """The data to train on: a Hugging Face hub data set, a file or a folder."""
     task: Text | None = None
-    """Generated rows, in place of `path`: `arithmetic`, `reasoning_gym/<name>`, or `blank` for no prompt."""
+    """A generated task, in place of `path`: `arithmetic`, `reasoning_gym/<name>` or `blank` (no prompt)."""
     task_args: dict[str, Any] = Field(default_factory=dict)
     """The settings of a reasoning-gym task, such as `size`."""
     subset: Text | None = None
-    """A hub data set's configuration, or a subfolder."""
+    """The configuration of a hub data set, or a subfolder of `path`."""
     split: Text = "train"
-    """The split of a hub data set, a folder or the task."""
+    """The split to read from a hub data set, a folder or a task."""
     encoding: Text | None = None
-    """The encoding of text files, such as `cp1250`. Null detects it."""
+    """The encoding of text files, such as `cp1250`. If it is null, the encoding is detected."""
     decimal_mark: Literal[".", ","] | None = None
-    """With a comma, the answer `1.250,5` is read as 1250.5. Null keeps answers as they are written."""
+    """The decimal mark in answers. With a comma, `1.250,5` is read as 1250.5. Null keeps them as written."""
     prompt_field: Text = "prompt"
-    """The column that holds text, or a list of chat messages."""
+    """The column that holds the prompt, as text or as a list of chat messages."""
     answer_field: Text = "answer"
     """The column that holds the gold answer. Dots reach nested values."""
     completion_field: Text = "completion"
@@ -50,35 +50,35 @@ class DataConfig(Section):
     rejected_field: Text = "rejected"
     """For DPO, the column that holds the worse reply."""
     min_reward: float | None = None
-    """For SFT on a run's rollouts, the least `reward` of a row that is trained on."""
+    """For SFT on a run's rollouts, the lowest `reward` that a row needs to be trained on."""
     choices_field: Text | bool | None = None
-    """The column that holds multiple choices, which are listed as A, B, C. False says that none does."""
+    """The column of multiple-choice options, which are listed as A, B, C. False says that there is none."""
     choices_answer: Literal["auto", "label", "index", "text"] = "auto"
-    """Whether gold answers are a choice's label, index from 0 or text. `auto` goes by the rows."""
+    """Whether a gold answer is a choice's label, index from 0 or text. `auto` infers it from the rows."""
     last_assistant_message: Literal["auto", "reply", "prefill"] = "auto"
-    """If it ends a row's messages, whether it is a reference reply or the start of the model's."""
+    """Whether an assistant message that ends a prompt is a reference reply, or a prefill to continue."""
     prompt_template: Text | None = None
-    """Text in which `{column}` and `{column.key}` are filled in. Other braces stay as they are."""
+    """A template for the prompt. `{column}` and `{column.key}` are filled in, and other braces stay."""
     system_prompt: str | None = None
-    """The system message. A row's own follows it."""
+    """The system message of every prompt. If a row has its own, that follows this one."""
     prefill: str | None = None
     """Text with which the assistant's reply starts. The model goes on from it."""
     chat_template: Text | bool | None = None
     """A `.jinja` file to use in place of the model's chat template. False sends the text as it is."""
     max_prompt_tokens: int = Field(default=1024, ge=1)
-    """Longer prompts are dropped, with a count."""
+    """The most tokens in a prompt. Rows with a longer one are dropped and counted."""
     max_tokens: int = Field(default=2048, ge=2)
-    """For SFT and DPO, the most tokens in a prompt with its reply. Longer rows are dropped, with a count."""
+    """For SFT and DPO, the most tokens in a prompt with its reply. Longer rows are dropped and counted."""
     shuffle: bool = True
-    """Whether each epoch has a new order."""
+    """Whether the rows are shuffled afresh for each epoch."""
     epochs: float | None = Field(default=None, gt=0)
-    """Passes over the training data, in place of `steps`."""
+    """The number of passes over the training data. Set it in place of `steps`."""
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     """Variables for the model's chat template, such as `enable_thinking`."""
     weight: float = Field(default=1.0, gt=0)
-    """This data's share of the prompts, against the weights in `mix`."""
+    """This data set's share of the prompts, relative to the weights in `mix`."""
     mix: dict[str, dict[str, Any]] = Field(default_factory=dict)
-    """Further data to train on, by name. Each overlays `data`, and has a `weight`."""
+    """More data sets to train on, by name. Each inherits the keys of `data`, and has its own `weight`."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -113,42 +113,42 @@ class DataConfig(Section):
 
 class JudgeConfig(Section):
     url: Text
-    """An OpenAI-compatible server, such as `http://localhost:8000/v1`."""
+    """The URL of the judge's OpenAI-compatible server, such as `http://localhost:8000/v1`."""
     model: Text
     """The server's name for the model that grades."""
     rubric: Text
-    """What earns which score."""
+    """The grading instructions, which tell the judge what earns which score."""
     max_score: float = Field(default=1.0, gt=0)
-    """The judge scores from 0 to this, and the reward is the share of it."""
+    """The judge's highest score. Scores start at 0, and the reward is the score divided by this."""
     api_key: str | None = None
-    """Write it as `${oc.env:NAME}`, so that it is not stored."""
+    """The API key for the judge's server. Write it as `${oc.env:NAME}`, so that it is not stored."""
 
 
 class RewardConfig(Section):
     builtin: Literal["math", "exact", "regex", "environment", "reasoning_gym"] | None = None
-    """Set this, `function`, `model` or `judge`."""
+    """The name of a built-in reward. Each entry sets one of `builtin`, `function`, `model` and `judge`."""
     function: str | None = None
-    """`file.py:name` or `package.module:name`."""
+    """Your own reward function, as `file.py:name` or `package.module:name`."""
     style: Literal["forge_rl", "group", "trl", "verl"] = "forge_rl"
     """The framework for which `function` was written, or `group` if it takes a whole group."""
     model: Text | None = None
-    """A sequence classifier: a hub name or a folder."""
+    """A reward model, which is a sequence classifier, as a hub name or a folder."""
     judge: JudgeConfig | None = None
-    """A model behind a server, which grades by a rubric."""
+    """An LLM judge: a model behind a server, which grades by a rubric."""
     name: Text | None = None
-    """The name in metrics; by default the built-in's, the function's, the model's, or `judge`."""
+    """The reward's name in metrics. By default it is the built-in's, function's or model's, or `judge`."""
     args: dict[str, Any] = Field(default_factory=dict)
-    """Keyword arguments for each call: for `regex`, `pattern`; for a model, `label`, `text`, `max_tokens`."""
+    """The reward's arguments. `regex` takes `pattern`; a model takes `label`, `text` and `max_tokens`."""
     weight: float = 1.0
     """The reward's weight in the sum of the rewards."""
     timeout: float = Field(default=10.0, gt=0)
-    """Seconds for one call. For a judge, the default is 120."""
+    """The time limit for one call, in seconds. For a judge, the default is 120."""
     concurrency: int = Field(default=1, ge=1)
-    """Calls that may run at once. For a judge, the default is 16."""
+    """The most calls that run at once. For a judge, the default is 16."""
     retries: int = Field(default=0, ge=0)
-    """Further tries of a call that fails, each after a longer wait. For a judge, the default is 4."""
+    """How often a failed call is tried again, after ever longer waits. For a judge, the default is 4."""
     on_error: float | Literal["skip"] = 0.0
-    """The score of a call that raises, times out or returns no number."""
+    """The score of a call that raises, times out or returns no number. `skip` leaves the term out."""
 
     @property
     def label(self) -> str:
@@ -170,25 +170,25 @@ class RewardConfig(Section):
 
 class RolloutConfig(Section):
     engine: Literal["auto", "vllm", "torch"] = "auto"
-    """`auto` is vLLM on a GPU where it is installed, and otherwise torch."""
+    """The inference engine that samples. `auto` is vLLM on a GPU if it is installed, or else torch."""
     prompts_per_step: int = Field(default=32, ge=1)
-    """A step trains on this many groups."""
+    """The batch size of RL: the number of prompts in a step, each of which gives one group."""
     group_size: int = Field(default=8, ge=1)
-    """Completions per prompt: at least 2, unless `distill` has no rewards to compare."""
+    """The number of completions for each prompt. It is at least 2, unless `distill` has no rewards."""
     max_new_tokens: int = Field(default=512, ge=1)
     """The most tokens in a completion. In an episode, all that follows the prompt counts."""
     temperature: float = Field(default=1.0, ge=0.01, le=2)
     """The temperature for sampling, and for the trainer's probabilities."""
     top_p: float = Field(default=1.0, gt=0, le=1)
-    """There is no `top_k` and no penalty, as the loss could not correct for them."""
+    """The nucleus sampling threshold. There is no `top_k` or penalty, as the loss cannot correct for them."""
     stop: list[Text] = Field(default_factory=list)
-    """Texts that end a completion. They stay in it."""
+    """Stop strings, each of which ends a completion and stays in it."""
     max_staleness: int = Field(default=0, ge=0)
-    """Steps by which the generator lags the trainer. On a cluster, a lag lets both work at once."""
+    """The steps by which the generator lags the trainer. On a cluster, a lag lets both work at once."""
     partial: bool = False
-    """Sample a long completion in `max_staleness` slices, by successive weights, so no step waits for it."""
+    """Whether long completions are sampled in `max_staleness` slices, so that no step waits for them."""
     max_logprob_gap: float | None = Field(default=0.5, gt=0)
-    """The run stops when `rollout/logprob_gap` exceeds this. Null never stops it."""
+    """The largest `rollout/logprob_gap` that is allowed before the run stops. Null sets no limit."""
     vllm: dict[str, Any] = Field(default_factory=dict)
     """Further arguments for vLLM's engine."""
 
@@ -203,23 +203,23 @@ class EpisodesConfig(Section):
     tools: list[Text] = Field(default_factory=list)
     """Typed functions that the model may call, each as `file.py:name` or `package.module:name`."""
     environment: Text | None = None
-    """A class with `reset` and `step`, named in the same way. It answers each turn that calls no tool."""
+    """A class with `reset` and `step`, as `file.py:name`. It answers each turn that calls no tool."""
     agent: Text | None = None
-    """A function with a loop of its own, which calls the model through an OpenAI-compatible URL."""
+    """Your agent: a function with its own loop, which calls the model at an OpenAI-compatible URL."""
     style: Literal["forge_rl", "trl"] = "forge_rl"
-    """`trl` is for an environment that was written for TRL's `environment_factory`."""
+    """The environment's interface. Use `trl` for one written for TRL's `environment_factory`."""
     args: dict[str, Any] = Field(default_factory=dict)
     """Keyword arguments for the environment's constructor, or for the agent."""
     max_turns: int = Field(default=4, ge=1)
     """The most turns that the model takes in an episode. For an agent, the default is 100 calls."""
     max_reply_tokens: int = Field(default=256, ge=1)
-    """A longer reply of a tool or the environment is cut short."""
+    """The most tokens in a reply from a tool or the environment. A longer reply is truncated."""
     timeout: float = Field(default=10.0, gt=0)
-    """Seconds for one call. For an agent, the longest time between calls of the model: by default 600."""
+    """The time limit in seconds for one call. For an agent it is between model calls, and 600 by default."""
     concurrency: int = Field(default=1, ge=1)
-    """Calls that may run at once. For an agent, episodes at once: by default 256."""
+    """The most calls that run at once. For an agent it counts episodes, and the default is 256."""
     response_template: dict[str, Any] | None = None
-    """How replies are parsed, where the tokenizer does not say."""
+    """A template for parsing the model's tool calls and thinking. It replaces the tokenizer's."""
 
     @model_validator(mode="before")
     @classmethod
@@ -244,11 +244,11 @@ class AlgorithmConfig(Section):
     name: Literal[
         "grpo", "dr_grpo", "dapo", "gspo", "cispo", "rloo", "reinforce_pp", "sft", "dpo", "distill"
     ] = "grpo"
-    """The method. Those of RL are presets, which change the defaults of the keys below."""
+    """The training method. Each RL method is a preset, which changes the defaults of the other keys."""
     beta: float = Field(default=0.1, gt=0)
     """For DPO, the scale of a pair's margin. A higher one keeps the policy closer to the reference."""
     teacher: Text | None = None
-    """For `distill`, a model with the same tokens, named as `model` is."""
+    """For `distill`, the teacher model, named as `model` is. It must have the student's vocabulary."""
     teacher_coef: float = Field(default=1.0, gt=0)
     """For `distill`, the weight of the teacher's advantage beside that of the rewards."""
     baseline: Literal["group", "leave_one_out", "none"] = "group"
@@ -256,23 +256,23 @@ class AlgorithmConfig(Section):
     scale: Literal["group", "batch", "whiten", "none"] = "group"
     """Whose standard deviation divides the advantage. `whiten` also centres it, over all tokens."""
     std_epsilon: float = Field(default=1e-6, gt=0)
-    """Added to that standard deviation."""
+    """A small number that is added to the standard deviation before it divides the advantage."""
     ratio: Literal["token", "sequence"] = "token"
-    """The policy ratio of each token, or its geometric mean over the completion."""
+    """Whether the policy ratio is each token's own, or the geometric mean over the completion."""
     clip: Literal["objective", "weight"] = "objective"
     """What is clipped: the objective, as in PPO, or a weight without gradient, as in CISPO."""
     clip_low: float = Field(default=0.2, ge=0, le=1)
-    """The policy ratio is clipped at 1 - `clip_low`."""
+    """The lower clip range: the policy ratio is clipped at 1 - `clip_low`."""
     clip_high: float = Field(default=0.2, ge=0)
-    """The policy ratio is clipped at 1 + `clip_high`."""
+    """The upper clip range: the policy ratio is clipped at 1 + `clip_high`."""
     aggregation: Literal["sequence", "token", "constant", "sum"] = "sequence"
     """What divides a completion's summed loss: its length, the mean length, the token limit, or nothing."""
     kl_coef: float = Field(default=0.0, ge=0)
-    """The weight of the KL term. 0 loads no reference model."""
+    """The weight of the KL penalty. At 0, no reference model is loaded."""
     kl_estimator: Literal["k1", "k2", "k3"] = "k3"
     """The estimator of each token's KL divergence from the reference."""
     kl_in: Literal["loss", "reward", "returns"] = "loss"
-    """Where the KL term goes: the loss, the completion's reward, or each token's reward to go."""
+    """Where the KL penalty goes: the loss, the completion's reward, or each token's reward to go."""
     entropy_coef: float = Field(default=0.0, ge=0)
     """The weight of the entropy bonus."""
     max_importance_weight: float | None = Field(default=2.0, ge=1)
@@ -280,13 +280,13 @@ class AlgorithmConfig(Section):
     dynamic_rounds: int = Field(default=0, ge=0)
     """The most batches sampled to fill a step with groups whose rewards differ. 0 keeps every group."""
     overlong_fraction: float = Field(default=0.0, ge=0, le=1)
-    """The last part of `rollout.max_new_tokens`, over which a penalty rises."""
+    """The final fraction of `rollout.max_new_tokens`, over which a length penalty rises. 0 turns it off."""
     overlong_penalty: float = Field(default=1.0, gt=0)
     """The length penalty of a completion that reaches the token limit."""
     advantage_function: Text | None = None
-    """Your own, in place of `baseline` and `scale`: `file.py:name` or `package.module:name`."""
+    """Your own advantage, in place of `baseline` and `scale`: `file.py:name` or `package.module:name`."""
     loss_function: Text | None = None
-    """Your own, in place of `ratio` and the clipping."""
+    """Your own policy loss, in place of `ratio` and the clipping: `file.py:name` or `package.module:name`."""
 
     @model_validator(mode="before")
     @classmethod
@@ -314,20 +314,20 @@ class AlgorithmConfig(Section):
 
 class LoraConfig(Section):
     rank: int = Field(default=16, ge=1)
-    """The rank of each adapter. Without a `lora` block, every weight is trained."""
+    """The rank of each LoRA adapter. Without a `lora` block, every weight is trained."""
     alpha: float = Field(default=32.0, gt=0)
-    """An adapter's output is multiplied by `alpha` / `rank`."""
+    """LoRA's scale: an adapter's output is multiplied by `alpha` / `rank`."""
     targets: list[Text] = Field(default_factory=list)
-    """Names of linear layers in the blocks, such as `q_proj`. Empty is all of them."""
+    """The linear layers in the blocks that get adapters, such as `q_proj`. An empty list means all."""
 
 
 class OptimizerConfig(Section):
     name: Literal["adamw", "muon"] = "adamw"
-    """`muon` is for the matrices in the blocks, with updates as large as AdamW's. AdamW trains the rest."""
+    """The optimiser. With `muon`, Muon trains the matrices in the blocks and AdamW trains the rest."""
     betas: list[Annotated[float, Field(ge=0, lt=1)]] = Field(default_factory=lambda: [0.9, 0.999])
     """The decay rates of AdamW's two moments."""
     eps: float = Field(default=1e-8, gt=0)
-    """Added to the divisor of AdamW's update."""
+    """AdamW's epsilon, which is added to the divisor of its update."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -340,27 +340,27 @@ class TrainerConfig(Section):
     """The learning rate."""
     optimizer: OptimizerConfig = OptimizerConfig()
     batch_size: int = Field(default=32, ge=1)
-    """For SFT and DPO, the examples or pairs in a step."""
+    """For SFT and DPO, the number of examples or pairs in a step."""
     warmup_steps: int = Field(default=0, ge=0)
-    """Over which the learning rate rises."""
+    """The number of warm-up steps, over which the learning rate rises linearly to `lr`."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
     """How the learning rate decays after warm-up."""
     weight_decay: float = Field(default=0.0, ge=0)
-    """The weight decay, on every trained parameter."""
+    """The weight decay, which applies to every trained parameter."""
     max_grad_norm: float | None = Field(default=1.0, gt=0)
-    """Null turns clipping off."""
+    """The norm at which the gradient is clipped. Null turns gradient clipping off."""
     minibatches: int = Field(default=1, ge=1)
-    """Optimiser updates per pass over a step's groups."""
+    """The number of optimiser updates in each pass over a step's groups."""
     epochs: int = Field(default=1, ge=1)
-    """Passes over a step's groups."""
+    """The number of passes over each step's groups, known as PPO epochs."""
     precision: Literal["auto", "fp32", "bf16", "fp8"] = "auto"
     """The precision of the computation. Master weights and optimiser state are always fp32."""
     row_tokens: int | Literal["auto"] = "auto"
-    """The length of a packed row: a multiple of 128, at least the longest sequence."""
+    """The tokens in a packed row, or micro-batch: a multiple of 128, and at least the longest sequence."""
     activation_checkpointing: bool | Literal["auto"] = "auto"
-    """`auto` turns it on if the run would not fit otherwise."""
+    """Whether activations are recomputed to save memory. `auto` does so if the run would not fit."""
     lora: LoraConfig | None = None
-    """Null trains every weight."""
+    """The settings of LoRA adapters. If it is null, every weight is trained."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -371,15 +371,15 @@ class TrainerConfig(Section):
 
 class EvalConfig(Section):
     every: int | None = Field(default=50, ge=1)
-    """Steps between evaluations, besides those before and after training."""
+    """The number of steps between evaluations. A run also evaluates before and after training."""
     limit: int | None = Field(default=500, ge=1)
-    """The most prompts from each set."""
+    """The most prompts that are evaluated from each set. Null takes them all."""
     sets: dict[str, dict[str, Any]] = Field(default_factory=dict)
-    """Named sets, each of which overlays `data`."""
+    """The evaluation sets, by name. Each inherits the keys of `data` that it does not set."""
     holdout: int | None = Field(default=None, ge=1)
-    """Rows kept out of training, as a set named `holdout`."""
+    """The number of rows kept out of training, to be evaluated as a set named `holdout`."""
     samples: int = Field(default=1, ge=1)
-    """Completions for each prompt. More than 1 needs a temperature."""
+    """The number of completions for each evaluation prompt. More than 1 needs a `temperature` above 0."""
     temperature: float = Field(default=0.0, ge=0, le=2)
     """The temperature of an evaluation's samples. 0 is greedy."""
     patience: int | None = Field(default=None, ge=1)
@@ -393,24 +393,24 @@ class EvalConfig(Section):
 
 class CheckpointConfig(Section):
     every: int | None = Field(default=50, ge=1)
-    """Steps between checkpoints."""
+    """The number of steps between checkpoints."""
     every_minutes: float | None = Field(default=None, gt=0)
-    """Minutes between checkpoints."""
+    """The number of minutes between checkpoints."""
     keep: int = Field(default=2, ge=1)
-    """The newest checkpoints that are kept."""
+    """How many of the newest checkpoints are kept."""
     export_every: int | None = Field(default=None, ge=1)
-    """Steps between copies of the model in `exports/`, which are never pruned."""
+    """The number of steps between copies of the model in `exports/`, which are never pruned."""
     best: Text | None = None
-    """A metric, such as `eval/reward`. The model that has scored best on it is kept in `best/`."""
+    """The metric, such as `eval/reward`, by which the best model is chosen and kept in `best/`."""
     best_is: Literal["auto", "highest", "lowest"] = "auto"
     """Which value of `best` wins. `auto` is the lowest of a loss or a KL divergence, or else the highest."""
 
 
 class WandbConfig(Section):
     project: Text = "forge-rl"
-    """Without a `wandb` block, wandb is not used."""
+    """The Weights & Biases project to log to. Without a `wandb` block, wandb is not used."""
     entity: str | None = None
-    """The team or user."""
+    """The wandb team or user that owns the project."""
     name: str | None = None
     """The run's name in wandb."""
     group: str | None = None
@@ -418,7 +418,7 @@ class WandbConfig(Section):
     tags: list[Text] = Field(default_factory=list)
     """The run's tags in wandb."""
     mode: Literal["online", "offline"] | None = None
-    """Null leaves it to wandb's own settings."""
+    """Whether wandb logs online or offline. Null leaves that to wandb's own settings."""
 
 
 class LoggingConfig(Section):
@@ -433,17 +433,17 @@ class LoggingConfig(Section):
 
 class TrainerLayout(Section):
     replicas: int = Field(default=1, ge=1)
-    """Copies of the sharded model."""
+    """The number of data-parallel copies of the sharded model."""
     shards: int = Field(default=1, ge=1)
-    """Workers over which FSDP spreads weights, gradients and optimiser state."""
+    """The number of workers over which FSDP spreads weights, gradients and optimiser state."""
     tensor_parallel: int = Field(default=1, ge=1)
-    """Workers, on one node, that split each matrix product."""
+    """The number of workers, on one node, that split each matrix product."""
     context_parallel: int = Field(default=1, ge=1)
-    """Workers that split each row, for long sequences. They also divide the weights, as shards do."""
+    """The number of workers that split each row, for long sequences. They also shard the weights."""
     offload: bool | Literal["auto"] = "auto"
     """With `colocate`, whether Adam's state waits in main memory while the generator has the GPU."""
     gathered_blocks: Annotated[int, Field(ge=0)] | Literal["auto"] = "auto"
-    """Blocks that stay whole on every shard between the rows of an update. `auto` is all that fit a GPU."""
+    """How many blocks FSDP keeps unsharded between the rows of an update. `auto` is all that fit a GPU."""
 
     @property
     def workers(self) -> int:
@@ -463,22 +463,22 @@ class TrainerLayout(Section):
 
 class GeneratorLayout(Section):
     replicas: int = Field(default=1, ge=1)
-    """Engines, each of which samples a share of the prompts. With `colocate`, by default all that fit."""
+    """The number of engines that share the prompts. With `colocate`, the default is as many as fit."""
     tensor_parallel: int = Field(default=1, ge=1)
-    """Devices, on one node, for each replica. Above 1 it needs vLLM."""
+    """The number of devices, on one node, for each generator replica. More than 1 needs vLLM."""
 
 
 class ClusterConfig(Section):
     address: Text | None = None
-    """A running Ray cluster, as `auto` or `host:port`. Null starts a private one on this machine."""
+    """The address of a running Ray cluster, as `auto` or `host:port`. Null starts a private, local one."""
     colocate: bool = False
     """Whether trainer and generator take turns on the same devices, so that none stands idle."""
     trainer: TrainerLayout = TrainerLayout()
     generator: GeneratorLayout = GeneratorLayout()
     timeout: float = Field(default=3600.0, gt=0)
-    """Seconds for any one wait on a worker."""
+    """The time limit, in seconds, for any one wait on a worker."""
     join_timeout: float = Field(default=0.0, ge=0)
-    """Seconds to wait for further nodes, if the cluster at `address` is too small so far."""
+    """How many seconds to wait for more nodes, if the cluster at `address` is still too small."""
     max_restarts: int = Field(default=3, ge=0)
     """How often the run restarts by itself after losing a trainer worker, with no new checkpoint between."""
 
