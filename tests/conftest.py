@@ -2,6 +2,7 @@ import functools
 import gc
 import logging
 import os
+import sys
 import tempfile
 from pathlib import Path
 from typing import NamedTuple
@@ -44,6 +45,12 @@ def no_compiler_trace(monkeypatch):
     monkeypatch.setattr(logging.getLogger("torch.__trace"), "handlers", [])
     monkeypatch.setattr(logging.getLogger("torch.__trace"), "propagate", True)
     monkeypatch.setattr(logging.getLogger("torch.__trace"), "disabled", True)
+
+
+@pytest.fixture(autouse=True)
+def own_import_path(monkeypatch):
+    """Loading a user's file puts its folder first, where it would hide a later test's file of that name."""
+    monkeypatch.setattr(sys, "path", list(sys.path))
 
 
 @pytest.fixture(autouse=True)

@@ -11,6 +11,7 @@ import pytest
 
 import forge_rl
 from forge_rl.cli import main
+from forge_rl.config.advice import warnings_for
 from forge_rl.config.from_python import config_from
 from forge_rl.errors import SetupError
 from forge_rl.system import python_objects
@@ -53,6 +54,8 @@ def test_rows_and_closures_train_as_files_do_and_resume_after_on_step_has_stoppe
 
     forge_rl.train(recipe("stopped", ROWS), seen.append)
     assert ([m["step"] for m in seen], "has changed" in capsys.readouterr().err) == ([1, 2, 3], False)
+    with pytest.raises(SetupError, match="has finished, and was trained on other rows"):
+        forge_rl.train(recipe("stopped", ROWS[1:]))
     whole = forge_rl.train(recipe("whole", datasets.Dataset.from_list(ROWS).with_format("torch"))).folder
     assert weights(folder) == weights(whole) != (Path(folder_of()) / "model.safetensors").read_bytes()
 
@@ -92,6 +95,16 @@ def test_tools_may_be_closures_and_named_lambdas(play):  # noqa: F811
             [call("up", '{"a": 1}'), call("twice", '{"a": 4}'), "Done."], tools=config.episodes.tools
         )
     assert replies(group.completions[0]) == ["11", "8"]
+
+
+def test_a_transform_stays_and_a_key_that_is_written_out_gets_a_warning():
+    rows = datasets.Dataset.from_list(ROWS).with_transform(
+        lambda batch: {"prompt": ["!"] * len(batch["prompt"])}
+    )
+    reward = {"function": max, "args": {"api_key": "sk-" + "a" * 20}}
+    config, objects = config_from(tiny.recipe("org/m", data={"task": None, "rows": rows}, rewards=[reward]))
+    assert list(*objects.rows.values()) == [{"prompt": "!"}] * len(ROWS)
+    assert "rewards.0.args.api_key looks like a credential" in next(warnings_for(config))
 
 
 def test_a_dict_is_read_as_a_file_is(monkeypatch):

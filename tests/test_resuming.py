@@ -23,7 +23,7 @@ from forge_rl.errors import RunError, SetupError
 from forge_rl.rollout.generator import Generator
 from forge_rl.rollout.sampler import Sampler
 from forge_rl.runs.saver import Saver
-from forge_rl.system.hardware import Hardware, HostMemory
+from forge_rl.system.hardware import Hardware
 from forge_rl.training.optimizer import Optimizer
 from forge_rl.training.trainer import Trainer
 from forge_rl.weights.saving import ModelWriter
@@ -252,7 +252,7 @@ def test_training_goes_on_during_a_write_and_a_signal_waits_for_it(recipe, tmp_p
 
 def test_without_room_for_a_copy_training_waits_for_the_write(recipe, monkeypatch, capsys):
     expected = uninterrupted(recipe, steps=2)
-    monkeypatch.setattr(HostMemory, "now", lambda: HostMemory(2**40, limit=2**30, used=2**30 - 1000))
+    monkeypatch.setattr("forge_rl.weights.trainer_files.free_memory_bytes", lambda: 1000)
     forge_rl.train(config := recipe(steps=2))
     assert (outcome(config), capsys.readouterr().err.count("no room for a copy")) == (expected, 1)
 

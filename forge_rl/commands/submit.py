@@ -24,14 +24,16 @@ RAY_AUTH_TOKEN=$({python} -c 'import secrets; print(secrets.token_hex(32))')
 export RAY_AUTH_TOKEN
 address=$(hostname):{port}
 {ray} --head --port={port} --include-dashboard=false || exit
-srun --overlap --nodes={others} --ntasks={others} --exclude="$SLURMD_NODENAME" \\
+srun --overlap --export=ALL --nodes={others} --ntasks={others} --exclude="$SLURMD_NODENAME" \\
   {ray} --block --address="$address" &
 
 """
 _TRAIN = """\
 # Slurm signals this shell before the time limit. The run saves and ends, and the job is queued again.
 trap 'signalled=1 out_of_time=1; kill -USR1 "$driver"' USR1
-trap 'signalled=1; kill -TERM "$driver"' TERM
+trap 'signalled=1 out_of_time=; kill -TERM "$driver"' TERM
+checkpoints() {{ ls {folder}/checkpoints 2>/dev/null; }}
+at_the_start=$(checkpoints)
 {command} &
 driver=$!
 signalled=1
@@ -41,7 +43,11 @@ while [ -n "$signalled" ]; do  # a signal ends the wait, and the run still has t
   status=$?
 done
 if [ -n "$out_of_time" ] && [ "$status" -gt 128 ]; then
-  scontrol requeue "$SLURM_JOB_ID"
+  if [ "$(checkpoints)" != "$at_the_start" ]; then
+    scontrol requeue "$SLURM_JOB_ID"
+  else
+    echo "No checkpoint was saved, so the job is not queued again. Raise --time or --save-minutes." >&2
+  fi
 fi
 exit "$status"
 """
@@ -76,8 +82,10 @@ def job_script(config: Config, job: Job) -> str:
         shlex.quote(f"--config={job.recipe}"),
         *map(shlex.quote, job.overrides),
     ]
+    folder = shlex.quote(str(config.output_dir))
     if config.output_dir is None:  # a requeued job keeps its id
-        words.append(f'"output_dir=runs/{name}/slurm-$SLURM_JOB_ID"')
+        folder = f'"runs/{name}/slurm-$SLURM_JOB_ID"'
+        words.append(f"output_dir={folder}")
     ray = ""
     if nodes > 1:
         words += ['"cluster.address=$address"', f"cluster.join_timeout={_JOIN_SECONDS}"]
@@ -86,7 +94,8 @@ def job_script(config: Config, job: Job) -> str:
     elif config.cluster and config.cluster.address:
         words += ["cluster.address=null", "cluster.join_timeout=0"]
     header = "".join(f"#SBATCH {_directive(option)}\n" for option in options)
-    body = f"cd {shlex.quote(str(Path.cwd()))} || exit\n\n{ray}{_TRAIN.format(command=' '.join(words))}"
+    train = _TRAIN.format(command=" ".join(words), folder=folder)
+    body = f"cd {shlex.quote(str(Path.cwd()))} || exit\n\n{ray}{train}"
     return f"#!/bin/bash\n{header}\n{body}"
 
 
@@ -110,6 +119,9 @@ def submit(config: Config, script: str) -> str:
             f"Slurm refused the job: {result.stderr.strip()}\n--dry-run shows it. Change --gpus-per-node or "
             "--time, or add what your site needs, as in --sbatch=--partition=gpu."
         )
+    if not result.stdout.strip():  # as with --test-only
+        Path(path).unlink()
+        return f"No job was submitted. {result.stderr.strip()}"
     number = result.stdout.split()[-1].partition(";")[0]
     kept = Path(path).rename(f"{name}-{number}.sbatch")
     return (

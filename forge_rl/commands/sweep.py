@@ -65,14 +65,16 @@ def _report(sweep: Sweep) -> None:
 def _in_own_process(config: Config) -> int:
     ours, theirs = Pipe()
     command = [sys.executable, "-c", _BOOT, str(theirs.fileno()), *map(str, sys.path)]
-    with ours, subprocess.Popen(command, pass_fds=[theirs.fileno()]) as process:
+    # In a group of its own, the run gets the terminal's Ctrl-C only from here, and so only once.
+    started = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()], process_group=0)
+    with ours, started as process:
         theirs.close()
         try:
             with suppress(ConnectionError):  # its status says what became of it
                 ours.send_bytes(pickle.dumps(config))
             return process.wait()
         except KeyboardInterrupt:
-            process.send_signal(signal.SIGINT)  # the run saves, and takes a terminal's own signal for an echo
+            process.send_signal(signal.SIGINT)  # the run saves
             process.wait()
             raise
 

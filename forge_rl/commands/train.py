@@ -30,7 +30,7 @@ from forge_rl.records import Metrics
 from forge_rl.runs import Run, fingerprints
 from forge_rl.runs.best import BestModel, Patience
 from forge_rl.runs.checkpoints import Checkpoints
-from forge_rl.runs.identity import Identity, earlier_run
+from forge_rl.runs.identity import Identity, earlier_run, refusal
 from forge_rl.runs.journal import all_metrics, last_metrics
 from forge_rl.runs.monitor import Monitor, OnStep
 from forge_rl.runs.restarts import Restarts
@@ -88,6 +88,13 @@ def _train(config: Config, cleanup: ExitStack, restarts: Restarts, on_step: OnSt
         config = config.model_copy(update={"steps": task.steps})
     if earlier and _has_finished(config, earlier):
         folder = Path(str(config.output_dir)).absolute()
+        if python_objects.given.rows:
+            task = task or Task(_as_begun(config, identity), cleanup, began, format_1)
+            if task.prompts.rows_digest() != earlier.rows:
+                raise refusal(folder, "has finished, and was trained on other rows.")
+        for name, fingerprint in python_objects.given.fingerprints.items():
+            if earlier.code.get(name) != fingerprint:
+                log.warning(f"{name} has changed since this run. To train with it, set a new output_dir.")
         log.info(f"The run in {folder} has finished, at step {earlier.finished}.")
         return RunResult(folder, last_metrics(folder))
     if config.output_dir is None and "SLURM_JOB_ID" in os.environ:
@@ -114,7 +121,7 @@ def _train(config: Config, cleanup: ExitStack, restarts: Restarts, on_step: OnSt
 
         def after_step(metrics: Metrics) -> object:
             refresh_report()
-            return on_step and on_step(metrics)
+            return None if on_step is None else on_step(metrics)
 
         if _wire_and_loop(config, run, task, estimator, models, files, after_step):
             run.finish()
@@ -135,7 +142,7 @@ def _wire_and_loop(
     checkpoints = Checkpoints(
         config.checkpoint, run.folder, run.wandb_id, files.save_policy, files.begin_state, adapter
     )
-    best, timers = BestModel(config, run.folder, files.save_policy), Timers()
+    best, timers = BestModel(config, run.folder, files.save_policy, run.comparable_from), Timers()
     source, evaluator, sync = method_for(config, task, models, estimator, timers, run.progress.in_flight)
     weight_sync = TimedSync(sync, timers)
     monitor = Monitor(config, run, models, source, timers, on_step)
@@ -149,7 +156,7 @@ def _has_finished(config: Config, earlier: Identity) -> bool:
     if earlier.finished is None:
         return False
     logged = all_metrics(Path(str(config.output_dir)))
-    return earlier.finished >= config.steps or Patience(config, logged).is_exhausted
+    return earlier.finished >= config.steps or Patience(config, logged, earlier.comparable_from).is_exhausted
 
 
 def _say_how_to_resume(folder: Path) -> None:

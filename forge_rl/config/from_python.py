@@ -73,13 +73,18 @@ def _name_rows(data: Mapping[str, Any], key: Key, objects: PythonObjects) -> dic
             'one split, and of a DataFrame `.to_dict("records")`.',
         )
     name = ROWS + dotted(key)
-    objects.rows[name] = rows.with_format(None) if hasattr(rows, "with_format") else list(rows)
+    objects.rows[name] = rows if hasattr(rows, "with_format") else list(rows)
+    # Tensors would round the rows' numbers. A transform is a format too, and must stay.
+    if getattr(rows, "format", {}).get("type") not in (None, "custom"):
+        objects.rows[name] = objects.rows[name].with_format(None)
     return {other: each for other, each in data.items() if other != "rows"} | {"path": name}
 
 
 def _name_function(function: Any, key: Key, objects: PythonObjects, name: str = "") -> str:
-    if not callable(function):
-        raise _refusal(key, "must be a function. Files' tools go into a list.")
+    if name and not (name.isidentifier() and inspect.isfunction(function)):
+        raise _refusal(
+            key, "must be a plain function, with a name of letters, digits and `_`. Wrap or rename it."
+        )
     inner = getattr(function, "func", function)  # of functools.partial
     name = name or getattr(inner, "__name__", type(inner).__name__)
     stem = FUNCTION + re.sub(r"\W|^(?=\d)", "_", name.strip("<>"))
@@ -102,7 +107,7 @@ def _fingerprint(function: Callable[..., Any]) -> str:
     """Of what it does. A pickle would also differ with the notebook's cell that it was typed in."""
 
     def described(code: CodeType) -> list[Any]:
-        constants = [each for each in code.co_consts if not isinstance(each, frozenset)]  # whose order varies
+        constants = [sorted(map(repr, c)) if isinstance(c, frozenset) else c for c in code.co_consts]
         return [
             code.co_code,
             code.co_names,
@@ -110,7 +115,7 @@ def _fingerprint(function: Callable[..., Any]) -> str:
         ]
 
     owner = function if inspect.isclass(function) else type(function)
-    parts = [function] if inspect.isroutine(function) else vars(owner).values()
+    parts = [function, inspect.unwrap(function)] if inspect.isroutine(function) else vars(owner).values()
     codes = [described(part.__code__) for part in parts if hasattr(part, "__code__")]
     return hashlib.sha256(ascii(codes).encode()).hexdigest()[:16]
 

@@ -262,6 +262,11 @@ def algorithm(values: Mapping[str, Any], departures: Mapping[str, Any]) -> Fault
         )
 
 
+def no_switch(name: str, text: str | None, wanted: str) -> Faults:
+    if str(text).lower() in ("true", "false", "yes", "no", "on", "off"):
+        yield (name,), f"is not a switch. Give {wanted}, or null to turn it off."
+
+
 def betas(values: list[float]) -> Faults:
     if len(values) != 2:
         yield ("betas",), "must be two numbers, as in [0.9, 0.999]."

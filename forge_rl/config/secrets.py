@@ -89,6 +89,14 @@ class Secrets:
             link = link.__cause__ or link.__context__
 
 
+def written_out(recipe: dict[str, Any]) -> Iterator[Key]:
+    """The keys of a stored recipe that look like credentials, and hold no expression."""
+    for key, text in texts_in(recipe):
+        looks_secret = _CREDENTIAL_NAME.search(str(key[-1])) and re.fullmatch(r"[\w-]{16,}", text)
+        if is_free_form(key) and "${" not in text and (looks_secret or re.search(r"://[^/@]+:[^/@]+@", text)):
+            yield key
+
+
 def hide_suspects(recipe: dict[str, Any], secret_names: Collection[str | int]) -> dict[str, Any]:
     """For showing a recipe of format 1, which holds values and does not say where they came from.
 

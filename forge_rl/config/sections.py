@@ -405,6 +405,11 @@ class CheckpointConfig(Section):
     best_is: Literal["auto", "highest", "lowest"] = "auto"
     """Which value of `best` wins. `auto` is the lowest of a loss or a KL divergence, or else the highest."""
 
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        rules.enforce(rules.no_switch("best", self.best, "a metric, such as eval/reward"))
+        return self
+
 
 class WandbConfig(Section):
     project: Text = "forge-rl"
@@ -429,6 +434,11 @@ class LoggingConfig(Section):
     """The tracking URI of MLflow, such as `http://localhost:5000` or `sqlite:///mlflow.db`."""
     rollouts_every: int | None = Field(default=1, ge=1)
     """Completions are written to `rollouts/` at every step that is a multiple of this. Null writes none."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        rules.enforce(rules.no_switch("mlflow", self.mlflow, "a tracking URI, such as sqlite:///mlflow.db"))
+        return self
 
 
 class TrainerLayout(Section):

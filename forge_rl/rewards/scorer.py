@@ -142,10 +142,17 @@ def spread_metrics(groups: Sequence[ScoredGroup], rewards: Sequence[RewardConfig
         "reward/std": _deviation([total for group in totals for total in group]),
         "reward/equal_groups": fmean(len(set(group)) < 2 for group in totals),
     }
-    weighted = [reward for reward in rewards if reward.weight]
-    for reward in weighted if len(weighted) > 1 else ():
-        terms = (_known(score.terms[reward.label] for score in group.scores) for group in groups)
-        metrics[f"spread/{reward.label}"] = abs(reward.weight) * fmean(map(_deviation, terms))
+    weights = {reward.label: abs(reward.weight) for reward in rewards if reward.weight}
+    shares: dict[str, list[float]] = {name: [] for name in weights}  # of each group in which it differs
+    for group in groups:
+        spreads = {
+            name: weight * _deviation(_known(score.terms[name] for score in group.scores))
+            for name, weight in weights.items()
+        }
+        for name in filter(spreads.get, weights):
+            shares[name].append(spreads[name] / sum(spreads.values()))
+    if len(weights) > 1:
+        metrics |= {f"influence/{name}": fmean(each or [0]) for name, each in shares.items()}
     return metrics
 
 

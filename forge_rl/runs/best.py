@@ -17,12 +17,16 @@ from forge_rl.runs.storage import publish
 log = logging.getLogger(__name__)
 
 FOLDER, FILE = "best", "best.json"
+_SOMETIMES_ABSENT = ("entropy", "kl", "clip_fraction", "reward/mean", "eval/reward")  # means of nothing
 
 
 class BestModel:
     """The score to beat is stored with the model, so no resume replaces a model with a worse one."""
 
-    def __init__(self, config: Config, run_folder: Path, save_policy: Callable[[Path], None]) -> None:
+    def __init__(
+        self, config: Config, run_folder: Path, save_policy: Callable[[Path], None], comparable_from: int
+    ) -> None:
+        self._labels, self._has_warned = [reward.label for reward in config.rewards], False
         self._goal, self._folder, self._save_policy = (
             checkpoint_goal(config),
             run_folder / FOLDER,
@@ -31,7 +35,8 @@ class BestModel:
         self._best: float | None = None
         with suppress(FileNotFoundError, ValueError, KeyError):
             stored = json.loads((self._folder / FILE).read_bytes())
-            if self._goal is not None and stored["metric"] == self._goal.metric:
+            is_outdated = stored["metric"].startswith("eval/") and stored["step"] < comparable_from
+            if stored["metric"] == config.checkpoint.best and not is_outdated:
                 self._best = stored["value"]
 
     def consider(self, step: int, metrics: Metrics) -> None:
@@ -57,13 +62,18 @@ class BestModel:
         """At the first chance that the metric had to appear."""
         is_evaluated = metric.startswith("eval/")
         alike = sorted(name for name in metrics if name.startswith("eval/") == is_evaluated)
-        if alike:
+        may_come_later = metric in _SOMETIMES_ABSENT or any(f"/{label}/" in metric for label in self._labels)
+        if alike and may_come_later and not self._has_warned:
+            self._has_warned = True
+            log.warning(f"checkpoint.best: step {step} has no `{metric}`. No model is kept until one has.")
+        elif alike and not may_come_later:
             remedy = f"{suggest(metric, alike)} Name one of: {', '.join(alike)}."
             raise SetupError(f"Step {step} has no metric `{metric}`.{remedy}", "checkpoint.best")
 
 
 class Patience:
-    def __init__(self, config: Config, logged: Iterable[Metrics]) -> None:
+    def __init__(self, config: Config, logged: Iterable[Metrics], comparable_from: int) -> None:
+        self._every, self._from = config.eval.every or 1, comparable_from
         self._limit, self._goal = config.eval.patience, evaluation_goal(config)
         self._best: float | None = None
         self._best_step = self._misses = 0
@@ -71,11 +81,13 @@ class Patience:
             self.observe(metrics)
 
     def observe(self, metrics: Metrics) -> None:
-        if self._goal is None or self._goal.metric not in metrics:
+        """The evaluation at a run's last step counts only if it would have been due in a longer run."""
+        step = int(metrics["step"])
+        if self._goal is None or self._goal.metric not in metrics or step % self._every or step < self._from:
             return
         value = metrics[self._goal.metric]
         if value is not None and math.isfinite(value) and self._goal.improves(value, self._best):
-            self._best, self._best_step, self._misses = value, int(metrics["step"]), 0
+            self._best, self._best_step, self._misses = value, step, 0
         else:
             self._misses += 1
 

@@ -6,6 +6,7 @@ import re
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -70,6 +71,12 @@ class Checkpoints:
             writing.exception()  # a signal may end this wait, and the write must then not be forgotten
             self._writing = None
             writing.result()
+
+    def join(self) -> None:
+        """It cannot be interrupted: a write that outlived its run could prune the next run's checkpoint."""
+        while self._writing is not None and self.is_writing:
+            with suppress(KeyboardInterrupt):
+                self._writing.exception()
 
     def save_final(self) -> None:
         self.wait()  # nothing is left to do meanwhile

@@ -43,22 +43,29 @@ class Findings:
     def __init__(
         self, config: Config, folder: Path, evaluated_prompts: int, logged: Iterable[Metrics]
     ) -> None:
-        self._folder, self._history = folder, History(config, evaluated_prompts)
+        self._folder, self._history = folder, History(config, evaluated_prompts, config.steps)
         self._found: dict[tuple[str, str], Finding] = {}
         self._said = {(each.id, each.subject) for each in read_findings(folder)}
         for metrics in logged:
-            self._check(metrics)
+            self._history.add(metrics)
+            self._check()
         self._said &= self._found.keys()
         self._tell()
 
     def observe(self, metrics: Metrics) -> None:
-        if self._check(metrics):
+        self._history.add(metrics)
+        if self._check():
             self._tell()
 
-    def _check(self, metrics: Metrics) -> bool:
-        """Whether any finding holds at this step."""
-        self._history.add(metrics)
-        step, holds = int(metrics["step"]), False
+    def conclude(self) -> None:
+        """A run that has stopped early may have been too short for a check."""
+        self._history.length = len(self._history.steps)
+        if self._check():
+            self._tell()
+
+    def _check(self) -> bool:
+        """Whether any finding holds at the latest step."""
+        step, holds = int(self._history.steps[-1]["step"]) if self._history.steps else 0, False
         for check in CHECKS if step else ():
             for count, evidence, advice, subject in check(self._history):
                 new = Finding(check.__name__, [step - count + 1, step], evidence, advice, subject)

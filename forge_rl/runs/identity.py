@@ -49,6 +49,7 @@ class Identity:
     first_format: int = FORMAT_VERSION  # that the run was begun in, which decides how its rows are chosen
     began: str = field(default_factory=lambda: datetime.now().isoformat())  # a chat template's date
     steps: int | None = None  # planned, also where `data.epochs` decides them
+    comparable_from: int = 0  # the step since which evaluations have had the same settings
     rows: str | None = None  # a digest of all training rows
     commit: str | None = None  # of a hub model
     model_files: dict[str, int] | None = None  # checksums, of a model in a folder

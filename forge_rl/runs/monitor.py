@@ -29,7 +29,7 @@ class Monitor:
         self, config: Config, run: Run, models: Models, source: Source, timers: Timers, on_step: OnStep | None
     ) -> None:
         self._source, self._on_step, self._asked_to_stop = source, on_step, False
-        self._patience = Patience(config, all_metrics(run.folder))
+        self._patience = Patience(config, all_metrics(run.folder), run.comparable_from)
         self._config, self._run, self._models, self._timers = config, run, models, timers
         self.step, self.metrics = run.progress.step, run.progress.metrics  # the last that was trained
         self._batch: Sequence[TrainingGroup] = ()

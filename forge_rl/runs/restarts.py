@@ -11,6 +11,8 @@ from forge_rl.system.signals import interrupted
 
 log = logging.getLogger(__name__)
 
+REJOIN_SECONDS = 600.0  # for which a restart awaits the node that replaces a lost one
+
 
 class Restarts:
     def __init__(self, config: Config) -> None:
@@ -23,6 +25,9 @@ class Restarts:
         limit = self.config.cluster.max_restarts if self.config.cluster else 0
         if interrupted() or not limit:
             raise loss
+        if (cluster := self.config.cluster) and cluster.address and cluster.join_timeout < REJOIN_SECONDS:
+            patient = cluster.model_copy(update={"join_timeout": REJOIN_SECONDS})
+            self.config = self.config.model_copy(update={"cluster": patient})
         saved = reached = 0
         if self.folder is not None:
             self.config = self.config.model_copy(update={"output_dir": str(self.folder)})

@@ -9,6 +9,7 @@ from types import TracebackType
 from typing import Any, Self
 
 from forge_rl.config import dump_config, stored_recipe
+from forge_rl.config.interpolation import with_defaults
 from forge_rl.config.origin import dotted
 from forge_rl.config.schema import Config
 from forge_rl.errors import RunError
@@ -61,6 +62,10 @@ class Run:
     def wandb_id(self) -> str:
         return self._identity.wandb_id
 
+    @property
+    def comparable_from(self) -> int:
+        return self._identity.comparable_from
+
     def claim_data(self, digest: str, rows: str | None = None) -> None:
         """`digest` is of the first batch's tokens, and `rows` of all rows as they were read."""
         if self._identity.data not in (None, digest) or self._identity.rows not in (None, rows):
@@ -95,6 +100,7 @@ class Run:
         """`compile_report` holds what was observed for each consumer of the `compile` flag."""
         self._warn_of_rewind()
         self._warn_of_stored_secrets()
+        self._note_other_evaluations()
         with self._writing():
             # First, as it is what lets a later run take the folder.
             self._identity.recipe, self._identity.finished = stored_recipe(self._config), None
@@ -146,6 +152,7 @@ class Run:
     def finish(self) -> None:
         self._identity.finished = int(self.last_metrics.get("step", self._config.steps))
         with self._writing():
+            self._findings.conclude()
             self._identity.write(self.folder)
 
     def _warn_of_rewind(self) -> None:
@@ -162,6 +169,16 @@ class Run:
                 "config.yaml hold the expression, and the value is not compared. Earlier wandb files and "
                 "copies of the folder still hold the value: if it is a key, rotate it."
             )
+
+    def _note_other_evaluations(self) -> None:
+        config, stored = self._config, self._identity.recipe
+        if not stored or not self.progress.step:
+            return
+        before, now = with_defaults(stored)["eval"], with_defaults(stored_recipe(config))["eval"]
+        if changed := [key for key in ("sets", "limit", "samples", "temperature") if before[key] != now[key]]:
+            self._identity.comparable_from = self.progress.step + 1
+            if config.checkpoint.best or config.eval.patience:
+                log.warning(f"eval.{changed[0]} has changed, so the best evaluation is counted afresh.")
 
     def _check_steps(self) -> None:
         step, finished = self.progress.step, self._identity.finished

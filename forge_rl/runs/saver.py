@@ -18,8 +18,6 @@ from forge_rl.system.signals import interrupted, uninterrupted
 
 log = logging.getLogger(__name__)
 
-_HURRY = " Another signal ends the run at once."
-
 
 class Saver:
     def __init__(
@@ -39,13 +37,16 @@ class Saver:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if error is None:
-            with uninterrupted():
-                self._checkpoints.wait()
-            return
-        self._await_write(error)
-        if isinstance(error, Exception | KeyboardInterrupt | SystemExit) or interrupted():
-            self._save_before_ending(error)
+        try:
+            with nullcontext() if error is not None and _is_signal(error) else uninterrupted():
+                if error is None:
+                    self._checkpoints.wait()
+                    return
+                self._await_write(error)
+                if isinstance(error, Exception | KeyboardInterrupt | SystemExit) or interrupted():
+                    self._save_before_ending(error)
+        finally:
+            self._checkpoints.join()
 
     def save_if_due(self) -> None:
         if step := self._monitor.step:
@@ -80,10 +81,9 @@ class Saver:
     def _await_write(self, error: BaseException) -> None:
         signalled = _is_signal(error)
         if self._checkpoints.is_writing:
-            log.info(f"Waiting for the checkpoint that is being written.{_HURRY if signalled else ''}")
+            log.info(f"Waiting for the checkpoint that is being written.{_hurry() if signalled else ''}")
         try:
-            with nullcontext() if signalled else uninterrupted():
-                self._checkpoints.wait()
+            self._checkpoints.wait()
         except DivergedError as divergence:
             if not signalled:
                 raise  # it is the cause of `error`
@@ -98,11 +98,10 @@ class Saver:
         if isinstance(error, DivergedError | WorkerLost):
             return
         if step and self._updating <= step:
-            log.warning(f"Saving step {step}.{_HURRY if signalled else ' An error has ended the run.'}")
+            log.warning(f"Saving step {step}.{_hurry() if signalled else ' An error has ended the run.'}")
             try:
-                with nullcontext() if signalled else uninterrupted():
-                    # The error may come of these very weights, so they never replace the only checkpoint.
-                    saved = self._checkpoints.save(self._progress(), keep_previous=not signalled)
+                # The error may come of these very weights, so they never replace the only checkpoint.
+                saved = self._checkpoints.save(self._progress(), keep_previous=not signalled)
             except DivergedError as divergence:
                 if not signalled:
                     raise  # it is the cause of `error`
@@ -119,6 +118,11 @@ class Saver:
 
     def _progress(self) -> Progress:
         return Progress(self._monitor.step, self._monitor.metrics, self._in_flight(self._monitor.step))
+
+
+def _hurry() -> str:
+    """Only the command handles signals itself."""
+    return " Another signal ends the run at once." if interrupted() else ""
 
 
 def _is_signal(error: BaseException) -> bool:

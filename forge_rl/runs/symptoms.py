@@ -24,6 +24,7 @@ class Symptom(NamedTuple):
 class History:
     config: Config
     evaluated_prompts: int
+    length: int  # of the run
     steps: list[Metrics] = field(default_factory=list)
     evaluations: list[Metrics] = field(default_factory=list)
 
@@ -43,7 +44,7 @@ class History:
 
     def steps_with(self, groups: int) -> int:
         """Enough for that many groups, so that chance does not explain them. A short run gives all it has."""
-        return min(max(3, math.ceil(groups / self.config.batch_size)), self.config.steps)
+        return min(max(3, math.ceil(groups / self.config.batch_size)), self.length)
 
 
 def _column(rows: Sequence[Metrics], metric: str, count: int) -> list[float]:
@@ -81,8 +82,24 @@ def solved(history: History) -> Iterator[Symptom]:
         )
 
 
+def weak_signal(history: History) -> Iterator[Symptom]:
+    equal = history.last("reward/equal_groups", count := history.steps_with(groups=100))
+    if (
+        equal
+        and 0.9 <= fmean(equal) < 1
+        and not history.config.algorithm.teacher
+        and not any(solved(history))
+    ):
+        yield Symptom(
+            count,
+            f"{fmean(equal):.0%} of the groups had equal rewards, so most of the sampling taught nothing.",
+            "Most prompts are too easy or too hard. Choose prompts that the model sometimes solves, raise "
+            "rollout.group_size, or fill each step with useful groups by algorithm.dynamic_rounds.",
+        )
+
+
 def cut_off(history: History) -> Iterator[Symptom]:
-    count = min(5, history.config.steps)
+    count = min(5, history.length)
     shares = history.last("rollout/truncated", count)
     is_clearing = bool(shares) and shares[-1] < shares[0] - 0.25
     if shares and min(shares) > 0.5 and not is_clearing:
@@ -134,16 +151,16 @@ def sampler_gap(history: History) -> Iterator[Symptom]:
         )
 
 
-def _spreads(history: History, count: int) -> dict[str, float]:
-    """By reward, its weighted standard deviation within a group."""
-    columns = {each.label: history.last(f"spread/{each.label}", count) for each in history.config.rewards}
-    return {name: fmean(values) for name, values in columns.items() if values}
+def _influences(history: History, count: int) -> dict[str, float]:
+    """By reward, its share of the differences within a group, in the steps in which it had any."""
+    columns = {each.label: history.last(f"influence/{each.label}", count) for each in history.config.rewards}
+    return {name: fmean(list(filter(None, values)) or [0]) for name, values in columns.items() if values}
 
 
 def constant_reward(history: History) -> Iterator[Symptom]:
-    spreads = _spreads(history, count := history.steps_with(groups=40))
-    for name, spread in spreads.items():
-        if spread == 0 and any(spreads.values()):
+    influences = _influences(history, count := history.steps_with(groups=40))
+    for name, influence in influences.items():
+        if influence == 0 and any(influences.values()):
             values = history.last(f"reward/{name}", count)
             level = f" Its mean was {fmean(values):.3g}." if values else ""
             yield Symptom(
@@ -156,19 +173,16 @@ def constant_reward(history: History) -> Iterator[Symptom]:
 
 
 def dominant_reward(history: History) -> Iterator[Symptom]:
-    spreads = _spreads(history, count := history.steps_with(groups=40))
-    for name, spread in spreads.items():
-        others = sum(each for other, each in spreads.items() if other != name)
-        # A reward that often ties leaves those groups to the others, however small they are.
-        mean = history.last(f"reward/{name}", count)
-        may_tie = bool(mean) and all(0 <= value <= 1 for value in mean)
-        if others and spread > (100 if may_tie else 10) * others:
+    influences = _influences(history, count := history.steps_with(groups=40))
+    for name, influence in influences.items():
+        if 0 < influence < 0.03:
+            largest = max(influences, key=influences.__getitem__)
             yield Symptom(
                 count,
-                f"Within a group, the reward `{name}` differed {spread / others:,.0f} times as much as "
-                "all the others together, so it drowns them.",
-                "Lower its `weight`, or bring it into the range of the others.",
-                name,
+                f"The reward `{largest}` drowns `{name}`, which made {influence:.1%} of the differences even "
+                "in the groups where it differed.",
+                f"Lower the `weight` of `{largest}`, or bring the two into one range.",
+                largest,
             )
 
 
@@ -187,7 +201,7 @@ def overfitting(history: History) -> Iterator[Symptom]:
         least_fall, least_gain = 0.1 * best["eval/loss"] + 0.02, 0.1 * fmean(before)
     else:  # about two standard errors of each mean
         deviation = 2 * max(row.get("reward/std", 0) for row in history.steps[end - count :])
-        least_fall = deviation * max(0.05, history.evaluated_prompts**-0.5)
+        least_fall = deviation * max(0.05, max(1, history.evaluated_prompts) ** -0.5)
         least_gain = deviation * max(0.05, (count * config.batch_size) ** -0.5)
     fall = sign * (best[f"eval/{metric}"] - now[f"eval/{metric}"])
     if fall > least_fall and sign * (fmean(after) - fmean(before)) > least_gain:
@@ -207,7 +221,7 @@ def _failing_share(history: History, metric: str, count: int) -> float:
 
 
 def reward_errors(history: History) -> Iterator[Symptom]:
-    count = min(3, history.config.steps)
+    count = min(3, history.length)
     if (share := _failing_share(history, "reward/errors", count)) > 0.1:
         yield Symptom(
             count,
@@ -218,7 +232,7 @@ def reward_errors(history: History) -> Iterator[Symptom]:
 
 
 def episodes_failing(history: History) -> Iterator[Symptom]:
-    count = min(3, history.config.steps)
+    count = min(3, history.length)
     if (share := _failing_share(history, "episodes/failed", count)) > 0.1:
         yield Symptom(
             count,
@@ -235,7 +249,7 @@ _WAITS = {
 
 
 def waiting(history: History) -> Iterator[Symptom]:
-    count = min(3, history.config.steps)
+    count = min(3, history.length)
     steps = history.last("time/step", count)
     for metric, (cause, advice) in _WAITS.items():
         waits = history.last(metric, count)
@@ -251,6 +265,6 @@ def waiting(history: History) -> Iterator[Symptom]:
 
 
 CHECKS: tuple[Callable[[History], Iterator[Symptom]], ...] = (
-    *(no_signal, solved, cut_off, entropy_collapse, kl_growing, sampler_gap),
+    *(no_signal, solved, weak_signal, cut_off, entropy_collapse, kl_growing, sampler_gap),
     *(constant_reward, dominant_reward, overfitting, reward_errors, episodes_failing, waiting),
 )

@@ -82,10 +82,17 @@ def remedies(
 
 
 def _on_the_same_gpus(config: Config, overrides: dict[str, Any]) -> dict[str, Any]:
-    """Context parallelism divides the weights too, so it takes the place of shards as far as it can."""
-    if _CONTEXT not in overrides or _SHARDS in overrides or config.cluster is None:
+    """Context parallelism divides the weights too, so it takes the place of shards as far as it can.
+
+    Likewise, a colocated generator's tensor parallelism takes the place of its replicas.
+    """
+    if (cluster := config.cluster) is None:
         return overrides
-    layout = config.cluster.trainer
+    layout = cluster.trainer
+    if cluster.colocate and (tp_size := overrides.get("cluster.generator.tensor_parallel")):
+        overrides = overrides | {"cluster.generator.replicas": max(1, layout.workers // tp_size)}
+    if _CONTEXT not in overrides or _SHARDS in overrides:
+        return overrides
     shards = math.ceil(layout.weight_shards / overrides[_CONTEXT])
     return overrides | ({_SHARDS: shards} if shards != layout.shards else {})
 

@@ -6,8 +6,8 @@ import os
 import platform
 import re
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -88,33 +88,35 @@ def check_card(device: torch.device) -> None:
         )
 
 
-def main_memory_bytes() -> int:
-    """The machine's, or less where a container or a Slurm job sets a limit through a control group."""
-    limits = [psutil.virtual_memory().total]
+def _memory_limits() -> Iterator[tuple[Path, int]]:
+    """The control groups by which a container or a Slurm job limits this process, with their limits."""
     for line in _OWN_CGROUPS.read_text().splitlines() if _OWN_CGROUPS.exists() else ():
         _, controllers, path = line.split(":", 2)
         if controllers in ("", "memory"):  # of version 2, and of version 1
             name, group = "memory.limit_in_bytes" if controllers else "memory.max", Path(path.lstrip("/"))
-            files = [_CGROUP_ROOT / controllers / folder / name for folder in (group, *group.parents)]
-            texts = [file.read_text().strip() for file in files if os.access(file, os.R_OK)]
-            limits += [int(text) for text in texts if text.isdecimal()]
-    return min(limits)
+            for file in (_CGROUP_ROOT / controllers / folder / name for folder in (group, *group.parents)):
+                if os.access(file, os.R_OK) and (text := file.read_text().strip()).isdecimal():
+                    yield file.parent, int(text)
 
 
-class HostMemory(NamedTuple):
-    available: int  # on the machine
-    limit: int  # of its control group
-    used: int  # by this process
-
-    @classmethod
-    def now(cls) -> "HostMemory":
-        return cls(psutil.virtual_memory().available, main_memory_bytes(), psutil.Process().memory_info().rss)
+def main_memory_bytes() -> int:
+    """The machine's, or less where a control group sets a limit."""
+    return min([psutil.virtual_memory().total, *(limit for _, limit in _memory_limits())])
 
 
-def has_room(needed: int, processes: Sequence[HostMemory]) -> bool:
-    """Whether these processes of one machine can take that many further bytes, with a margin."""
-    within_limit = processes[0].limit - sum(each.used for each in processes)
-    return needed <= 0.7 * min(within_limit, *(each.available for each in processes))
+def free_memory_bytes() -> int:
+    """What this process could still take. Cached files give way, so they count as free."""
+    free = [psutil.virtual_memory().available]
+    for group, limit in _memory_limits():
+        with suppress(OSError):
+            usage = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
+            names = ("total_rss", "total_shmem") if "total_rss" in usage else ("anon", "shmem")
+            free.append(limit - sum(int(usage.get(name, 0)) for name in names))
+    return min(free)
+
+
+def has_room(needed: int, free: int) -> bool:
+    return needed <= 0.7 * free
 
 
 class Hardware(NamedTuple):

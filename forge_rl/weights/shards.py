@@ -6,8 +6,9 @@ any layout can read it.
 """
 
 import functools
+import time
 import warnings
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
@@ -17,6 +18,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
+from forge_rl.errors import RunError
 from forge_rl.models.weights import Tensors, in_buckets, local_tensor
 from forge_rl.system.files import checksum, flush
 from forge_rl.weights.names import Names
@@ -25,6 +27,7 @@ from forge_rl.weights.saving import FILE_BYTES, file_name, finite, save_bucket
 WEIGHT_SHARDS, OPTIMIZER_SHARDS = ".weights", "optimizer"
 # torch builds each file in memory, and holds up the rank's training thread meanwhile.
 _SHARD_BYTES = 2**28
+LISTING_SECONDS = 120.0  # NFS may show a folder as it was a minute ago
 
 # No collective is wanted: one from this thread could cross the training's own.
 warnings.filterwarnings("ignore", "torch.distributed is disabled, unavailable or uninitialized")
@@ -34,6 +37,7 @@ class Written(NamedTuple):
     checksums: dict[str, int]  # by path within the checkpoint
     files: dict[str, str]  # of the model, by tensor
     size: int = 0  # of those tensors
+    shards: Sequence[str] = ()  # the files that are still to be joined
 
 
 class Shards:
@@ -50,10 +54,11 @@ class Shards:
             self._held.append({n: t.to("cpu", copy=True) for n, t in filled.items()} if copy else filled)
 
     def write_weights(self, folder: Path) -> Written:
-        self._write(self._held.pop(0), folder / WEIGHT_SHARDS)
-        return Written({}, {})
+        paths = self._write(self._held.pop(0), folder / WEIGHT_SHARDS)
+        return Written({}, {}, shards=[path.name for path in paths])
 
-    def join_weights(self, folder: Path) -> Written:
+    def join_weights(self, folder: Path, shards: Sequence[str]) -> Written:
+        _await_listing(folder / WEIGHT_SHARDS, shards)
         reader, checksums, size = ShardReader(folder / WEIGHT_SHARDS), {}, 0
         files: dict[str, str] = {}
         buckets = self._in_files(reader.shapes)
@@ -92,6 +97,18 @@ class Shards:
             for first, group in groups.items()
         )
         return [[n for first in bucket for n in groups[first]] for bucket in in_buckets(sizes, FILE_BYTES)]
+
+
+def _await_listing(folder: Path, names: Sequence[str]) -> None:
+    """torch reads the shards that it finds, and leaves the place of a missing one unfilled."""
+    deadline = time.monotonic() + LISTING_SECONDS
+    while missing := set(names) - {path.name for path in folder.iterdir()}:
+        if time.monotonic() > deadline:
+            raise RunError(
+                f"This node does not see {folder / min(missing)}, which another has written. Put output_dir "
+                "on a file system that all nodes share."
+            )
+        time.sleep(0.5)
 
 
 class _Writer(dcp.HuggingFaceStorageWriter):  # type: ignore[name-defined, misc]

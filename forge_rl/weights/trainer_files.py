@@ -8,7 +8,7 @@ from forge_rl.components import Checksums, Models, StateWrite
 from forge_rl.config import Config
 from forge_rl.models import loading, lora
 from forge_rl.models.weights import Tensors, buffer_names
-from forge_rl.system.hardware import HostMemory, has_room
+from forge_rl.system.hardware import free_memory_bytes, has_room
 from forge_rl.weights.saving import ModelWriter, finite, load_tensors, save_tensors
 from forge_rl.weights.sharded_loading import WeightFiles
 
@@ -67,7 +67,7 @@ class TrainerFiles:
             self._background_writer,
             [self._trainer.master_weights(), self._trainer.optimizer_state()],
         )
-        if copy := has_room(12 * self._trained, [HostMemory.now()]):  # each weight, and its two moments
+        if copy := has_room(12 * self._trained, free_memory_bytes()):  # each weight, and its two moments
             parts = [[(name, tensor.to("cpu", copy=True)) for name, tensor in part] for part in parts]
 
         def write() -> Checksums:

@@ -72,6 +72,8 @@ def send(tensors: Tensors, links: Sequence[Link]) -> None:
             flat = torch.cat(
                 [tensor.reshape(-1).view(torch.uint8) for tensor in _widest_first(bucket).values()]
             )
+            if flat.is_cuda:  # or a link's deadline would also run while the gather waits for another rank
+                torch.cuda.current_stream().synchronize()
             for link in links:
                 link.send(flat)
             del flat

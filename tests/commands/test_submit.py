@@ -78,10 +78,17 @@ def test_a_job_that_cannot_work_is_refused(arguments, message, tmp_path, monkeyp
     assert not list(tmp_path.glob("*.sbatch"))
 
 
-@pytest.mark.parametrize(("number", "requeued"), [(signal.SIGUSR1, True), (signal.SIGTERM, False)])
-def test_values_stay_text_and_a_signal_waits_for_the_save(number, requeued, script, tmp_path, monkeypatch):
-    (folder := tmp_path / HOSTILE).mkdir()
-    saving = "trap 'sleep 0.3; touch saved; exit 138' USR1 TERM; printf '%s\\0' \"$@\" > words; touch began"
+@pytest.mark.parametrize(
+    ("number", "step", "requeued"),
+    [(signal.SIGUSR1, 2, True), (signal.SIGUSR1, 1, False), (signal.SIGTERM, 2, False)],
+)
+def test_values_stay_text_and_a_signal_waits_for_the_save(
+    number, step, requeued, script, tmp_path, monkeypatch
+):
+    checkpoints = "runs/qwen3_32b/slurm-7/checkpoints"
+    ((folder := tmp_path / HOSTILE) / checkpoints / "step_1").mkdir(parents=True)
+    saving = f"trap 'sleep 0.3; touch saved {checkpoints}/step_{step}; exit 138' USR1 TERM; "
+    saving += "printf '%s\\0' \"$@\" > words; touch began"
     job = stand_ins(tmp_path, python=f"{saving}; while sleep 0.02; do :; done", scontrol='ls saved > "$1 $2"')
     monkeypatch.chdir(folder)
     monkeypatch.setattr(sys, "executable", str(tmp_path / "bin/python"))
@@ -110,7 +117,7 @@ def test_the_script_starts_ray_on_two_nodes(script, folder_of, tmp_path):
         pytest.skip("the job's Ray takes a fixed port, so it needs a network namespace")
     (tmp_path / "r.yaml").write_text(dump_config(tiny.config(folder_of(), steps=2, cluster={})))
     (tmp_path / "job").write_text(script("r.yaml", "--gpus-per-node=1"))
-    late = 'sleep 15; shift 4; RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=1 exec "$@" --node-ip-address=127.0.0.2'
+    late = 'sleep 15; shift 5; RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=1 exec "$@" --node-ip-address=127.0.0.2'
     job = stand_ins(tmp_path, hostname="echo 127.0.0.1", srun=late)
     with started(["bash", "job"], tmp_path, OMP_NUM_THREADS="1", **job) as shell:
         assert shell.wait(300) == 0, shell.log()

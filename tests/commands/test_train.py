@@ -37,7 +37,7 @@ def test_the_run_folder(folder_of, tmp_path):
     config = tiny.config(folder_of(), steps=3, output_dir=str(tmp_path), **sections)
     folder, last = forge_rl.train(config)
     metrics, evaluation = lines(folder / "metrics.jsonl"), {"eval/reward", "eval/test/regex"}
-    names = set(STEP_METRICS.split())
+    names = {*STEP_METRICS.split(), "time/save", "reward/std", "reward/equal_groups", "rollout/entropy"}
     assert [set(m) for m in metrics] == [{"step"} | evaluation, names, names | evaluation, names | evaluation]
     assert (folder, last) == (tmp_path, metrics[-1])
     assert forge_rl.load_config(folder / "config.yaml") == config

@@ -21,7 +21,7 @@ COMPILATION = "rollout: {vllm: {compilation_config: {%s}}}"
         ("stpes: 3", "stpes", "Did you mean `steps`?"),
         ("lr: 3", "lr", "Did you mean `trainer.lr`?"),
         ("trainer.lr: 3", "trainer.lr", "indent"),
-        ("trainer: {zzz: 3}", "trainer.zzz", "The keys here are lr, warmup_steps"),
+        ("trainer: {zzz: 3}", "trainer.zzz", "The keys here are lr, optimizer"),
         ("trainer: 3", "trainer", "must be a mapping"),
         ("trainer: {lr: .nan}", "trainer.lr", "finite"),
         ("trainer: {lr: '0,1'}", "trainer.lr", "must be a number"),

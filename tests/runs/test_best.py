@@ -57,6 +57,20 @@ def test_the_best_model_is_kept_and_patience_ends_the_run_wherever_it_was_killed
     assert train("killed", eval=SFT["eval"] | {"patience": 3}).metrics["step"] > last["step"]
 
 
+def test_only_evaluations_that_are_due_and_alike_are_compared(folder_of, tmp_path, capsys):
+    def train(steps, **evaluation):
+        sections = {"trainer": {"lr": 0.0, "batch_size": 2}, "eval": SFT["eval"] | {"every": 2} | evaluation}
+        forge_rl.train(
+            tiny.config(folder_of(), output_dir=str(tmp_path), **SFT | sections | {"steps": steps})
+        )
+        return journal.last_metrics(tmp_path)["step"], json.loads((tmp_path / "best/best.json").read_text())[
+            "step"
+        ]
+
+    assert [train(3), train(20), train(20, limit=1, patience=3)] == [(3, 0), (4, 0), (12, 6)]
+    assert "eval.limit has changed" in capsys.readouterr().err
+
+
 def test_a_metric_that_is_not_logged_is_refused_before_the_first_step(folder_of, tmp_path):
     config = tiny.config(folder_of(), output_dir=str(tmp_path), **SFT | {"checkpoint": {"best": "eval/los"}})
     with pytest.raises(SetupError, match="Did you mean `eval/loss`"):
@@ -70,6 +84,8 @@ def test_a_metric_that_is_not_logged_is_refused_before_the_first_step(folder_of,
         (["~eval", "checkpoint.best=eval/reward"], "there are none"),
         (["eval.every=null", "eval.patience=2"], "Set eval.every"),
         (["rewards.0.weight=0", "eval.patience=2"], "nothing to watch"),
+        (["checkpoint.best=true"], "is not a switch"),
+        (["logging.mlflow=false"], "is not a switch"),
         (["checkpoint.best_is=lowest"], "Name a metric"),
     ],
 )

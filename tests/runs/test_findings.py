@@ -47,12 +47,28 @@ def test_no_signal_is_said_once_even_across_a_resume(train, capsys):
     assert (shown.count("finding "), shown.count("finding no_signal, at steps 1 to 3: No group")) == (2, 1)
 
 
+def test_a_signal_in_one_group_of_ten_from_a_format_that_is_nearly_mastered(train):
+    def rare(values):
+        return {"function": lambda samples: values if samples[0].prompt == "0" else [2, 2], "style": "group"}
+
+    data = {"task": None, "rows": [{"prompt": str(n)} for n in range(10)]}
+    rollout = {"prompts_per_step": 10, "group_size": 2, "max_new_tokens": 1}
+    found = train(rare([2, 0]), rare([2, 1]) | {"weight": 0.5}, steps=2, data=data, rollout=rollout)
+    assert found.keys() == {"weak_signal", "cut_off"}
+
+
+def test_a_run_that_patience_ends_is_judged_as_a_whole_and_resumes_without_evaluations(train):
+    evaluation = {"every": 1, "limit": 2, "sets": {"test": {"split": "test"}}, "patience": 2}
+    assert train(lambda sample: 0, steps=4, eval=evaluation)["no_signal"]["steps"] == [1, 2]
+    assert train(lambda sample: 0, steps=4)["no_signal"]["steps"] == [1, 4]
+
+
 def test_a_task_that_is_solved(train):
     assert train(lambda sample: 1.0, steps=2).keys() == {"no_signal", "solved", "cut_off"}
 
 
 def test_one_reward_that_is_constant_and_one_that_drowns_another(train, tmp_path):
-    found = train(printable, lambda sample: 0.5, {"function": letters, "weight": 30}, steps=2)
+    found = train(printable, lambda sample: 0.5, {"function": letters, "weight": 100}, steps=2)
     assert (found["constant_reward"]["subject"], found["dominant_reward"]["subject"]) == ("lambda", "letters")
     assert "no_signal" not in found
 

@@ -59,10 +59,8 @@ def test_each_gpu_recipe_fits_the_cards_that_it_names(path):
         least = (2 if config.trainer.lora else 16) * ModelSize.of(model).parameters / cluster.trainer.workers
         assert found.fits
         assert least < found.peak_bytes
-        assert found.sequences >= config.rollout.group_size or (engine, config.rollout.engine) == (
-            "torch",
-            "auto",
-        )
+        holds_a_group = found.sequences * cluster.generator.replicas >= config.rollout.group_size
+        assert holds_a_group or (engine, config.rollout.engine) == ("torch", "auto")
         assert not plan(path, named / 2.5, engine).fits
 
 

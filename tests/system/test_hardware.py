@@ -5,6 +5,7 @@ import torch
 
 from forge_rl.errors import SetupError
 from forge_rl.system import hardware
+from forge_rl.system.hardware import free_memory_bytes
 
 OLD = "The NVIDIA driver on your system is too old (found version 12040). Please update your GPU driver."
 
@@ -73,3 +74,12 @@ def test_a_control_groups_limit_is_the_memory(groups, files, tmp_path, monkeypat
     monkeypatch.setattr(hardware, "_OWN_CGROUPS", tmp_path / "own")
     monkeypatch.setattr(hardware, "_CGROUP_ROOT", tmp_path)
     assert hardware.Hardware.of(torch.device("cpu")).capacity_bytes == 1000
+
+
+def test_free_memory_counts_every_process_of_the_control_group_and_no_cached_file(tmp_path, monkeypatch):
+    files = {"own": "0::/", "memory.max": "1000", "memory.stat": "anon 600\nshmem 100\nfile 290\n"}
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    monkeypatch.setattr("forge_rl.system.hardware._OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr("forge_rl.system.hardware._CGROUP_ROOT", tmp_path)
+    assert free_memory_bytes() == 300

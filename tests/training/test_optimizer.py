@@ -40,7 +40,7 @@ def test_clipping(limit, used):
     weight, optimizer = one_weight(max_grad_norm=limit)
     (8 * weight).sum().backward()
     assert optimizer.step(0.25) == 8
-    assert optimizer._adamw.state[optimizer.master["weight"]]["exp_avg"].item() == pytest.approx(0.1 * used)
+    assert optimizer.state()["weight.exp_avg"].item() == pytest.approx(0.1 * used)
     assert weight.item() == 0.75
 
 

@@ -26,7 +26,8 @@ class Setting(NamedTuple):
 
 def settings_of(runs: Mapping[str, RunLog]) -> list[Setting]:
     """Empty, unless some setting has run with several seeds."""
-    table = {key: values for key, values in differences(list(runs.values())).items() if key != "seed"}
+    table = differences(list(runs.values()))
+    table = {key: values for key, values in table.items() if key.partition(".")[0] not in ("seed", "logging")}
     groups: dict[str, list[str]] = {}
     for index, name in enumerate(runs):
         groups.setdefault(" ".join(f"{key}={values[index]}" for key, values in table.items()), []).append(

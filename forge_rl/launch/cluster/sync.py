@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import ray
+from ray.exceptions import RayTaskError
 
 from forge_rl.compilation import Compiler
 from forge_rl.errors import RunError, SetupError
@@ -119,8 +120,11 @@ class SharedSync(BroadcastSync):
         super().publish(version)
 
     def sleep(self) -> None:
-        """A replica that fails here is ended, which frees its memory too. `publish` will replace it."""
-        self._failures({replica.actor.sleep.remote(): replica for replica in self._replicas})
+        """A replica that has died has freed its memory too, and `publish` will replace it."""
+        failures = self._failures({replica.actor.sleep.remote(): replica for replica in self._replicas})
+        for index, error in failures.items():
+            if isinstance(error, RayTaskError):  # it would come again at every step
+                raise explanation(error, self._replicas[index].name)
 
     def restart(self, replica: Replica, error: Exception | None) -> None:
         self._make_room()  # an evaluation may have run on the trainer since

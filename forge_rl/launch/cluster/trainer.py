@@ -6,7 +6,7 @@ from typing import Any
 
 import ray
 import safetensors.torch
-from ray.exceptions import RayError, RayTaskError
+from ray.exceptions import RayError, RayTaskError, UnserializableException
 from torch import Tensor
 
 from forge_rl.errors import RunError, SetupError, WorkerLost
@@ -131,7 +131,8 @@ class RemoteTrainer:
 def _explanation(error: RayError, rank: int) -> Exception:
     """An error that a worker has raised would only come again, while a worker that has died may not."""
     cause = explanation(error, f"trainer worker {rank}")
-    return cause if isinstance(error, RayTaskError) else WorkerLost(str(cause))
+    was_raised = isinstance(error, RayTaskError | UnserializableException)
+    return cause if was_raised or getattr(error, "actor_init_failed", False) else WorkerLost(str(cause))
 
 
 def _bare(groups: Sequence[Group]) -> Any:

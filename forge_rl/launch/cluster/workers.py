@@ -29,8 +29,8 @@ from forge_rl.system import python_objects
 from forge_rl.system.files import checksum, explain_write_errors
 from forge_rl.system.hardware import (
     Hardware,
-    HostMemory,
     explain_out_of_memory,
+    free_memory_bytes,
     release_cached_memory,
     select_device,
     tune_allocator,
@@ -39,6 +39,7 @@ from forge_rl.system.profiling import Profiler
 from forge_rl.system.spinning import spin_only_while_quiet
 from forge_rl.training.mesh import MeshLayout
 from forge_rl.weights import rendezvous, transfer
+from forge_rl.weights.saving import FILE_BYTES
 from forge_rl.weights.sharded_loading import empty_model
 from forge_rl.weights.shards import Shards, Written
 from forge_rl.weights.trainer_files import load_state
@@ -173,22 +174,30 @@ class TrainerWorker(_Worker):
         """Whether this node has the driver's file at that path."""
         return os.access(path, os.R_OK) and os.access(path.parent, os.W_OK) and checksum(path) == crc
 
-    def restore_from(self, step: int, folder: Path) -> None:
-        self.trainer.restore(step, load_state(self._config, folder))
+    def start_restore(self, folder: Path) -> None:
+        self._stored = in_buckets(load_state(self._config, folder), transfer.BUCKET_BYTES)
 
-    def host_memory(self) -> tuple[str, int, HostMemory]:
-        """This rank's node, the bytes that a copy of its shards takes, and the room there."""
-        needed = sum(local_tensor(t).nbytes for each in self.trainer.own_shards() for t in each.values())
-        return ray.get_runtime_context().get_node_id(), needed, HostMemory.now()
+    def restore_next(self, step: int) -> bool:
+        """False once there is nothing left."""
+        bucket = next(self._stored, {})
+        self.trainer.restore(step, bucket.items())
+        return bool(bucket)
+
+    def host_memory(self) -> tuple[str, int, int]:
+        """This rank's node, the bytes that it needs to write from a copy, and those that are free there."""
+        weights, optimizer = self.trainer.own_shards()
+        copy = sum(local_tensor(tensor).nbytes for tensor in (*weights.values(), *optimizer.values()))
+        joined = min(FILE_BYTES, sum(tensor.nbytes for tensor in weights.values()))
+        return ray.get_runtime_context().get_node_id(), copy + joined, free_memory_bytes()
 
     def hold_shards(self, copy: bool) -> None:
         """Without a `copy`, no update may be made until they are written."""
         weights, optimizer = self.trainer.own_shards()
         self._shards.hold(weights, optimizer, copy)
 
-    def write_shards(self, stage: str, folder: Path) -> Written:
+    def write_shards(self, stage: str, folder: Path, *args: object) -> Written:
         with explain_write_errors(folder):
-            written: Written = getattr(self._shards, stage)(folder)
+            written: Written = getattr(self._shards, stage)(folder, *args)
         return written
 
     def start_export(self, what: str) -> None:

@@ -4,6 +4,7 @@ import os
 import re
 import threading
 import time
+import zlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -22,7 +23,8 @@ class MLflow(Tracker):
     name = "MLflow"
 
     def __init__(self, uri: str, folder: Path, run_id: str) -> None:
-        self._uri, self._folder, self._own_id = uri, folder, run_id
+        self._uri, self._folder = uri, folder
+        self._own_id = f"{run_id}-{zlib.crc32(os.fsencode(folder.resolve())):x}"  # a copy is another run
         self._rows: list[Metrics] = []
         self._sent = 0  # of those rows
         self._run_id: str | None = None  # MLflow's

@@ -396,12 +396,12 @@ def test_a_ranks_failed_write_is_reported_and_other_nodes_go_through_the_driver(
     folder_of, tmp_path, use, capsys
 ):
     class Troubled(TrainerWorker):
-        def write_shards(self, stage, folder):
+        def write_shards(self, stage, folder, *args):
             if (stage, torch.distributed.get_rank()) == ("write_optimizer", 1) and "step_2" in folder.name:
                 await_file(tmp_path / "step 3")
                 with patch("os.fsync", side_effect=OSError(errno.ENOSPC, "No space left on device")):
-                    return super().write_shards(stage, folder)
-            return super().write_shards(stage, folder)
+                    return super().write_shards(stage, folder, *args)
+            return super().write_shards(stage, folder, *args)
 
         def step(self, groups, step):
             (tmp_path / f"step {step}").touch()
