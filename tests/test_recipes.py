@@ -38,7 +38,8 @@ def test_it_runs_for_two_steps_on_a_tiny_model(path, tmp_path, aot_eager, reques
     template = "".join(f"{{{{ {name} }}}}" for name in recipe.data.chat_template_kwargs) + tiny.CHAT_TEMPLATE
     model = tiny.save(tmp_path / "model", template=template, eos_token_id=tuple(range(256, 290)))
     overrides = [f"model='{model}'", f"output_dir='{tmp_path}/run'", "device=cpu", "steps=2"]
-    overrides.append("eval.limit=2")
+    # test_features.py compiles each feature, which takes most of such a run's time.
+    overrides += ["eval.limit=2", f"compile={path.stem == 'brief_answers'}"]
     if recipe.is_offline:
         overrides.append("trainer.batch_size=4")
     else:

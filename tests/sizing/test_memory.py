@@ -1,4 +1,5 @@
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -25,9 +26,9 @@ GPU_CONFIGS = [path for path in bundled_recipes().values() if load_config(path).
 def plan(path, gigabytes, engine="vllm", overrides=()):
     config = load_config(path, overrides)
     card = Hardware(torch.device("cuda"), int(gigabytes * GIB), bf16=True)
-    return plan_memory(
-        config, ModelSize.of(MODELS[config.model]), config.data.max_prompt_tokens, engine, card
-    )
+    teacher = config.algorithm.teacher and ModelSize.of(MODELS[config.algorithm.teacher])
+    size = replace(ModelSize.of(MODELS[config.model]), teacher=teacher)
+    return plan_memory(config, size, config.data.max_prompt_tokens, engine, card)
 
 
 def test_published_sizes():
