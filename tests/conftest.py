@@ -28,10 +28,10 @@ def pytest_collection_finish(session):
         raise pytest.UsageError("Tests that start Ray cannot run under xdist. Use `make test-cluster`.")
     if not isolation.is_isolated():
         if any(item.get_closest_marker("slow") for item in session.items):
-            from huggingface_hub import snapshot_download
+            from transformers import AutoModelForCausalLM, AutoTokenizer
 
-            files = ["*.json", "*.txt", "model.safetensors"]
-            snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=files)
+            for part in AutoTokenizer, AutoModelForCausalLM:  # while the hub can still be reached
+                part.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
         with config.pluginmanager.getplugin("capturemanager").global_and_fixture_disabled():
             isolation.restart_isolated()
     home = tempfile.TemporaryDirectory()

@@ -83,9 +83,10 @@ class Footprints:
                 if self._config.generates:
                     workers["generator"] = self._runtime + self._workspace + generating
                 return workers | apart
-            # The embedding is a bucket of its own: gathered, joined, and the generator's copy.
+            # The embedding is a bucket of its own: gathered, joined, and the generator's copy. An ordinary
+            # bucket may be on its way beside it.
             largest = self._size.vocabulary * self._size.hidden * self._width
-            generating["transfer buffers"] = 3 * max(bucket, largest)
+            generating["transfer buffers"] = 3 * max(bucket, largest) + 2 * bucket
         always = sum([] if cluster else self._scorers, self._runtime + state + self._workspace)
         if not self._config.generates:
             return {"training": always + update}

@@ -46,7 +46,7 @@ def check_cubins(name, head, window, dtype, monkeypatch):
 
 @pytest.mark.parametrize("window", [None, 512])
 @pytest.mark.parametrize("head", [64, 128, 256])
-@pytest.mark.parametrize("card", ["A100", "RTX3090", "RTX4090", "H100"])
+@pytest.mark.parametrize("card", ["A100", "RTX3090", pytest.param("RTX4090", marks=pytest.mark.slow), "H100"])
 def test_bf16_kernels_fit_the_card(card, head, window, monkeypatch):
     check_cubins(card, head, window, torch.bfloat16, monkeypatch)
 

@@ -61,7 +61,11 @@ def test_the_main_job_fills_its_card_and_repeats_no_work(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "recipe", "phase"), [("H100", "qwen3_32b", "trainer"), ("RTX3090", "qwen3_0_6b", "training")]
+    ("name", "recipe", "phase"),
+    [
+        pytest.param("H100", "qwen3_32b", "trainer", marks=pytest.mark.slow),
+        ("RTX3090", "qwen3_0_6b", "training"),
+    ],
 )
 def test_a_recipe_steps_within_its_plan(name, recipe, phase, tmp_path):
     card = insert(name)
@@ -171,7 +175,7 @@ def test_sequences_of_131072_tokens_train_on_one_node(tmp_path):
     blueprint = jobs.blueprint(tmp_path, "llama3_8b_long")
     assert (blueprint.plan.row_tokens, blueprint.plan.fits) == (131072, True)
     trainer, _, compiler = jobs.build(blueprint)
-    step(trainer, blueprint, compiler, rows=1)
+    step(trainer, blueprint, compiler)
     check_peak(blueprint.plan.footprints["training"], card)
     check_generating(trainer, blueprint, card)
 

@@ -381,6 +381,7 @@ def test_a_lost_worker_restarts_the_run_and_a_raised_error_does_not(folder_of, t
     )
 
 
+@pytest.mark.slow
 def test_a_worker_that_keeps_dying_ends_the_run(folder_of, tmp_path, use, capsys):
     class Dying(TrainerWorker):
         def hardware(self):

@@ -48,7 +48,7 @@ def titled(processes, title):
     ("number", "moment"),
     [
         pytest.param(signal.SIGINT, "start-up", marks=pytest.mark.slow),
-        (signal.SIGTERM, "mid-step"),
+        pytest.param(signal.SIGTERM, "mid-step", marks=pytest.mark.slow),
         (signal.SIGKILL, "mid-step"),
         pytest.param(signal.SIGINT, "mid-step", marks=pytest.mark.slow),
         pytest.param(signal.SIGTERM, "start-up", marks=pytest.mark.slow),

@@ -167,9 +167,7 @@ def cases():
                     (layout, tied, checkpointing),
                     layout + "-tied" * tied + "-checkpointed" * checkpointing,
                 )
-                marks = [pytest.mark.slow] * (
-                    checkpointing != tied or (layout == "shards_x_tensor" and not tied)
-                )
+                marks = [pytest.mark.slow] * (checkpointing != tied or (layout != "shards" and not tied))
                 yield pytest.param(*case, "recording", marks=marks, id=name)
                 yield pytest.param(*case, "inductor", marks=pytest.mark.slow, id=f"{name}-inductor")
     for layout in list(LAYOUTS)[4:6]:
@@ -204,7 +202,7 @@ def slow(*values):
         # This loss reads whole sequences, which lie across the ranks.
         ("context", None, {"algorithm": {"name": "gspo", "entropy_coef": 0.1}}),
         ("context_of_4", None, {}),
-        ("context_x_tensor", "recording", {}),
+        slow("context_x_tensor", "recording", {}),
         slow("shards_x_context", "recording", {}),
         slow("replicas_x_context", None, {}),
         slow("context", "inductor", {}),
@@ -328,7 +326,7 @@ def test_other_architectures_split(kind, build, folder_of):
     assert gradient_error(*build(folder, "tensor", compile=False)) < 1e-4
 
 
-@pytest.mark.parametrize("precision", ["bf16", "fp8"])
+@pytest.mark.parametrize("precision", ["bf16", slow("fp8")])
 @pytest.mark.parametrize("layout", ["shards", pytest.param("shards_x_tensor", marks=pytest.mark.slow)])
 def test_low_precision_is_near_one_process(layout, precision, build, folder_of):
     remote, alone = build(folder_of(), layout, precision=precision)
@@ -345,6 +343,7 @@ def test_each_worker_holds_its_share_of_policy_and_reference(build, folder_of):
     assert ask(remote, "most_allocated") == [total // 2] * 2
 
 
+@pytest.mark.slow
 def test_a_sharded_model_saves_under_the_plain_names(build, folder_of, tmp_path):
     folder = folder_of(tie_word_embeddings=True)
     remote, alone = build(folder, "shards_x_tensor", activation_checkpointing=True)
