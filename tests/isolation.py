@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-_SIOCSIFFLAGS, _IFF_UP = 0x8914, 1
+_SIOCSIFFLAGS, _SIOCSIFADDR, _IFF_UP = 0x8914, 0x8916, 1
 
 
 def is_isolated():
@@ -40,6 +40,13 @@ def prepare(home):
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         "GLOO_SOCKET_IFNAME": "lo" if psutil.LINUX else "lo0",
     }
+
+
+def add_second_loopback_address():
+    """With 127.0.0.1 alone, glibc tells a program that passes AI_ADDRCONFIG that there is no IPv4."""
+    request = struct.pack("16sH2x4s16x", b"lo:1", socket.AF_INET, socket.inet_aton("127.0.0.3"))
+    with socket.socket() as any_socket:
+        fcntl.ioctl(any_socket, _SIOCSIFADDR, request)
 
 
 def refused_packets():

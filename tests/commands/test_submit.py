@@ -138,7 +138,6 @@ TaskPlugin=task/none
 MpiDefault=none
 MailProg=/bin/true
 SlurmdParameters=config_overrides
-CommunicationParameters=NoInAddrAny,NoCtldInAddrAny
 SchedulerParameters=sched_interval=2,batch_sched_delay=0
 NodeName={host} NodeAddr=127.0.0.1 CPUs=2 RealMemory=4000
 PartitionName=all Nodes=ALL Default=YES
@@ -152,6 +151,7 @@ def test_a_real_slurm_signals_the_job_and_runs_it_again(folder_of, tmp_path, mon
         shutil.which("slurmctld") and shutil.which("munged") and os.getuid() == 0 and isolation.is_isolated()
     ):
         pytest.skip("it needs Slurm, munge, root and a network namespace")
+    isolation.add_second_loopback_address()
     (folder := tmp_path / "slurm").mkdir()
     (folder / "slurm.conf").write_text(
         SLURM_CONF.format(host=socket.gethostname().split(".")[0], folder=folder)
