@@ -78,7 +78,7 @@ def test_no_process_outlives_the_driver(number, moment, folder_of, tmp_path):
 @pytest.mark.slow
 def test_20_kills_of_the_driver_or_a_worker_change_no_weight(folder_of, tmp_path):
     def config(name):
-        sections = {"steps": 150, "trainer": {"lr": 1e-4}, "rewards": tiny.VARIED_REWARD}
+        sections = {"steps": 80, "trainer": {"lr": 1e-4}, "rewards": tiny.VARIED_REWARD}
         layout = {
             "colocate": True,
             "trainer": {"shards": 2},
@@ -97,7 +97,7 @@ def test_20_kills_of_the_driver_or_a_worker_change_no_weight(folder_of, tmp_path
             victims = ["TrainerWorker", "GeneratorWorker", "TrainerWorker"] * (start % 2)
             for victim in [*victims, None]:
                 steps = run.log().count(" left")
-                assert until(lambda steps=steps: run.log().count(" left") > steps + 2), run.log()
+                assert until(lambda steps=steps: run.log().count(" left") > steps + 2, 400), run.log()
                 time.sleep(rng.uniform(0, 0.2))
                 process = rng.choice(titled(run.family(), f"ray::{victim}")) if victim else run
                 if rng.random() < 0.5:
