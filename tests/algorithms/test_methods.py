@@ -11,6 +11,7 @@ from torch.nn.functional import logsigmoid
 import forge_rl
 from forge_rl.algorithms.loss import Tokens
 from forge_rl.algorithms.objectives import Distillation
+from forge_rl.commands.report import write_report
 from forge_rl.config import AlgorithmConfig, TrainerConfig
 from forge_rl.errors import SetupError
 from forge_rl.training.optimizer import Optimizer
@@ -118,7 +119,7 @@ def test_stages_chain_through_run_folders(tmp_path):
     sft, metrics = train("sft", "sft", model=str(rl), data=data, **sampling)
     assert {"eval/loss", "eval/reward", "eval/holdout/regex"} <= metrics.keys()
     assert (len(good) > 1, (sft / "rollouts").exists()) == (True, False)
-    assert "Evaluation loss" in (sft / "report.html").read_text()
+    assert "Evaluation loss" in write_report([sft]).read_text()
     _, metrics = train("distill", "distill", algorithm={"teacher": str(sft)}, eval={"holdout": 2})
     assert (metrics["grad_norm"] > 0, "eval/distill/kl" in metrics, "reward/mean" in metrics) == (
         True,

@@ -169,7 +169,9 @@ def test_a_real_slurm_signals_the_job_and_runs_it_again(folder_of, tmp_path, mon
         daemons = [
             cleanup.enter_context(started([name, "-D"], folder / name)) for name in ("slurmctld", "slurmd")
         ]
-        cleanup.callback(subprocess.run, ["scancel", "--signal=KILL", "--full", "1"])
+        # The job is no child of the daemons, so they must live until they have ended it.
+        cleanup.callback(until, lambda: not subprocess.check_output(["squeue", "--noheader"]))
+        cleanup.callback(subprocess.run, ["scancel", "1"])
         limits = ["--time=2", "--save-minutes=0.5", f"--sbatch=--comment={HOSTILE}"]
         assert main(["submit", "--config", "r.yaml", *limits]) == 0, [each.log() for each in daemons]
         assert "Submitted job 1, from r-1.sbatch" in capsys.readouterr().out

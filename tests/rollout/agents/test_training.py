@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import forge_rl
+from forge_rl.commands.report import write_report
 from forge_rl.models import loading
 from forge_rl.records import Completion, Prompt, TrainingGroup, Unfinished
 from forge_rl.rollout.agents.playing import Agents
@@ -92,7 +93,7 @@ def test_real_clients_and_an_agent_library_train_on_policy(engine, cluster, tmp_
         assert step["rollout/logprob_gap"] < (1e-4 if engine == "torch" else 1e-3)
         assert (step["episodes/turns"], step["episodes/branches"], step["episodes/errors"]) == (3, 2, 0)
         assert step["grad_norm"] > 0
-    assert "Branch 2" in (run / "report.html").read_text()
+    assert "Branch 2" in write_report([run]).read_text()
 
 
 def test_a_partial_run_with_random_delays_resumes_to_the_same_bits(tmp_path):
