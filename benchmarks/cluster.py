@@ -37,7 +37,7 @@ def written() -> int:
     return psutil.Process().io_counters().write_chars
 
 
-def measure(model: str, folder: Path) -> dict[str, float]:
+def measure(model: str, replicas: int, folder: Path) -> dict[str, float]:
     """In a process that imports the checkout under test. The first release has other modules."""
     import forge_rl
     from forge_rl.config import Config
@@ -82,7 +82,7 @@ def measure(model: str, folder: Path) -> dict[str, float]:
         "rollout": {"prompts_per_step": 2, "group_size": 4, "max_new_tokens": 8},
         "trainer": {"row_tokens": 128},
         "checkpoint": {"every": 2},
-        "cluster": {"trainer": {"shards": 2}, "generator": {"replicas": 2}},
+        "cluster": {"trainer": {"shards": 2}, "generator": {"replicas": replicas}},
     }
     with (
         patch.object(launch, "TrainerWorker", Counting),
@@ -94,9 +94,18 @@ def measure(model: str, folder: Path) -> dict[str, float]:
     return found | {"to_replicas": max(each[0] for each in sent), "by_rank": max(each[1] for each in sent)}
 
 
-def measure_in(checkout: Path, model: str) -> dict[str, float]:
+def measure_in(checkout: Path, model: str, replicas: int) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, "-P", __file__, "--model", model, "--into", folder]
+        command = [
+            sys.executable,
+            "-P",
+            __file__,
+            "--model",
+            model,
+            f"--replicas={replicas}",
+            "--into",
+            folder,
+        ]
         subprocess.run(command, env=os.environ | {"PYTHONPATH": str(checkout)}, cwd=folder, check=True)
         return json.loads(Path(folder, "result.json").read_text())
 
@@ -104,16 +113,19 @@ def measure_in(checkout: Path, model: str) -> dict[str, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser.add_argument("--replicas", type=int, default=2, help="of the generator")
     parser.add_argument("--against", type=Path, metavar="CHECKOUT", help="of an earlier commit")
     parser.add_argument("--into", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.into:
-        (options.into / "result.json").write_text(json.dumps(measure(options.model, options.into)))
+        (options.into / "result.json").write_text(
+            json.dumps(measure(options.model, options.replicas, options.into))
+        )
         return
     from benchmarks.markdown import table
 
     checkouts = [ROOT, *([options.against.resolve()] if options.against else [])]
-    results = [measure_in(checkout, options.model) for checkout in checkouts]
+    results = [measure_in(checkout, options.model, options.replicas) for checkout in checkouts]
     rows = [
         [
             title,

@@ -187,7 +187,9 @@ class TrainerWorker(_Worker):
         """This rank's node, the bytes that it needs to write from a copy, and those that are free there."""
         weights, optimizer = self.trainer.own_shards()
         copy = sum(local_tensor(tensor).nbytes for tensor in (*weights.values(), *optimizer.values()))
-        joined = min(FILE_BYTES, sum(tensor.nbytes for tensor in weights.values()))
+        # The ranks join the model's files in turn, so in a small model not all of them get one.
+        unjoined = sum(tensor.nbytes for tensor in weights.values()) - dist.get_rank() * FILE_BYTES
+        joined = min(FILE_BYTES, max(0, unjoined))
         return ray.get_runtime_context().get_node_id(), copy + joined, free_memory_bytes()
 
     def hold_shards(self, copy: bool) -> None:
