@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 
 REFRESH_SECONDS = 60
 _WRITE = (
-    "import os, sys; os.nice(10); sys.path[:] = sys.argv[2:]\n"
+    "import os, sys; os.nice(19); sys.path[:] = sys.argv[2:]\n"
     "from forge_rl.commands.report import write_report; write_report(sys.argv[1:2])"
 )
 
