@@ -1,5 +1,5 @@
 # yaml-language-server: $schema=../recipe.schema.json
-# Qwen3-0.6B learns from Qwen3-8B on GSM8K's questions, with no reward. Hardware: 1 GPU of 80 GB.
+# Qwen3-0.6B learns from Qwen3-8B on GSM8K's questions, with no reward. Hardware: 1 GPU of 48 GB.
 compile: true
 model: Qwen/Qwen3-0.6B
 steps: 200

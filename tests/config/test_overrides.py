@@ -68,7 +68,7 @@ def test_awkward_paths(recipe, tmp_path, name, quote):
         ("steps", "is not `key=value`"),
         ("steps=", "whole number"),
         ("steps.a=1", "`steps` is a whole number"),
-        ("seed=1,2", "sweeps"),
+        ("seed=1,2", "add -m"),
         ("rollout.stop=[a", "cannot be parsed"),
         ("rewards.2.weight=1", "is a list of 1"),
         ("rewards.math.weight=1", "is a list of 1"),
