@@ -38,6 +38,18 @@ def _parse(argv: Sequence[str] | None) -> Namespace:
     )
     parser.add_argument("--version", action="version", version=VERSION)
     commands = parser.add_subparsers(dest="command", required=True)
+    _declare_commands(commands)
+    # argparse takes positional arguments on one side of an option only.
+    arguments, rest = parser.parse_known_args(argv)
+    if unknown := [item for item in rest if item.startswith("-") or "items" not in arguments]:
+        remedy = ". Set a recipe's key as key=value" if "config" in arguments else ""
+        commands.choices[arguments.command].error(f"unknown option {literal(unknown[0])}{remedy}")
+    arguments.items = [*getattr(arguments, "items", ()), *rest]
+    return arguments
+
+
+def _declare_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+    """Each command with its options and its help."""
 
     def command(
         run: Callable[[Namespace], int], summary: str, example: str, recipe: bool = False
@@ -153,14 +165,6 @@ def _parse(argv: Sequence[str] | None) -> Namespace:
         metavar="FILE",
         help="The default is report.html in that folder, or here for several folders.",
     )
-
-    # argparse takes positional arguments on one side of an option only.
-    arguments, rest = parser.parse_known_args(argv)
-    if unknown := [item for item in rest if item.startswith("-") or "items" not in arguments]:
-        remedy = ". Set a recipe's key as key=value" if "config" in arguments else ""
-        commands.choices[arguments.command].error(f"unknown option {literal(unknown[0])}{remedy}")
-    arguments.items = [*getattr(arguments, "items", ()), *rest]
-    return arguments
 
 
 def _config(arguments: Namespace) -> "Config":

@@ -44,7 +44,8 @@ def test_rows_and_closures_train_as_files_do_and_resume_after_on_step_has_stoppe
     folder, last = forge_rl.train(
         recipe("stopped", ROWS), lambda m: seen.append(m) or np.int64(m["step"]) < 2
     )
-    assert ([m["step"] for m in seen], last, weights(folder) != b"") == ([1, 2], seen[-1], True)
+    assert ([m["step"] for m in seen], last) == ([1, 2], seen[-1])
+    assert weights(folder) == (folder / "checkpoints/step_2/model.safetensors").read_bytes()
     assert {"reward/lambda", "reward/lambda_2"} < last.keys()
     assert "cannot hold the function `lambda`" in capsys.readouterr().err
     assert main(["train", "--config", str(folder / "config.yaml")]) == 2

@@ -46,6 +46,11 @@ def all_metrics(folder: Path) -> list[Metrics]:
     return [row for row, _ in _whole_rows(folder / "metrics.jsonl")]
 
 
+def finite_values(metrics: Metrics) -> Metrics:
+    """A value that was not finite is None, where it has been read back from the file."""
+    return {name: value for name, value in metrics.items() if value is not None and math.isfinite(value)}
+
+
 def last_metrics(folder: Path) -> Metrics:
     rows = all_metrics(folder)
     return rows[-1] if rows else {}

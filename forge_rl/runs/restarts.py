@@ -18,7 +18,8 @@ class Restarts:
     def __init__(self, config: Config) -> None:
         self.config = config  # of the next start
         self.folder: Path | None = None  # once the run has one
-        self._count, self._saved = 0, 0  # since the checkpoint of that step
+        self._saved = 0  # the step of the newest checkpoint at the last restart
+        self._count = 0  # the restarts from that checkpoint
 
     def allow(self, loss: WorkerLost) -> None:
         """Raises if the run is to end."""
@@ -33,7 +34,9 @@ class Restarts:
             self.config = self.config.model_copy(update={"output_dir": str(self.folder)})
             saved = max(map(step_of, newest_first(self.folder)), default=0)
             reached = max(saved, int(last_metrics(self.folder).get("step", 0)))
-        self._count, self._saved = 1 if saved > self._saved else self._count + 1, saved
+        if saved > self._saved:
+            self._saved, self._count = saved, 0
+        self._count += 1
         if self._count > limit:
             raise RunError(
                 f"{loss}\nGiving up after {limit} restart{'s' * (limit > 1)} with no new checkpoint. A "

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from forge_rl.config import Config
 from forge_rl.records import Metrics
+from forge_rl.runs.journal import finite_values
 
 
 class Symptom(NamedTuple):
@@ -29,7 +30,7 @@ class History:
     evaluations: list[Metrics] = field(default_factory=list)
 
     def add(self, metrics: Metrics) -> None:
-        known = {name: value for name, value in metrics.items() if value is not None and math.isfinite(value)}
+        known = finite_values(metrics)
         if metrics["step"]:
             self.steps.append(known)
         if any(name.startswith("eval/") for name in known):

@@ -167,7 +167,8 @@ def test_no_step_and_one_step(begun):
     assert "No step has been logged" in page_of(begun("none")).text
     assert page_of(begun("zero", [{"step": 0, "eval/reward": 0.5}])).charts == ["Evaluation"]
     page = page_of(begun("one", [{"step": 1, "reward/mean": 0.0}], [rollout(1, "only", 0.0)]))
-    assert len(page.texts("figure//use[@style]")) > len(page.texts("figure")) == 1
+    markers = [use for use in page.root.iter("use") if "--c0" in use.get("style", "")]
+    assert (page.charts, len(markers)) == (["Reward"], 1)
     assert (page.texts("h4"), page.sampled) == (["All scored the same"], ["only"])
 
 

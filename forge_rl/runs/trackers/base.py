@@ -1,7 +1,6 @@
 """What a run asks of a tracker."""
 
 import logging
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -40,7 +39,3 @@ class Tracker(ABC):
                     f"{self.name} failed ({type(error).__name__}: {error}). Training goes on, and "
                     f"metrics.jsonl has every step. Further errors from {self.name} are not shown."
                 )
-
-
-def finite_values(metrics: Metrics) -> Metrics:
-    return {name: value for name, value in metrics.items() if value is not None and math.isfinite(value)}

@@ -11,8 +11,8 @@ from typing import Any
 
 from forge_rl.config.nested import flattened
 from forge_rl.records import Metrics, ScoredGroup
-from forge_rl.runs.journal import Redact
-from forge_rl.runs.trackers.base import Tracker, finite_values
+from forge_rl.runs.journal import Redact, finite_values
+from forge_rl.runs.trackers.base import Tracker
 
 FINISH_SECONDS = 30
 _TAG = "forge_rl.id"

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from forge_rl.records import Metrics, ScoredGroup
-from forge_rl.runs.journal import Redact
-from forge_rl.runs.trackers.base import Tracker, finite_values
+from forge_rl.runs.journal import Redact, finite_values
+from forge_rl.runs.trackers.base import Tracker
 
 
 class TensorBoard(Tracker):
