@@ -21,10 +21,19 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PARTIAL = "rollout.partial=true rollout.max_staleness=4"
 
 
-def run(config, folder, *overrides):
-    command = [sys.executable, "-m", "forge_rl.main", "--config", CONFIGS / config, f"output_dir='{folder}'"]
+def logged(recipe, folder, *overrides):
+    """The metrics of the first evaluation, and of each step."""
+    command = [sys.executable, "-m", "forge_rl.main", "--config", recipe, f"output_dir='{folder}'"]
     subprocess.run([*command, *overrides], check=True)
-    metrics = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+
+
+def findings(folder):
+    return {finding["id"] for finding in json.loads((folder / "findings.json").read_text())}
+
+
+def run(config, folder, *overrides):
+    metrics = logged(CONFIGS / config, folder, *overrides)
     assert not any(step.get("compile/new_graphs") for step in metrics)
     report = json.loads((folder / "compile.json").read_text())
     compiled = {consumer: observed["compiled"] for consumer, observed in report.items()}
@@ -83,6 +92,7 @@ def test_the_quick_start_learns(override, untrained_accuracy, tmp_path, tmp_path
     print(f"{override}: eval/reward {curve}; in plain transformers {untrained_accuracy} to {accuracy}")
     assert curve[-1] - curve[0] >= 0.25
     assert accuracy - untrained_accuracy >= 0.25
+    assert not findings(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -106,6 +116,7 @@ def test_each_method_learns(config, override, tmp_path):
         f"{config} {override}: eval/reward {before:.3f} to {after:.3f}, largest gap {max(gaps(metrics)):.3f}"
     )
     assert after - before >= 0.15
+    assert findings(tmp_path) == ({"cut_off"} if "sentiment" in config else set())  # it grades fragments
     if "lora" in override:
         print(
             f"merged, in plain transformers: {(merged := accuracy_in_plain_transformers(tmp_path / 'model'))}"
@@ -117,29 +128,27 @@ def test_each_method_learns(config, override, tmp_path):
 def test_an_agent_learns_through_the_endpoint(seed, tmp_path):
     metrics = run("../recipes/agent.yaml", tmp_path, f"seed={seed}")
     assert metrics[-1]["eval/reward"] - metrics[0]["eval/reward"] >= 0.25
-
-
-def logged(recipe, folder, *overrides):
-    """The metrics of the first evaluation, and of each step."""
-    command = [sys.executable, "-m", "forge_rl.main", "--config", recipe, f"output_dir='{folder}'"]
-    subprocess.run([*command, *overrides], check=True)
-    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+    assert not findings(tmp_path)
 
 
 def test_a_format_that_earns_nothing_under_grpo_is_learnt_after_sft(tmp_path):
     assert not any(step.get("reward/format") for step in logged("tagged", tmp_path / "alone", "steps=3"))
+    assert "no_signal" in findings(tmp_path / "alone")
     logged("sft", tmp_path / "sft")
+    assert not findings(tmp_path / "sft")
     assert logged("tagged", tmp_path / "rl", f"model='{tmp_path}/sft'")[-1]["eval/test/format"] > 0.9
 
 
 def test_dpo_learns_a_simple_preference(tmp_path):
     assert logged("dpo", tmp_path)[-1]["eval/dpo/accuracy"] > 0.8
+    assert not findings(tmp_path)
 
 
 def test_a_student_closes_two_thirds_of_the_gap_to_its_teacher(tmp_path):
     teacher = logged("smollm2_135m", tmp_path / "sums")[-1]["eval/test/math"]
     first, *_, last = logged("distill", tmp_path / "student", f"algorithm.teacher='{tmp_path}/sums'")
     assert last["eval/test/math"] - first["eval/test/math"] >= 2 / 3 * (teacher - first["eval/test/math"])
+    assert not findings(tmp_path / "student")
 
 
 def run_scaled_down(folder, *overrides):

@@ -100,17 +100,19 @@ def weak_signal(history: History) -> Iterator[Symptom]:
 
 
 def cut_off(history: History) -> Iterator[Symptom]:
-    count = min(5, history.length)
-    shares = history.last("rollout/truncated", count)
-    is_clearing = bool(shares) and shares[-1] < shares[0] - 0.25
-    if shares and min(shares) > 0.5 and not is_clearing:
-        limit = history.config.rollout.max_new_tokens
-        yield Symptom(
-            count,
-            f"{fmean(shares):.0%} of the completions were cut off, at the limit of {limit:,} tokens.",
-            "If the reward needs a whole answer, raise rollout.max_new_tokens, ask for brevity in the "
-            "prompt, or turn the model's thinking off. A base model may need rollout.stop.",
-        )
+    # Where some completions end in time, the policy often learns to be brief, so it is given longer.
+    for steps, least in (5, 0.9), (10, 0.5):
+        shares = history.last("rollout/truncated", count := min(steps, history.length))
+        half = max(1, count // 2)
+        if shares and min(shares) > least and fmean(shares[-half:]) > fmean(shares[:half]) - 0.05:
+            limit = history.config.rollout.max_new_tokens
+            yield Symptom(
+                count,
+                f"{fmean(shares):.0%} of the completions were cut off, at the limit of {limit:,} tokens.",
+                "If the reward needs a whole answer, raise rollout.max_new_tokens, ask for brevity in the "
+                "prompt, or turn the model's thinking off. A base model may need rollout.stop.",
+            )
+            return
 
 
 def entropy_collapse(history: History) -> Iterator[Symptom]:

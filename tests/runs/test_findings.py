@@ -6,7 +6,7 @@ import time
 import pytest
 
 import forge_rl
-from forge_rl.runs.symptoms import CHECKS
+from forge_rl.runs.symptoms import CHECKS, History, cut_off
 from tests import tiny
 from tests.test_docs import ROOT
 
@@ -61,6 +61,22 @@ def test_a_run_that_patience_ends_is_judged_as_a_whole_and_resumes_without_evalu
     evaluation = {"every": 1, "limit": 2, "sets": {"test": {"split": "test"}}, "patience": 2}
     assert train(lambda sample: 0, steps=4, eval=evaluation)["no_signal"]["steps"] == [1, 2]
     assert train(lambda sample: 0, steps=4)["no_signal"]["steps"] == [1, 4]
+
+
+@pytest.mark.parametrize(
+    ("shares", "noticed"),
+    [
+        ([1.0] * 12, 5),
+        ([0.7, 0.6] * 6, 10),
+        ([0.91, 0.78, 0.84, 0.84, 0.75, 0.66, 0.62, 0.62, 0.62, 0.56, 0.44, 0.56], None),  # the quick start's
+    ],
+)
+def test_completions_that_are_cut_off_matter_unless_the_policy_is_learning_to_be_brief(shares, noticed):
+    history, steps = History(forge_rl.load_config("smollm2_135m"), 0, len(shares)), []
+    for step, share in enumerate(shares, 1):
+        history.add({"step": step, "rollout/truncated": share})
+        steps += [step for _ in cut_off(history)]
+    assert next(iter(steps), None) == noticed
 
 
 def test_a_task_that_is_solved(train):
