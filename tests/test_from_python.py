@@ -126,10 +126,10 @@ def test_a_dict_is_read_as_a_file_is(monkeypatch):
         ({"trainer": {"lrr": 1}}, "trainer.lrr: unknown key. Did you mean `lr`"),
         ({"rewards": [lambda sample, lock=threading.Lock(): 0]}, "rewards.0.function: .* cannot be copied"),  # noqa: B008
         ({"rewards": [lambda: 0]}, "cannot be called as lambda"),
-        ({"model": object()}, "model: is a object"),
+        ({"model": object()}, "model: has the type object"),
         ({"data": {"rows": ROWS}}, "cannot stand beside"),
-        ({"data": {"task": None, "rows": {"train": ROWS}}}, "is a dict. Give a list"),
-        ({"data": {"task": None, "rows": ["text"]}}, r"data.rows\[0\] is a str"),
+        ({"data": {"task": None, "rows": {"train": ROWS}}}, "has the type dict. Give a list"),
+        ({"data": {"task": None, "rows": ["text"]}}, r"data.rows\[0\] has the type str"),
         ({"data": {"task": None, "rows": [{"prompt": "a", "f": print}]}}, "holds a builtin"),
         ({"data": {"task": None, "rows": []}}, "it is empty"),
         (

@@ -57,8 +57,8 @@ def _node(value: Any, key: Key, objects: PythonObjects) -> Node:
         )
     raise _refusal(
         key,
-        f"is a {type(value).__name__}, which a run cannot store. Give text, a number, a list or a dict. A "
-        "function can hold any other object, as a closure.",
+        f"has the type {type(value).__name__}, which a run cannot store. Give text, a number, a list or a "
+        "dict. A function can hold any other object, as a closure.",
     )
 
 
@@ -69,8 +69,8 @@ def _name_rows(data: Mapping[str, Any], key: Key, objects: PythonObjects) -> dic
     if not isinstance(rows, Iterable) or isinstance(rows, str | Mapping) or hasattr(rows, "iloc"):
         raise _refusal(
             (*key, "rows"),
-            f"is a {type(rows).__name__}. Give a list of dicts, or a `datasets.Dataset`: of a DatasetDict "
-            'one split, and of a DataFrame `.to_dict("records")`.',
+            f"has the type {type(rows).__name__}. Give a list of dicts, or a `datasets.Dataset`: of a "
+            'DatasetDict one split, and of a DataFrame `.to_dict("records")`.',
         )
     name = ROWS + dotted(key)
     objects.rows[name] = rows if hasattr(rows, "with_format") else list(rows)

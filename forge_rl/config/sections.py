@@ -174,7 +174,7 @@ class RolloutConfig(Section):
     prompts_per_step: int = Field(default=32, ge=1)
     """The batch size of RL: the number of prompts in a step, each of which gives one group."""
     group_size: int = Field(default=8, ge=1)
-    """The number of completions for each prompt. It is at least 2, unless `distill` has no rewards."""
+    """The number of completions for each prompt. It is at least 2 if any reward has a weight."""
     max_new_tokens: int = Field(default=512, ge=1)
     """The most tokens in a completion. In an episode, all that follows the prompt counts."""
     temperature: float = Field(default=1.0, ge=0.01, le=2)

@@ -61,7 +61,7 @@ def _given_rows(data: DataConfig, key: str) -> Rows:
         place = f"{key}.rows[{index}]"
         if not isinstance(row, Mapping):
             raise SetupError(
-                f'{place} is a {type(row).__name__}. Make each row a dict, as in {{"prompt": "..."}}.'
+                f'{place} has the type {type(row).__name__}. Make each row a dict, as in {{"prompt": "..."}}.'
             )
         check_depth(place, row)
         yield place, _plain(place, row)
