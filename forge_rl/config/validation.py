@@ -13,9 +13,12 @@ from forge_rl.config.tree import Node
 
 _BOUNDS = ("greater_than", "greater_than_equal", "less_than", "less_than_equal", "finite_number")
 _EXAMPLES = {
+    "compile": "`compile: true`",
     "model": "`model: Qwen/Qwen3-0.6B`",
     "data": "`data: {path: train.jsonl}`",
     "rewards": "`rewards: [{builtin: math}]`",
+    "url": "`url: http://localhost:8000/v1`",
+    "rubric": "`rubric: 1 if the response is correct, and 0 if not.`",
 }
 
 
@@ -97,7 +100,7 @@ def _explain(key: Key, entry: ErrorDetails) -> str:
     if kind == "extra_forbidden":
         return keys.unknown(key)
     if kind in ("missing", "too_short"):
-        return f"is required. Add it, as in {_EXAMPLES.get(dotted(key), '`compile: true`')}."
+        return f"is required. Add it, as in {_EXAMPLES[str(key[-1])]}."
     if kind == "string_too_short":
         return "must not be empty. Give it a value, or remove it."
     if kind in _BOUNDS:
