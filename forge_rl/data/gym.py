@@ -72,7 +72,17 @@ class _Generator:
         # A few tasks also draw from the global generators.
         random.seed(seed := self._dataset.seed + index)
         numpy.random.seed(seed % 2**32)
-        return self._dataset[index]
+        entry = self._dataset[index]
+        return entry | {"typed_metadata": json.dumps(_typed(entry["metadata"]), default=_plain)}
+
+
+def _typed(value: Any) -> Any:
+    """For the task's scorer, which may compare with tuples. JSON has none, and its keys are all text."""
+    if isinstance(value, dict):
+        return {"dict": [[_typed(key), _typed(each)] for key, each in value.items()]}
+    if isinstance(value, tuple):
+        return {"tuple": list(map(_typed, value))}
+    return list(map(_typed, value)) if isinstance(value, list) else value
 
 
 def _plain(value: Any) -> Any:

@@ -39,11 +39,15 @@ def reasoning_gym(sample: Sample) -> float | None:
     entry = {
         "question": sample.row["prompt"],
         "answer": sample.row["answer"],
-        "metadata": sample.row["metadata"],
+        "metadata": json.loads(sample.row["typed_metadata"], object_hook=_container),
     }
     return float(
         _gym_task(json.dumps(task)).score_answer(tagged[-1].strip() if tagged else sample.response, entry)
     )
+
+
+def _container(typed: dict[str, list[Any]]) -> Any:
+    return tuple(typed["tuple"]) if "tuple" in typed else dict(typed["dict"])
 
 
 @functools.cache

@@ -35,6 +35,11 @@ def test_problems_do_not_follow_the_hash_seed_and_their_scorer_is_killable(monke
     assert scores(row, answer, "No.", "9**9**9**9", timeout=1.0) == [1, 0, -1]
 
 
+def test_a_scorer_that_compares_tuples_accepts_the_right_grid():
+    (row, *_) = problems("rearc", size=1)
+    assert scores(row, f"<answer>{row['answer']}</answer>", "<answer>1 2</answer>") == [1, 0.05]
+
+
 def test_a_wrong_setting_is_explained():
     with pytest.raises(SetupError, match=r"refuses `task_args`.*max_animals"):
         problems("leg_counting", animals=3)
