@@ -36,6 +36,7 @@ from forge_rl.runs.monitor import Monitor, OnStep
 from forge_rl.runs.restarts import Restarts
 from forge_rl.runs.saver import Saver
 from forge_rl.runs.space import check_disk
+from forge_rl.runs.unseen import warn_of_seen_rows
 from forge_rl.sizing.size import ModelSize
 from forge_rl.system import python_objects
 from forge_rl.system.hardware import Hardware, select_device
@@ -109,6 +110,7 @@ def _train(config: Config, cleanup: ExitStack, restarts: Restarts, on_step: OnSt
     task = task or Task(config, cleanup, began, format_1)
     size = ModelSize.of(load_model_config(config.model), config.trainer.lora)
     _claim_inputs(config, run, task, size)
+    warn_of_seen_rows(as_written)
     models = build(task.longest_prompt)
     template, trained = own_template(config.data, "data"), size.trained(config.trainer.lora)
     files = TrainerFiles(config, models, template, task.turn_ends, trained)

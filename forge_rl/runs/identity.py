@@ -82,6 +82,12 @@ def read(folder: Path, key: str) -> Identity:
         ) from error
 
 
+def run_of(model: Path) -> Path | None:
+    """The folder of the run that saved this model, checkpoint or export."""
+    parents = model.absolute().parents[:2] if model.is_dir() else ()
+    return next((parent for parent in parents if (parent / FILE).is_file()), None)
+
+
 def earlier_run(config: Config) -> Identity | None:
     """The run in `output_dir`, if there is one. Refuses a recipe that would not continue it."""
     if config.output_dir is None or not (path := Path(config.output_dir, FILE)).is_file():
@@ -128,7 +134,7 @@ def refusal(folder: Path, cause: str) -> SetupError:
 def _changes(old: Any, new: Any, key: Key = ()) -> Iterator[Key]:
     if old == new or re.sub(r"^rewards\.\d+", "rewards.*", dotted(key)) in MAY_CHANGE:
         return
-    if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
+    if isinstance(old, list) and isinstance(new, list) and (len(old) == len(new) or key == ("rewards",)):
         old, new = dict(enumerate(old)), dict(enumerate(new))
     if isinstance(old, dict) and isinstance(new, dict):
         for name in old | new:
@@ -140,5 +146,5 @@ def _changes(old: Any, new: Any, key: Key = ()) -> Iterator[Key]:
 def _json(recipe: dict[str, Any], key: Key) -> str:
     try:
         return json.dumps(at(recipe, key))
-    except KeyError:
+    except LookupError:
         return "null"

@@ -105,3 +105,8 @@ def test_a_run_in_the_default_folder_is_pointed_out_and_its_training_rows_are_re
         assert main(["eval", "--config", str(run / "config.yaml"), *overrides]) == status, overrides
         said = capsys.readouterr().err
         assert words in said if words else "warning" not in said, said
+    # Training from that model is only warned of, as its evaluation may not matter.
+    for holdout in 3, 4:
+        again = [f"model='{run}'", f"eval.holdout={holdout}", f"output_dir=next{holdout}"]
+        assert main(["train", "--config", str(run / "config.yaml"), *again]) == 0
+        assert ("held out 3 of these rows" in capsys.readouterr().err) == (holdout == 4)

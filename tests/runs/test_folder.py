@@ -61,6 +61,9 @@ def test_another_recipes_run_is_not_overwritten(recipe):
         run.start({})
     with pytest.raises(SetupError, match=r"another recipe:\n  seed: 0 -> 1\n.*new folder"):
         Run(recipe(output_dir="out", seed=1))
+    rewards = [*recipe().model_dump()["rewards"], {"builtin": "regex", "args": {"pattern": "a"}}]
+    with pytest.raises(SetupError, match=r"another recipe:\n  rewards\.1: null -> .*\nPut"):
+        Run(recipe(output_dir="out", rewards=rewards))
 
 
 @pytest.mark.parametrize("text", ["", "[]", '{"format": 1, "name": "theirs"}', '{"format": 1, "recipe": {}}'])

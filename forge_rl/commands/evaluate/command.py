@@ -11,7 +11,6 @@ from typing import Any
 
 from forge_rl.commands.evaluate.statistics import CONFIDENCE, interval, pass_at
 from forge_rl.commands.evaluate.stored import StoredPolicy
-from forge_rl.commands.evaluate.unseen import check_unseen
 from forge_rl.commands.explaining import explained
 from forge_rl.compilation import Compiler
 from forge_rl.config import Config, dump_config
@@ -25,6 +24,7 @@ from forge_rl.rollout.evaluation import SampledSets
 from forge_rl.runs import identity, journal
 from forge_rl.runs.folder import evaluation_folder
 from forge_rl.runs.storage import write_text
+from forge_rl.runs.unseen import check_unseen
 from forge_rl.system.hardware import Hardware, select_device
 
 log = logging.getLogger(__name__)

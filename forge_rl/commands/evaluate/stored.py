@@ -23,8 +23,7 @@ class StoredPolicy:
         self.base, self._folder, self._adapter = name, Path(name), None
         self._is_adapter = False
         # In another precision than its run's, a checkpoint would be another policy.
-        parents = self._folder.absolute().parents[:2] if self._folder.is_dir() else ()
-        self.run = next((parent for parent in parents if (parent / identity.FILE).is_file()), None)
+        self.run = identity.run_of(self._folder)
         stored = identity.read(self.run, "model") if self.run else None
         self.precision = stored.precision if stored else "auto"
         self.recipe = stored.recipe if stored else None

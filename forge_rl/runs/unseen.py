@@ -1,11 +1,15 @@
 """A recipe keeps evaluation apart from its own training, but a saved model may come of another recipe."""
 
 import logging
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from forge_rl.config import Config, DataConfig, rules
 from forge_rl.errors import SetupError
+from forge_rl.runs import identity
+from forge_rl.system import python_objects
+from forge_rl.weights.starting_point import model_of_run
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +43,19 @@ def check_unseen(config: Config, recipe: dict[str, Any], run: Path) -> None:
         log.warning(
             f"The run in {run} had another {changed}, so it may have trained on rows of this holdout."
         )
+
+
+def warn_of_seen_rows(config: Config) -> None:
+    """For training that starts from another run's model. Rows in memory have no path to compare."""
+    if not config.evaluates or python_objects.given.rows:
+        return
+    with suppress(SetupError, ValueError):  # a model needs no readable run beside it
+        if run := identity.run_of(Path(model_of_run(config.model))):
+            recipe = identity.read(run, "model").recipe
+            try:
+                check_unseen(config, recipe, run)
+            except SetupError as error:
+                log.warning(f"{error.key}: the evaluation will flatter the model. {error}")
 
 
 def _overlap(training: DataConfig, evaluation: DataConfig) -> bool:
