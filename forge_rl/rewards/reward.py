@@ -53,13 +53,25 @@ class Reward:
             groups if self.config.style == "group" else [[i] for i in items], calls
         )
 
-    def refuse_total_failure(self, outcomes: Sequence[Outcome]) -> None:
-        if outcomes and all(isinstance(outcome, CallError) for outcome in outcomes):
-            remedy = "Correct the function or its data, raise its `timeout` if it is slow, or its `retries` "
-            raise RunError(
-                f"All {len(outcomes)} calls of reward `{self.config.label}` failed, so it teaches nothing. "
-                f"{remedy}if it asks a service that can be down. The first call {outcomes[0]}"
+    def refuse_total_failure(self, outcomes: Sequence[Outcome], has_answers: bool) -> None:
+        if not outcomes or not all(isinstance(outcome, CallError) for outcome in outcomes):
+            return
+        if self.config.judge:
+            remedy = (
+                "Check that the judge's server is up, and check its `url`, which usually ends in /v1, its "
+                "`model` and its `api_key`. Raise `timeout` if it is slow."
             )
+        elif not has_answers and "None" in str(outcomes[0]):
+            remedy = "These rows have no answer. If it needs one, name the column in data.answer_field."
+        else:
+            remedy = (
+                "Correct the function or its data, raise its `timeout` if it is slow, or its `retries` if it "
+                "asks a service that can be down."
+            )
+        raise RunError(
+            f"All {len(outcomes)} calls of reward `{self.config.label}` failed, so it teaches nothing. "
+            f"{remedy} The first call {outcomes[0]}"
+        )
 
     def show_failures(self, outcomes: Sequence[Outcome]) -> None:
         for error in outcomes:

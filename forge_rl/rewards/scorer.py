@@ -81,9 +81,10 @@ class Scorer:
         except BaseException:
             self._rewards.close()
             raise
+        has_answers = any(group.prompt.answer is not None for group in groups)
         for reward, reward_outcomes in zip(rewards, outcomes, strict=True):
             if must_score:
-                reward.refuse_total_failure(reward_outcomes)
+                reward.refuse_total_failure(reward_outcomes, has_answers)
             reward.show_failures(reward_outcomes)
         scores = map(self._combine, zip(*outcomes, strict=True)) if rewards else repeat(Score(None))
         return [

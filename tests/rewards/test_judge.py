@@ -122,7 +122,7 @@ def test_a_fault_is_tried_again_and_one_that_lasts_is_counted(server):
 
 def test_a_wrong_key_stops_the_run_without_retries(server):
     server.answer = lambda _: (401, '{"error": {"message": "Wrong key."}}')
-    with pytest.raises(RunError, match=r"(?s)All 2 calls.*AuthenticationError.*Wrong key"):
+    with pytest.raises(RunError, match=r"(?s)All 2 calls.*`api_key`.*AuthenticationError.*Wrong key"):
         scores(server.reward(), "a", "b")
     assert len(server.requests) == 2
 

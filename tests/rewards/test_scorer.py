@@ -128,6 +128,12 @@ def test_a_batch_on_which_every_call_fails_stops_the_run(function):
         scorer.score([group("1/0"), group("2/0")])
 
 
+def test_a_reward_that_reads_a_missing_answer_is_pointed_to_its_column(function):
+    unanswered = Group(Prompt((1,), ""), group("sample.answer.lower()").completions)
+    with tiny.scorer([function(EVALUATE)]) as scorer, pytest.raises(RunError, match=r"data\.answer_field"):
+        scorer.score([unanswered])
+
+
 @pytest.mark.parametrize("on_error", [0, "skip"])
 def test_an_outage_stops_training_but_not_an_evaluation_and_the_scorer_survives_it(function, on_error):
     with tiny.scorer([function(EVALUATE, on_error=on_error)]) as scorer:
