@@ -44,8 +44,11 @@ def check_cubins(name, head, window, dtype, monkeypatch):
         assert cubin.shared_bytes <= card.shared_memory_per_block_optin, cubin.name
 
 
-@pytest.mark.parametrize("window", [None, 512])
-@pytest.mark.parametrize("head", [64, 128, 256])
+HEADS = [pytest.param(64, marks=pytest.mark.costly), 128, 256]
+
+
+@pytest.mark.parametrize("window", [pytest.param(None, marks=pytest.mark.costly), 512])
+@pytest.mark.parametrize("head", HEADS)
 @pytest.mark.parametrize("card", ["A100", "RTX3090", pytest.param("RTX4090", marks=pytest.mark.slow), "H100"])
 def test_bf16_kernels_fit_the_card(card, head, window, monkeypatch):
     check_cubins(card, head, window, torch.bfloat16, monkeypatch)
@@ -56,6 +59,6 @@ def test_the_widest_heads_of_gemma_4_fit_the_card(card, monkeypatch):
     check_cubins(card, 512, None, torch.bfloat16, monkeypatch)
 
 
-@pytest.mark.parametrize("head", [64, 128, 256])
+@pytest.mark.parametrize("head", HEADS)
 def test_fp32_kernels_fit_the_smallest_card(head, monkeypatch):
     check_cubins("RTX3090", head, 512, torch.float32, monkeypatch)

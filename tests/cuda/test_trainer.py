@@ -64,7 +64,7 @@ def test_the_main_job_fills_its_card_and_repeats_no_work(tmp_path):
     ("name", "recipe", "phase"),
     [
         pytest.param("H100", "qwen3_32b", "trainer", marks=pytest.mark.slow),
-        ("RTX3090", "qwen3_0_6b", "training"),
+        pytest.param("RTX3090", "qwen3_0_6b", "training", marks=pytest.mark.costly),
     ],
 )
 def test_a_recipe_steps_within_its_plan(name, recipe, phase, tmp_path):
@@ -76,6 +76,7 @@ def test_a_recipe_steps_within_its_plan(name, recipe, phase, tmp_path):
     assert not blueprint.plan.activation_checkpointing
 
 
+@pytest.mark.costly
 def test_lora_and_the_torch_engine_share_a_small_card(tmp_path):
     card = insert("RTX4090")
     blueprint = jobs.blueprint(tmp_path, "qwen3_8b_lora")
@@ -129,6 +130,7 @@ def test_the_other_methods_step_within_their_plan(overrides, tmp_path):
     assert ledger.peak_bytes <= planned.total() - planned["runtime"]
 
 
+@pytest.mark.costly
 def test_the_colocated_recipe_fits_in_each_phase(tmp_path):
     card = insert("H100")
     blueprint = jobs.blueprint(tmp_path, "qwen3_8b_colocated")
@@ -170,6 +172,7 @@ def test_the_optimiser_leaves_the_card_and_comes_back(tmp_path):
     assert ledger.peak_bytes <= USABLE * card.total_memory
 
 
+@pytest.mark.costly
 def test_sequences_of_131072_tokens_train_on_one_node(tmp_path):
     card = insert("H100")
     blueprint = jobs.blueprint(tmp_path, "llama3_8b_long")
