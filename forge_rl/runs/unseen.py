@@ -55,7 +55,7 @@ def warn_of_seen_rows(config: Config) -> None:
             try:
                 check_unseen(config, recipe, run)
             except SetupError as error:
-                log.warning(f"{error.key}: the evaluation will flatter the model. {error}")
+                log.warning(f"{error.key}: evaluation scores will be too high. {error}")
 
 
 def _overlap(training: DataConfig, evaluation: DataConfig) -> bool:
