@@ -1,4 +1,8 @@
-"""Whole runs on a private Ray. Faults are injected by subclasses of the workers."""
+"""Whole runs on a private Ray. Faults are injected by subclasses of the workers.
+
+Two layouts round differently, so a draw within about 1e-6 of a token's boundary can part their rollouts.
+Tests that compare layouts keep the learning rate low; the others compare runs in one layout, bit for bit.
+"""
 
 import errno
 import gzip
@@ -314,10 +318,15 @@ def test_a_generator_killed_while_it_samples_or_receives_is_replaced(
 
     use(Dying), use(SmallBuckets)
     sections = {"steps": 4, "trainer": LARGE_UPDATES, "cluster": {"colocate": colocate}}
-    _, rollouts = train(folder_of(), tmp_path / "cluster", profile=True, **sections)
+    metrics, rollouts = train(folder_of(), tmp_path / "cluster", profile=True, **sections)
+    assert [step["rollout/logprob_gap"] < 1e-4 for step in metrics] == [True] * 4
     assert [path.name for path in (tmp_path / "cluster" / "profile").iterdir()] == ["trainer.json.gz"]
     assert capsys.readouterr().err.count("Restarting it") == 2
-    assert rollouts == train(folder_of(), tmp_path / "undisturbed", **sections | {"cluster": None})[1]
+    # In the same layout, since another would round differently, and that can change a draw.
+    assert rollouts == train(folder_of(), tmp_path / "undisturbed", **sections)[1]
+    assert "Restarting it" not in capsys.readouterr().err
+    weights = (tiny.plain(tmp_path / run / "model").state_dict() for run in ("cluster", "undisturbed"))
+    torch.testing.assert_close(*weights, rtol=0, atol=0)
 
 
 @pytest.mark.slow
