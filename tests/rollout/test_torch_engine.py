@@ -3,6 +3,7 @@ import torch
 
 from forge_rl.records import Prompt
 from forge_rl.rollout.embedded import torch_engine
+from forge_rl.rollout.embedded.packed import PackedWeights
 from forge_rl.rollout.embedded.sampler import sample
 from tests import tiny
 
@@ -117,3 +118,12 @@ def test_bf16_decoding_follows_each_update(kind, backend, folder_of, monkeypatch
     assert tiny.sampler_gap(tiny.plain_with_weights(folder_of(kind), trainer), groups) < 0.1
     assert tiny.sampler_gap(tiny.plain(folder_of(kind)), groups) > 0.5
     assert compiler.new_graphs() == 0
+
+
+@pytest.mark.parametrize("invariant", [False, True])
+def test_kernels_that_round_by_the_row_are_not_used_where_slots_vary(invariant, monkeypatch):
+    def by_row(inputs, weight, bias):
+        return inputs + 1e-6 * torch.arange(len(inputs))[:, None]
+
+    monkeypatch.setattr("forge_rl.rollout.embedded.packed._packed", by_row)
+    assert PackedWeights(tiny.model(), 8, invariant).projection().weight.is_mkldnn != invariant

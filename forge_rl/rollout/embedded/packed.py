@@ -20,15 +20,21 @@ from forge_rl.system.hardware import Hardware
 
 
 class PackedWeights:
-    """Has the linear layers of `model` use such copies, where that helps."""
+    """Has the linear layers of `model` use such copies, where that helps.
 
-    def __init__(self, model: PreTrainedModel, batch: int) -> None:
+    With `invariant`, they are not used if a sequence would then round by its place in the batch.
+    """
+
+    def __init__(self, model: PreTrainedModel, batch: int, invariant: bool) -> None:
         self._model, self._batch, self._layers = model, batch, list[Any]()
         if _has_kernels(model) and not adapted_layers(model):  # LoRA is for where a second copy would not fit
             self._layers = [m for m in blocks_of(model).modules() if type(m) is nn.Linear]
-            for layer in self._layers:
-                layer.forward = MethodType(_forward, layer)
             self._layers.append(model.get_output_embeddings())
+        shapes = {layer.weight.shape: layer.weight for layer in self._layers}
+        if invariant and not all(_rounds_rows_alike(weight, batch) for weight in shapes.values()):
+            self._layers = []
+        for layer in self._layers[:-1]:
+            layer.forward = MethodType(_forward, layer)
         self.product = _linear if self._layers else linear  # for `projection`
         self.refresh()
 
@@ -52,6 +58,13 @@ def _has_kernels(model: PreTrainedModel) -> bool:
         return True
     # ONEDNN_MAX_CPU_ISA can forbid bf16 on a CPU that has it.
     return Hardware.of(model.device).bf16 and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
+def _rounds_rows_alike(weight: Tensor, batch: int) -> bool:
+    """In torch 2.11 the kernels for AVX2 do not."""
+    inputs = torch.randn(batch, weight.shape[1], dtype=weight.dtype, generator=torch.Generator())
+    packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), batch)
+    return torch.equal(_packed(inputs, packed, None).roll(1, 0), _packed(inputs.roll(1, 0), packed, None))
 
 
 def _forward(layer: Any, inputs: Tensor) -> Tensor:

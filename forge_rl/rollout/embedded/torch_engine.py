@@ -80,7 +80,7 @@ class TorchEngine(Embedded):
         self._held = [_NOBODY] * plan.sequences  # the latest sequence of each slot
         # The compiler tunes its kernels for the first sizes that it sees.
         self._span = CacheSpan(plan.sequence_tokens // 3, plan.sequence_tokens // 2 + 1)
-        self._packed = PackedWeights(self._decoder, plan.sequences)
+        self._packed = PackedWeights(self._decoder, plan.sequences, self._invariant)
         self._inputs = torch.zeros(2, plan.sequences, dtype=torch.long, device=model.device)
         self._uniforms = torch.zeros(plan.sequences, device=model.device)
         self._temperature = torch.ones(plan.sequences, 1, device=model.device)
