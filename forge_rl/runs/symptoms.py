@@ -101,7 +101,8 @@ def weak_signal(history: History) -> Iterator[Symptom]:
 
 def cut_off(history: History) -> Iterator[Symptom]:
     # Where some completions end in time, the policy often learns to be brief, so it is given longer.
-    for steps, least in (5, 0.9), (10, 0.5):
+    # Samples can lag the policy by `max_staleness` steps, so the wait grows by as much.
+    for steps, least in (5, 0.9), (10 + history.config.rollout.max_staleness, 0.5):
         shares = history.last("rollout/truncated", count := min(steps, history.length))
         half = max(1, count // 2)
         if shares and min(shares) > least and fmean(shares[-half:]) > fmean(shares[:half]) - 0.05:
@@ -196,20 +197,21 @@ def overfitting(history: History) -> Iterator[Symptom]:
     if len(evaluations) < 2 or evaluations[-1]["step"] != history.steps[-1]["step"]:
         return
     best, now = max(evaluations, key=lambda row: sign * row[f"eval/{metric}"]), evaluations[-1]
-    trained, end = "loss" if config.is_offline else "reward/mean", max(count, int(best["step"]))
-    before, after = _column(history.steps[end - count : end], trained, count), history.last(trained, count)
+    # Earlier steps would count the gain that led to the best evaluation.
+    since, trained = history.steps[int(best["step"]) :], "loss" if config.is_offline else "reward/mean"
+    before, after = _column(since[:count], trained, count), history.last(trained, count)
     if not before or not after:
         return
     if config.is_offline:
         least_fall, least_gain = 0.1 * best["eval/loss"] + 0.02, 0.1 * fmean(before)
     else:  # about two standard errors of each mean
-        deviation = 2 * max(row.get("reward/std", 0) for row in history.steps[end - count :])
+        deviation = 2 * max(row.get("reward/std", 0) for row in since)
         least_fall = deviation * max(0.05, max(1, history.evaluated_prompts) ** -0.5)
         least_gain = deviation * max(0.05, (count * config.batch_size) ** -0.5)
     fall = sign * (best[f"eval/{metric}"] - now[f"eval/{metric}"])
     if fall > least_fall and sign * (fmean(after) - fmean(before)) > least_gain:
         yield Symptom(
-            int(now["step"] - best["step"]),
+            len(since),
             f"The training {metric} improved from {fmean(before):.3g} to {fmean(after):.3g}, while "
             f"eval/{metric} worsened from {best[f'eval/{metric}']:.3g} to {now[f'eval/{metric}']:.3g}.",
             "The model learns something that does not carry over to unseen prompts. Use more varied data or "

@@ -6,7 +6,7 @@ import time
 import pytest
 
 import forge_rl
-from forge_rl.runs.symptoms import CHECKS, History, cut_off
+from forge_rl.runs.symptoms import CHECKS, History, cut_off, overfitting
 from tests import tiny
 from tests.test_docs import ROOT
 
@@ -63,6 +63,14 @@ def test_a_run_that_patience_ends_is_judged_as_a_whole_and_resumes_without_evalu
     assert train(lambda sample: 0, steps=4)["no_signal"]["steps"] == [1, 4]
 
 
+def steps_that_warn_of_cut_off(shares, *overrides):
+    history, steps = History(forge_rl.load_config("smollm2_135m", list(overrides)), 0, len(shares)), []
+    for step, share in enumerate(shares, 1):
+        history.add({"step": step, "rollout/truncated": share})
+        steps += [step for _ in cut_off(history)]
+    return steps
+
+
 @pytest.mark.parametrize(
     ("shares", "noticed"),
     [
@@ -72,11 +80,13 @@ def test_a_run_that_patience_ends_is_judged_as_a_whole_and_resumes_without_evalu
     ],
 )
 def test_completions_that_are_cut_off_matter_unless_the_policy_is_learning_to_be_brief(shares, noticed):
-    history, steps = History(forge_rl.load_config("smollm2_135m"), 0, len(shares)), []
-    for step, share in enumerate(shares, 1):
-        history.add({"step": step, "rollout/truncated": share})
-        steps += [step for _ in cut_off(history)]
-    assert next(iter(steps), None) == noticed
+    assert next(iter(steps_that_warn_of_cut_off(shares)), None) == noticed
+
+
+@pytest.mark.parametrize(("later", "noticed"), [([0.59, 0.72, 0.47, 0.34], []), ([0.8] * 4, [14])])
+def test_a_policy_with_stale_samples_has_longer_to_learn_to_be_brief(later, noticed):
+    shares = [0.81, 0.72, 0.75, 0.78, 0.78, 0.84, 0.69, 0.75, 0.81, 0.56, *later]
+    assert steps_that_warn_of_cut_off(shares, "rollout.max_staleness=4") == noticed
 
 
 def test_a_task_that_is_solved(train):
@@ -104,6 +114,28 @@ def test_a_training_reward_that_rises_while_evaluation_falls(train):
     rollout = {"prompts_per_step": 8, "max_new_tokens": 4}
     found = train(two_faced, steps=6, trainer={"lr": 0.01}, eval=evaluation, rollout=rollout)
     assert found["overfitting"]["steps"] == [1, 6]
+
+
+@pytest.mark.parametrize(
+    ("later", "noticed"),
+    [
+        ([0.42, 0.38, 0.55, 0.61, 0.61, 0.39, 0.42, 0.44, 0.52, 0.25], []),  # of the bundled agent
+        ([0.5] * 10, []),
+        ([0.5] * 5 + [0.9] * 5, [10]),
+    ],
+)
+def test_only_a_gain_since_the_best_evaluation_counts_as_overfitting(later, noticed):
+    history = History(forge_rl.load_config("smollm2_135m"), 100, 20)
+    evaluations = {0: 0.265, 5: 0.715, 10: 0.695, 15: 0.595}
+    for step, reward in enumerate([None, 0.06, 0.11, 0.11, 0.19, 0.22, *later]):
+        metrics = {
+            "step": step,
+            "reward/mean": reward,
+            "reward/std": 0.4,
+            "eval/reward": evaluations.get(step),
+        }
+        history.add({name: value for name, value in metrics.items() if value is not None})
+    assert [symptom.steps for symptom in overfitting(history)] == noticed
 
 
 def test_a_grader_that_is_slow_and_often_fails(train):
