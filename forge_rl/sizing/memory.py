@@ -93,29 +93,14 @@ def plan_memory(
     training: bool = True,
 ) -> MemoryPlan:
     """Choose the row length, activation checkpointing, what stays gathered, and the size of the KV cache."""
-    sizes, rollout, on_gpu = _SIZES[hardware.device.type], config.rollout, hardware.device.type == "cuda"
+    rollout, on_gpu = config.rollout, hardware.device.type == "cuda"
     cluster, usable = config.cluster or ClusterConfig(), int(USABLE * hardware.capacity_bytes)
     for each in filter(None, (size, size.teacher)):
         _check_context_parallel(each, cluster.trainer)
     footprints = Footprints(config, size, engine, hardware, training)
-    sequence_tokens = slot_tokens = longest_prompt + config.new_tokens
-    if engine == "vllm":  # its cache is made of whole blocks, and needs some to spare
-        slot_tokens = whole_blocks(sequence_tokens) + ROW_MULTIPLE
-    elif on_gpu:
-        slot_tokens = whole_blocks(sequence_tokens)
-    width = hardware.compute_dtype(config.trainer.precision).itemsize
-    per_sequence = max(1, slot_tokens * width * _kv_per_device(size, cluster.generator.tensor_parallel))
-    # A recurrent state is in fp32. vLLM holds two for its prefix cache, and rounds a sequence up to a third.
-    per_sequence += (
-        (3 if engine == "vllm" else 1) * 4 * size.state_per_sequence // cluster.generator.tensor_parallel
-    )
-    if not config.generates:
-        per_sequence = 0
-    wanted = ceil(rollout.prompts_per_step / cluster.generator.replicas) * rollout.group_size
-    if rollout.partial and on_gpu:  # a CPU pays for every slot in each step, used or not
-        wanted *= rollout.max_staleness
-    if engine == "torch":
-        wanted = min(wanted, sizes.sequences)
+    sequence_tokens = longest_prompt + config.new_tokens
+    per_sequence = _cache_per_sequence(config, size, sequence_tokens, engine, hardware)
+    wanted = _sequences_wanted(config, engine, hardware)
     setting, given_cache = _users_cache(config, engine, hardware, footprints)
 
     def with_cache(rows: Rows, sequences: int, offload: bool = False) -> dict[str, Parts]:
@@ -125,28 +110,10 @@ def plan_memory(
         """On the trainer's device, beside a cache for one group."""
         return usable - next(iter(with_cache(rows, min(wanted, rollout.group_size)).values())).total()
 
-    # Recomputing costs more than a shorter row does, so it is the last resort.
-    recompute, gathered = config.trainer.activation_checkpointing, cluster.trainer.gathered_blocks
-    if gathered != "auto" and gathered > size.layers:
-        raise SetupError(
-            f"The model has {size.layers} blocks. Set it to that or less, or to auto.",
-            key="cluster.trainer.gathered_blocks",
-        )
-    shares_prompts = not any(each.state_per_sequence for each in (size, size.teacher) if each)
-    parts = cluster.trainer.context_parallel
-    choices = [
-        Rows(
-            tokens,
-            min(sizes.head_chunk, tokens // parts),
-            checkpointing,
-            0 if gathered == "auto" else gathered,
-        )
-        for checkpointing in ((False, True) if recompute == "auto" else (recompute,))
-        for tokens in row_lengths(config, longest_prompt, sizes.row_tokens, shares_prompts)
-    ]
+    choices = _row_choices(config, size, longest_prompt, hardware)
     rows = next((rows for rows in choices if to_spare(rows) >= 0), choices[-1])
     # Workers on CPUs may share one machine's memory, so none of them takes what is to spare.
-    if config.cluster is not None and on_gpu and gathered == "auto":
+    if config.cluster is not None and on_gpu and cluster.trainer.gathered_blocks == "auto":
         rows = rows._replace(
             gathered_blocks=min(size.layers, max(0, to_spare(rows)) // footprints.block_bytes)
         )
@@ -185,6 +152,49 @@ def plan_memory(
         longest_example=longest_prompt if config.is_offline else 0,
         offload=offload,
     )
+
+
+def _cache_per_sequence(config: Config, size: ModelSize, tokens: int, engine: str, hardware: Hardware) -> int:
+    """The bytes that a sequence of that length takes on each of the generator's devices."""
+    if not config.generates:
+        return 0
+    if engine == "vllm":  # its cache is made of whole blocks, and needs some to spare
+        tokens = whole_blocks(tokens) + ROW_MULTIPLE
+    elif hardware.device.type == "cuda":
+        tokens = whole_blocks(tokens)
+    devices = (config.cluster or ClusterConfig()).generator.tensor_parallel
+    width = hardware.compute_dtype(config.trainer.precision).itemsize
+    # A recurrent state is in fp32. vLLM holds two for its prefix cache, and rounds a sequence up to a third.
+    states = (3 if engine == "vllm" else 1) * 4 * size.state_per_sequence // devices
+    return max(1, tokens * width * _kv_per_device(size, devices)) + states
+
+
+def _sequences_wanted(config: Config, engine: str, hardware: Hardware) -> int:
+    """As many as one replica would sample at once, if memory were no limit."""
+    rollout, replicas = config.rollout, (config.cluster or ClusterConfig()).generator.replicas
+    wanted = ceil(rollout.prompts_per_step / replicas) * rollout.group_size
+    # A CPU pays for every slot in each step, used or not.
+    if rollout.partial and hardware.device.type == "cuda":
+        wanted *= rollout.max_staleness
+    return min(wanted, _SIZES[hardware.device.type].sequences) if engine == "torch" else wanted
+
+
+def _row_choices(config: Config, size: ModelSize, longest_prompt: int, hardware: Hardware) -> list[Rows]:
+    """The fastest first. Recomputing costs more than a shorter row does, so it is the last resort."""
+    sizes, layout = _SIZES[hardware.device.type], (config.cluster or ClusterConfig()).trainer
+    gathered = 0 if layout.gathered_blocks == "auto" else layout.gathered_blocks
+    if gathered > size.layers:
+        raise SetupError(
+            f"The model has {size.layers} blocks. Set it to that or less, or to auto.",
+            key="cluster.trainer.gathered_blocks",
+        )
+    recompute = config.trainer.activation_checkpointing
+    shares_prompts = not any(each.state_per_sequence for each in (size, size.teacher) if each)
+    return [
+        Rows(tokens, min(sizes.head_chunk, tokens // layout.context_parallel), checkpointing, gathered)
+        for checkpointing in ((False, True) if recompute == "auto" else (recompute,))
+        for tokens in row_lengths(config, longest_prompt, sizes.row_tokens, shares_prompts)
+    ]
 
 
 def _users_cache(
