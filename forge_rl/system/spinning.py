@@ -13,10 +13,11 @@ from contextlib import suppress
 from math import ceil
 from pathlib import Path
 
+import psutil
 import torch
 
 _INTERVAL = 0.25  # seconds
-_BUSY_SHARE = 0.15  # of the time, for which our threads have waited for a core
+_BUSY_SHARE = 0.15  # of the time, for which our threads have waited for a core, and other programs have run
 _CALM_INTERVALS = 8  # in a row, after which the machine counts as quiet again
 
 
@@ -47,9 +48,16 @@ def _hold_a_team(until: threading.Event) -> None:
 
 
 def _is_busy() -> bool:
-    before = _seconds_waited()
+    """Our threads also wait for each other, as when rewards are scored. Then spinning is still quicker."""
+    waited, others = _seconds_waited(), _seconds_of_others()
     time.sleep(_INTERVAL)
-    return _seconds_waited() - before > _BUSY_SHARE * _INTERVAL
+    return min(_seconds_waited() - waited, _seconds_of_others() - others) > _BUSY_SHARE * _INTERVAL
+
+
+def _seconds_of_others() -> float:
+    """The CPU time of all other processes."""
+    machine = psutil.cpu_times()
+    return float(machine.user + machine.nice + machine.system) - time.process_time()
 
 
 def _seconds_waited() -> float:
