@@ -5,8 +5,10 @@ from array import array
 from contextlib import ExitStack, contextmanager
 from itertools import groupby
 
+import pytest
 import torch
 import transformers
+from packaging.version import Version
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from forge_rl.compilation import Compiler
@@ -278,3 +280,12 @@ def plain_with_weights(folder, trainer):
     model = plain(folder).float()
     assert not model.load_state_dict(trainer.weights(), strict=False).unexpected_keys
     return model
+
+
+def has_transformers(version):
+    return Version(transformers.__version__) >= Version(version)
+
+
+def skip_unless_it_packs(kind):
+    if kind == "lfm2" and not has_transformers("5.25"):
+        pytest.skip("an older LFM2 hands no keywords to its convolution, so it trains one sequence a row")

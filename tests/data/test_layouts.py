@@ -226,10 +226,11 @@ def test_each_row_lists_its_own_tools(rendered, save):
         [{"type": "function", "function": {"name": name, "parameters": {name: {"type": "string"}}}}]
         for name in ("add", "search")
     ]
-    found = rendered(save([{"prompt": "q", "answer": "1", "tools": each} for each in [*tools, []]]))
-    assert [text for text, _ in found] == [
-        f"{listed}[user]q[assistant]" for listed in [*map(json.dumps, tools), ""]
-    ]
+    path = save([{"prompt": "q", "answer": "1", "tools": each} for each in [*tools, []]])
+    # Older releases of pyarrow sort the keys as they write the file.
+    is_sorted = str(path).endswith(".parquet") and pyarrow.array([{"b": 1, "a": 1}]).type[0].name == "a"
+    lists = [*(json.dumps(each, sort_keys=is_sorted) for each in tools), ""]
+    assert [text for text, _ in rendered(path)] == [f"{listed}[user]q[assistant]" for listed in lists]
 
 
 @pytest.mark.parametrize("tools", ["hammer", ["saw"], 3, None])

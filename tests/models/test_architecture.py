@@ -16,6 +16,7 @@ def test_a_model_that_cannot_share_a_row_says_why(caplog):
 
 @pytest.mark.parametrize("kind", ["llama", "lfm2"])
 def test_a_leak_too_small_for_the_logprobs_is_found(kind, caplog):
+    tiny.skip_unless_it_packs(kind)
     model = tiny.model(kind)
     assert choose_attention(tiny.model(kind)).shares_rows
     model.model.layers[0].register_forward_hook(lambda _, __, out: out + 1e-6 * out.cumsum(1))

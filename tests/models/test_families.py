@@ -77,6 +77,9 @@ def test_it_trains_resumes_is_evaluated_and_comes_back_as_published(name, lora, 
 
 
 def check_packed_rows(name, folder, compile, checkpointing):
+    tiny.skip_unless_it_packs(name)
+    if compile and name in ("gemma4_moe", "gpt_oss") and not tiny.has_transformers("5.23"):
+        pytest.skip("experts compile in fp32 from transformers 5.23")
     source, groups = families.save(folder, name), tiny.groups()
     sections = {
         "algorithm": {"max_importance_weight": None},

@@ -4,10 +4,8 @@ from unittest.mock import patch
 
 import pytest
 import torch
-import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from packaging.version import Version
 from torch.nn.utils import parameters_to_vector
 
 from forge_rl.errors import SetupError
@@ -42,10 +40,11 @@ def assert_same(found, expected):
 
 @pytest.mark.parametrize("kind", tiny.KINDS)
 def test_packed_eager_and_compiled_equal_solo(kind, folder_of, aot_eager):
+    tiny.skip_unless_it_packs(kind)
     folder, groups = folder_of(kind), tiny.groups()
     expected, eager = solo(folder, groups), packed(folder, groups, False)
     assert_same(eager, expected)
-    if kind in ("qwen3_moe", "gpt_oss") and Version(transformers.__version__) < Version("5.23"):
+    if kind in ("qwen3_moe", "gpt_oss") and not tiny.has_transformers("5.23"):
         with pytest.raises(SetupError, match=r"needs transformers 5\.23"):
             packed(folder, groups, True)
         return
