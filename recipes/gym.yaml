@@ -12,4 +12,4 @@ rewards:
   - builtin: reasoning_gym
 
 rollout: {max_new_tokens: 24}
-eval: {limit: 100}
+eval: {limit: 100, sets: {test: {split: test}}}

@@ -8,4 +8,5 @@ rewards:
   - {builtin: regex, name: format, args: {pattern: '^<answer>\d+</answer>$'}, weight: 0.5}
   - {builtin: exact, weight: 0.5}
 
+trainer: {lr: 2e-6}  # at the rate of the quick start, the model unlearns sums
 eval: {limit: 100}

@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 from forge_rl.config import composing, load_config
+from forge_rl.config.advice import warnings_for
 
 
 @pytest.mark.parametrize("name", composing.bundled_recipes())
@@ -12,6 +13,7 @@ def test_every_bundled_recipe_loads_in_an_empty_environment(write, monkeypatch, 
         monkeypatch.delenv(variable)
     config = load_config(name)
     assert (config.compile, config.origin.name) == (True, name)
+    assert [warning for warning in warnings_for(config) if "no sandbox" not in warning] == []
 
 
 def test_a_wheel_keeps_its_recipes_inside_the_package(recipe, monkeypatch):
