@@ -49,7 +49,9 @@ HEADS = [pytest.param(64, marks=pytest.mark.costly), 128, 256]
 
 @pytest.mark.parametrize("window", [pytest.param(None, marks=pytest.mark.costly), 512])
 @pytest.mark.parametrize("head", HEADS)
-@pytest.mark.parametrize("card", ["A100", "RTX3090", pytest.param("RTX4090", marks=pytest.mark.slow), "H100"])
+@pytest.mark.parametrize(
+    "card", ["A100", "RTX3090", pytest.param("RTX4090", marks=pytest.mark.costly), "H100"]
+)
 def test_bf16_kernels_fit_the_card(card, head, window, monkeypatch):
     check_cubins(card, head, window, torch.bfloat16, monkeypatch)
 

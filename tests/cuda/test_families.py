@@ -8,7 +8,7 @@ from tests.cuda.test_trainer import step
 from tests.published import gemma4_31b, gemma4_e2b, gpt_oss_20b, qwen3_5_35b, qwen3_5_small
 
 SHORT = "rollout.max_new_tokens=512", "trainer.row_tokens=1280", "data.max_prompt_tokens=128"
-SLOW = pytest.mark.slow
+COSTLY = pytest.mark.costly
 
 
 @pytest.mark.parametrize(
@@ -20,9 +20,9 @@ SLOW = pytest.mark.slow
             gemma4_e2b(4, every=2, shared=2),
             ["trainer.activation_checkpointing=true", "algorithm.kl_coef=0"],
         ),
-        pytest.param("qwen3_5_35b_a3b", qwen3_5_35b(2, every=2), [], marks=SLOW),
-        pytest.param("qwen3_8b", gemma4_31b(2, every=2), [], marks=SLOW),
-        pytest.param("gpt_oss_20b_lora", gpt_oss_20b(2), [], marks=SLOW),
+        pytest.param("qwen3_5_35b_a3b", qwen3_5_35b(2, every=2), [], marks=COSTLY),
+        pytest.param("qwen3_8b", gemma4_31b(2, every=2), [], marks=COSTLY),
+        pytest.param("gpt_oss_20b_lora", gpt_oss_20b(2), [], marks=COSTLY),
     ],
     ids=["Qwen3.5-0.8B", "Gemma 4 E2B", "Qwen3.5-35B-A3B", "Gemma 4 31B", "gpt-oss-20b"],
 )

@@ -63,7 +63,7 @@ def test_the_main_job_fills_its_card_and_repeats_no_work(tmp_path):
 @pytest.mark.parametrize(
     ("name", "recipe", "phase"),
     [
-        pytest.param("H100", "qwen3_32b", "trainer", marks=pytest.mark.slow),
+        pytest.param("H100", "qwen3_32b", "trainer", marks=pytest.mark.costly),
         pytest.param("RTX3090", "qwen3_0_6b", "training", marks=pytest.mark.costly),
     ],
 )
