@@ -19,7 +19,7 @@ from forge_rl.commands.report.chart import Chart
 from forge_rl.commands.report.curve import Curve
 from forge_rl.runs import Run
 from tests import tiny
-from tests.processes import until
+from tests.processes import started, until
 
 ROOT = Path(__file__).parents[2]
 HOSTILE = "</dd></title></svg><script>console.error('ran')</script><img src=x onerror=alert(1)>[red]&amp;"
@@ -146,6 +146,21 @@ def test_a_report_that_fails_does_not_fail_the_run(fault, folder_of, tmp_path, c
     assert "warning: The run has ended, but `forge-rl report` failed" in capsys.readouterr().err
     assert json.loads((tmp_path / "run.json").read_text())["finished"] == 2
     assert [path.read_text() for path in tmp_path.glob("*report*")] == (["mine"] if fault == "theirs" else [])
+
+
+def test_the_process_that_draws_the_live_report_ends_with_a_killed_run(tmp_path):
+    # It inherits the run's import path, where this package stands in for a drawing that takes long.
+    (package := tmp_path / "slow" / "forge_rl").mkdir(parents=True)
+    (package / "__init__.py").write_text("import time; open('drawing', 'w').close(); time.sleep(600)")
+    script = (
+        "import pathlib, sys, time; from forge_rl.commands.report.live import live_report\n"
+        "sys.path.insert(0, 'slow')\n"
+        "with live_report(pathlib.Path('run')) as refresh: refresh(); time.sleep(600)"
+    )
+    with started([sys.executable, "-c", script], tmp_path) as run:
+        assert until((tmp_path / "drawing").exists), run.log()
+        run.kill()
+        assert until(lambda: not run.family(), 20)
 
 
 def test_the_command_reads_format_1_and_imports_nothing_heavy(tmp_path):

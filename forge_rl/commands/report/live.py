@@ -14,10 +14,20 @@ from forge_rl.system.signals import interrupted
 log = logging.getLogger(__name__)
 
 REFRESH_SECONDS = 60
-_WRITE = (
-    "import os, sys; os.nice(19); sys.path[:] = sys.argv[2:]\n"
-    "from forge_rl.commands.report import write_report; write_report(sys.argv[1:2])"
-)
+# Its input is a pipe that closes if the run is killed. It then ends too, and writes no outdated page later.
+_WRITE = """
+import os, sys, threading
+
+def end_with_the_run():
+    os.read(0, 1)
+    os._exit(1)
+
+threading.Thread(target=end_with_the_run, daemon=True).start()
+os.nice(19)
+sys.path[:] = sys.argv[2:]
+from forge_rl.commands.report import write_report
+write_report(sys.argv[1:2])
+"""
 
 
 class _Refresher:
@@ -30,15 +40,16 @@ class _Refresher:
     def refresh(self) -> None:
         if time.monotonic() < self._due or (self._process and self._process.poll() is None):
             return
+        self.stop()
         self._due = time.monotonic() + REFRESH_SECONDS
         command = [sys.executable, "-c", _WRITE, str(self._folder), *map(str, sys.path)]
         with suppress(OSError):  # the last report, which this process writes, says what is wrong
-            self._process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+            self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL)
 
     def stop(self) -> None:
         if self._process is not None:
-            self._process.kill()
-            self._process.wait()
+            with self._process:  # leaving closes the pipe and waits
+                self._process.kill()
 
 
 @contextmanager
