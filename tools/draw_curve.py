@@ -17,6 +17,6 @@ if __name__ == "__main__":
         axes.plot(curves[metric].steps, curves[metric].values, marker="o", markersize=3, label=label)
     axes.set(ylim=(0, 1), xticks=curves["eval/reward"].steps)
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False, loc="lower right")
+    axes.legend(frameon=False, loc="upper left")
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "forge-rl"}):
         figure.savefig(Path(__file__).parents[1] / "docs" / "quick-start.svg", metadata={"Date": None})
