@@ -114,13 +114,15 @@ class Monitor:
         limit = config.max_logprob_gap - math.log(config.top_p)
         if (gap := self.metrics.get("rollout/logprob_gap", 0.0)) <= limit:
             return
-        lag = ""
+        causes = ""
         if config.max_staleness:
-            lag = "The gap includes the generator's lag: in a new run, lower trainer.lr or max_staleness. "
+            causes = "The gap includes the generator's lag: in a new run, lower trainer.lr or max_staleness. "
+        if self._config.trainer.precision == "fp8":
+            causes += "The gap includes the rounding to FP8: in a new run, set trainer.precision=bf16. "
         raise RunError(
             f"Generator and trainer disagree: rollout/logprob_gap is {gap:.3f} a token, above {limit:.3f}, "
-            f"so the samples of step {self.step} did not come from the policy in training. {lag}To go back, "
-            f"remove checkpoints/step_{self.step} from the run's folder, and try vLLM's CUDA graphs without "
-            "its Inductor kernels (rollout.vllm.compilation_config.mode=0), or rollout.engine=torch. To go "
-            "on regardless, raise rollout.max_logprob_gap."
+            f"so the samples of step {self.step} did not come from the policy in training. {causes}To go "
+            f"back, remove checkpoints/step_{self.step} from the run's folder. If vLLM sampled, try its CUDA "
+            "graphs without its Inductor kernels (rollout.vllm.compilation_config.mode=0), or "
+            "rollout.engine=torch. To go on regardless, raise rollout.max_logprob_gap."
         )

@@ -134,8 +134,12 @@ class Hardware(NamedTuple):
         return cls(device, main_memory_bytes(), bf16)
 
     def compute_dtype(self, precision: str) -> torch.dtype:
-        """Around the FP8 matrix products, all else is as with `auto`."""
-        bf16 = precision == "bf16" or (precision != "fp32" and self.bf16)
+        """FP8 is rounded from bf16 on every device.
+
+        One in 16 of a bf16 checkpoint's weights lies halfway between two FP8 values. Rounded from fp32,
+        half of those would jump a whole FP8 step at the smallest update, all in the direction of that update.
+        """
+        bf16 = self.bf16 if precision == "auto" else precision != "fp32"
         return torch.bfloat16 if bf16 else torch.float32
 
 

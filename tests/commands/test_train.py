@@ -113,6 +113,12 @@ def test_a_sampler_that_disagrees_stops_the_run(folder_of, tmp_path, monkeypatch
     assert len(train(folder_of(), tmp_path / "b", steps=2, rollout={"max_logprob_gap": None})) == 2
 
 
+def test_a_gap_in_fp8_names_the_precision(folder_of, tmp_path, aot_eager):
+    sections = {"trainer": {"precision": "fp8"}, "rollout": {"max_logprob_gap": 1e-3}}
+    with pytest.raises(RunError, match=r"logprob_gap.*FP8.*trainer\.precision=bf16"):
+        train(folder_of(), tmp_path, compile=True, steps=1, **sections)
+
+
 def test_top_p_is_not_taken_for_disagreement(folder_of, tmp_path):
     (step,) = train(folder_of(), tmp_path, steps=1, rollout={"top_p": 0.2})
     assert 1.0 < step["rollout/logprob_gap"] < 1.61  # -log 0.2

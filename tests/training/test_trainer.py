@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from forge_rl.records import Prompt, TrainingGroup
+from forge_rl.system.hardware import Hardware
 from tests import tiny
 
 
@@ -157,6 +158,17 @@ def test_small_updates_to_a_bf16_checkpoint_add_up_and_are_saved(tmp_path):
 def test_a_row_for_one_sequence_is_no_longer_than_the_longest(folder_of):
     _, trainer, _ = tiny.build(folder_of("bloom"), trainer={"row_tokens": "auto"})
     assert {len(batch.row.tokens) for batch in trainer.prepare(tiny.groups())} == {40 + 24}
+
+
+def test_a_small_update_moves_an_fp8_policy_little_on_a_cpu_without_bf16(tmp_path, aot_eager, monkeypatch):
+    monkeypatch.setattr(Hardware, "of", lambda device, of=Hardware.of: of(device)._replace(bf16=False))
+    tiny.model().bfloat16().save_pretrained(tmp_path)
+    tiny.tokenizer().save_pretrained(tmp_path)
+    _, trainer, _ = tiny.build(tmp_path, True, trainer={"precision": "fp8", "row_tokens": 512, "lr": 1e-7})
+    groups = tiny.groups()
+    before = torch.cat(tiny.packed_logprobs(trainer, groups))
+    assert trainer.step(groups, 1)["grad_norm"] > 0
+    assert (torch.cat(tiny.packed_logprobs(trainer, groups)) - before).abs().mean() < 0.02
 
 
 def test_fp8_is_near_bf16_and_keeps_sequences_apart(folder_of, aot_eager):
