@@ -86,13 +86,18 @@ def test_the_quick_start_learns(override, untrained_accuracy, tmp_path, tmp_path
     start = time.monotonic()
     metrics = run("smollm2_135m.yaml", tmp_path, *override.split())
     print(f"{override}: {time.monotonic() - start:.0f} s, largest gap {max(gaps(metrics)):.3f}")
-    assert max(gaps(metrics)) < (0.3 if "fp8" in override or "staleness" in override else 0.05)
+    # In fp32 the first updates move the policy furthest, as bf16 rounds most of each away. Samples that are
+    # four of those updates old are then truly off-policy, and the run says so.
+    lags_far = PARTIAL in override
+    limit = 0.4 if lags_far else 0.3 if "fp8" in override or "staleness" in override else 0.05
+    assert max(gaps(metrics)) < limit
+    assert gaps(metrics)[0] < (0.3 if "fp8" in override else 0.05)
     accuracy = accuracy_in_plain_transformers(tmp_path / "model")
     curve = [step["eval/reward"] for step in metrics if "eval/reward" in step]
     print(f"{override}: eval/reward {curve}; in plain transformers {untrained_accuracy} to {accuracy}")
     assert curve[-1] - curve[0] >= 0.25
     assert accuracy - untrained_accuracy >= 0.25
-    assert not findings(tmp_path)
+    assert findings(tmp_path) <= ({"sampler_gap"} if lags_far else set())
 
 
 @pytest.mark.parametrize(

@@ -132,7 +132,8 @@ def entropy_collapse(history: History) -> Iterator[Symptom]:
 
 
 def kl_growing(history: History) -> Iterator[Symptom]:
-    if (now := history.last("kl", 3)) and min(now) > 1:
+    # Stale samples hold tokens that the policy has just given up, which inflate the estimate until they pass.
+    if (now := history.last("kl", 3 + history.config.rollout.max_staleness)) and min(now) > 1:
         yield Symptom(
             len(now),
             f"The KL divergence from the reference model has grown to {fmean(now):.3g} nats a token.",

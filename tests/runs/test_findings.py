@@ -6,7 +6,7 @@ import time
 import pytest
 
 import forge_rl
-from forge_rl.runs.symptoms import CHECKS, History, cut_off, overfitting
+from forge_rl.runs.symptoms import CHECKS, History, cut_off, kl_growing, overfitting
 from tests import tiny
 from tests.test_docs import ROOT
 
@@ -104,6 +104,20 @@ def test_too_high_a_learning_rate_with_a_lag(train):
     sections = {"steps": 30, "trainer": {"lr": 0.02}, "algorithm": {"kl_coef": 1e-6}}
     found = train(letters, rollout=rollout | {"max_staleness": 1, "max_logprob_gap": None}, **sections)
     assert {"entropy_collapse", "kl_growing", "sampler_gap"} <= found.keys()
+
+
+@pytest.mark.parametrize(
+    ("lag", "later", "noticed"), [(0, [0.41], [7]), (4, [0.41, 0.47, 2.04, 0.44], []), (4, [2.0] * 4, [11])]
+)
+def test_a_kl_that_stale_samples_inflate_has_time_to_pass(lag, later, noticed):
+    history, steps = (
+        History(forge_rl.load_config("smollm2_135m", [f"rollout.max_staleness={lag}"]), 0, 20),
+        [],
+    )
+    for step, kl in enumerate([0.0, 0.05, 0.3, 0.85, 1.97, 1.08, 1.77, *later], 1):
+        history.add({"step": step, "kl": kl})
+        steps += [step for _ in kl_growing(history)]
+    assert steps == noticed
 
 
 def test_a_training_reward_that_rises_while_evaluation_falls(train):
