@@ -164,7 +164,8 @@ def run_scaled_down(folder, *overrides):
     metrics = run("qwen3_8b.yaml", folder, *here, *sizes, *overrides)
     assert [step["step"] for step in metrics] == [1, 2, 3]
     print(f"{overrides}: rollout/logprob_gap {gaps(metrics)}, kl {[step['kl'] for step in metrics]}")
-    assert max(gaps(metrics)) < min(0.05, 1.5 * gaps(metrics)[0])
+    # In fp32 the first gap is next to nothing, and a lag of one small update is more.
+    assert max(gaps(metrics)) < min(0.05, max(0.005, 1.5 * gaps(metrics)[0]))
     return metrics
 
 
