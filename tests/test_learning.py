@@ -89,9 +89,10 @@ def test_the_quick_start_learns(override, untrained_accuracy, tmp_path, tmp_path
     # In fp32 the first updates move the policy furthest, as bf16 rounds most of each away. Samples that are
     # four of those updates old are then truly off-policy, and the run says so.
     lags_far = PARTIAL in override
-    limit = 0.4 if lags_far else 0.3 if "fp8" in override or "staleness" in override else 0.05
-    assert max(gaps(metrics)) < limit
-    assert gaps(metrics)[0] < (0.3 if "fp8" in override else 0.05)
+    rounding = 0.3 if "fp8" in override else 0.05
+    with_lag = 0.4 if lags_far else 0.3
+    assert gaps(metrics)[0] < rounding  # the first step has no lag
+    assert max(gaps(metrics)) < (with_lag if "staleness" in override else rounding)
     accuracy = accuracy_in_plain_transformers(tmp_path / "model")
     curve = [step["eval/reward"] for step in metrics if "eval/reward" in step]
     print(f"{override}: eval/reward {curve}; in plain transformers {untrained_accuracy} to {accuracy}")

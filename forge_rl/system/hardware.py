@@ -134,7 +134,7 @@ class Hardware(NamedTuple):
         return cls(device, main_memory_bytes(), bf16)
 
     def compute_dtype(self, precision: str) -> torch.dtype:
-        """FP8 is rounded from bf16 on every device.
+        """With `fp8` that is bf16, even on a CPU that has to emulate it.
 
         One in 16 of a bf16 checkpoint's weights lies halfway between two FP8 values. Rounded from fp32,
         half of those would jump a whole FP8 step at the smallest update, all in the direction of that update.
