@@ -249,7 +249,7 @@ def test_a_run_of_format_1_loses_its_secret_and_is_migrated(tmp_path, monkeypatc
     assert main([*train, "rewards.1={builtin:math}"]) == 2
     assert main(train) == main([*train, "steps=4"]) == main(["report", "old", "run"]) == 0
     identity, shown = json.loads(Path("run/run.json").read_text()), capsys.readouterr().err
-    assert (identity["format"], identity["first_format"], identity["data"]) == (2, 1, stored["data"])
+    assert (identity["format"], identity["first_format"], identity["data"]) == (3, 1, stored["data"])
     assert shown.count("had stored the value of rewards.0.args.pattern") == 1
     files = ("run/run.json", "run/config.yaml", "report.html")
     assert not any("sk-first" in text for text in (shown, *(Path(name).read_text() for name in files)))

@@ -19,6 +19,7 @@ from forge_rl.components import Models
 from forge_rl.config import Config, load_config
 from forge_rl.config.from_python import config_from
 from forge_rl.data.chat_templates import own_template
+from forge_rl.data.row_rules import row_rules_of
 from forge_rl.errors import SetupError, WorkerLost
 from forge_rl.launch.devices import check_machine, claim_devices
 from forge_rl.launch.method import method_for
@@ -82,15 +83,16 @@ def train(
 def _train(config: Config, cleanup: ExitStack, restarts: Restarts, on_step: OnStep | None) -> RunResult:
     earlier = earlier_run(config)
     identity = earlier or Identity({})
-    began, format_1 = datetime.fromisoformat(identity.began), identity.first_format == 1
+    began = datetime.fromisoformat(identity.began)
+    rules = row_rules_of(identity.first_format)
     task = None
     if config.data.epochs is not None:  # all else needs the number of steps, so the data comes first
-        task = Task(_as_begun(config, identity), cleanup, began, format_1)
+        task = Task(_as_begun(config, identity), cleanup, began, rules)
         config = config.model_copy(update={"steps": task.steps})
     if earlier and _has_finished(config, earlier):
         folder = Path(str(config.output_dir)).absolute()
         if python_objects.given.rows:
-            task = task or Task(_as_begun(config, identity), cleanup, began, format_1)
+            task = task or Task(_as_begun(config, identity), cleanup, began, rules)
             if task.prompts.rows_digest() != earlier.rows:
                 raise refusal(folder, "has finished, and was trained on other rows.")
         for name, fingerprint in python_objects.given.fingerprints.items():
@@ -107,7 +109,7 @@ def _train(config: Config, cleanup: ExitStack, restarts: Restarts, on_step: OnSt
     restarts.folder = run.folder
     estimator = (FixedSigns if config.is_offline else Estimator)(config.algorithm, config.rollout)
     own_policy_loss(config.algorithm)  # so that a mistake in it shows before any model loads
-    task = task or Task(config, cleanup, began, format_1)
+    task = task or Task(config, cleanup, began, rules)
     size = ModelSize.of(load_model_config(config.model), config.trainer.lora)
     _claim_inputs(config, run, task, size)
     warn_of_seen_rows(as_written)

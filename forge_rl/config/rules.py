@@ -15,7 +15,7 @@ Faults = Iterator[tuple[Key, str]]
 
 SECOND_SWITCH = "is a second compile switch. Remove it, and use the top-level `compile: true` or `false`."
 ROW_MULTIPLE = 128  # FlexAttention's block
-RESERVED_LABELS = ("mean", "errors", "unscored")
+RESERVED_LABELS = ("mean", "std", "equal_groups", "errors", "outages", "unscored")
 # A rule that blames the first key also reads the second, and says nothing true while that is invalid.
 ALSO_READS = {
     "trainer.minibatches": "rollout.prompts_per_step",
@@ -320,12 +320,12 @@ def vllm_against_flag(flag: bool, arguments: Mapping[str, Any]) -> Faults:
         if value is None:
             continue
         off = not value or str(value).upper() == "NONE"
-        switches_graphs = name in ("cudagraph_mode", "use_cudagraph", "full_cuda_graph")
+        switches_graphs = name == "cudagraph_mode"
         sizes_graphs = name in ("cudagraph_capture_sizes", "max_cudagraph_capture_size")
         key = ("vllm", "compilation_config", name)
         if flag and off and (switches_graphs or sizes_graphs):
             yield key, f"turns CUDA graphs off against `compile: true`, so it {SECOND_SWITCH}"
-        elif not flag and not off and (switches_graphs or name in ("mode", "level")):
+        elif not flag and not off and (switches_graphs or name == "mode"):
             yield key, f"compiles against `compile: false`, so it {SECOND_SWITCH}"
 
 

@@ -142,13 +142,15 @@ class RewardConfig(Section):
     weight: float = 1.0
     """The reward's weight in the sum of the rewards."""
     timeout: float = Field(default=10.0, gt=0)
-    """The time limit for one call, in seconds. For a judge, the default is 120."""
+    """The time limit in seconds for each completion that a call scores. For a judge, the default is 120."""
     concurrency: int = Field(default=1, ge=1)
     """The most calls that run at once. For a judge, the default is 16."""
     retries: int = Field(default=0, ge=0)
     """How often a failed call is tried again, after ever longer waits. For a judge, the default is 4."""
-    on_error: float | Literal["skip"] = 0.0
-    """The score of a call that raises, times out or returns no number. `skip` leaves the term out."""
+    outage_timeout: float = Field(default=180.0, ge=0)
+    """How many seconds to keep trying while a judge's server, or a service that a function calls, is down."""
+    on_error: float | Literal["auto", "skip"] = "auto"
+    """A failed call's score. `auto` ranks it last, but leaves an outage out, as `skip` does any failure."""
 
     @property
     def label(self) -> str:
@@ -216,6 +218,8 @@ class EpisodesConfig(Section):
     """The most tokens in a reply from a tool or the environment. A longer reply is truncated."""
     timeout: float = Field(default=10.0, gt=0)
     """The time limit in seconds for one call. For an agent it is between model calls, and 600 by default."""
+    outage_timeout: float = Field(default=180.0, ge=0)
+    """How many seconds to keep starting an episode again, if it ends with a lost connection."""
     concurrency: int = Field(default=1, ge=1)
     """The most calls that run at once. For an agent it counts episodes, and the default is 256."""
     response_template: dict[str, Any] | None = None
@@ -394,8 +398,8 @@ class EvalConfig(Section):
 class CheckpointConfig(Section):
     every: int | None = Field(default=50, ge=1)
     """The number of steps between checkpoints."""
-    every_minutes: float | None = Field(default=None, gt=0)
-    """The number of minutes between checkpoints."""
+    every_minutes: float | None = Field(default=20.0, gt=0)
+    """The most minutes between checkpoints, where steps are shorter than that."""
     keep: int = Field(default=2, ge=1)
     """How many of the newest checkpoints are kept."""
     export_every: int | None = Field(default=None, ge=1)
@@ -432,6 +436,8 @@ class LoggingConfig(Section):
     """Whether to write the metrics for TensorBoard, into the run folder's `tensorboard/`."""
     mlflow: Text | None = None
     """The tracking URI of MLflow, such as `http://localhost:5000` or `sqlite:///mlflow.db`."""
+    samples: bool = False
+    """Whether the trackers get prompts and completions. Otherwise they get only metrics and the recipe."""
     rollouts_every: int | None = Field(default=1, ge=1)
     """Completions are written to `rollouts/` at every step that is a multiple of this. Null writes none."""
 

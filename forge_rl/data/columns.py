@@ -10,6 +10,7 @@ from forge_rl.config.interpolation import map_texts
 from forge_rl.config.sections import DataConfig
 from forge_rl.data import choices, conversations
 from forge_rl.data.cells import ABSENT, as_text, lookup, steps, structure
+from forge_rl.data.row_rules import RowRules
 from forge_rl.data.rows import Row, fold
 from forge_rl.data.spreadsheets import with_decimal_point
 from forge_rl.errors import SetupError
@@ -50,11 +51,14 @@ class Columns:
     """The recipe's column names, matched to those of each row."""
 
     def __init__(
-        self, data: DataConfig, key: str, needs_answer: bool, format_1: bool, needs_prompt: bool
+        self, data: DataConfig, key: str, needs_answer: bool, rules: RowRules, needs_prompt: bool
     ) -> None:
         """Without `needs_prompt`, the first row says whether the rows have prompts."""
         self._may_lack_prompt = None if not needs_prompt and data.prompt_template is None else False
-        self.data, self.key, self.needs_answer, self.format_1 = data, key, needs_answer, format_1
+        self.data = data
+        self.key = key
+        self.needs_answer = needs_answer
+        self.rules = rules
         self.placeholders = list(dict.fromkeys(_PLACEHOLDER.findall(data.prompt_template or "")))
         self._choices_field = data.choices_field if isinstance(data.choices_field, str) else None
         self.choice_answers = choices.Answers(data.choices_answer, f"{key}.choices_answer")
@@ -178,7 +182,7 @@ class Columns:
             value = reply if self.data.answer_field == "answer" else None
             if value is None and self.needs_answer:
                 raise self._no_column(place, row, self.data.answer_field, "answer_field")
-        if value == [] and not self.format_1:
+        if value == [] and self.rules.reads_empty_list_as_no_answer:
             return None
         answer = as_text(value)
         if not _LOST_BACKSLASH.match(answer):  # stripping would hide it
@@ -219,7 +223,7 @@ class Columns:
             if name not in row and alike:
                 self._renames.setdefault(alike[0], name)
         renamed = {self._renames.get(name, name): value for name, value in row.items()}
-        self._has_extras = not self.format_1 and ("tools" in row or "chat_template_kwargs" in row)
+        self._has_extras = self.rules.reads_row_tools and ("tools" in row or "chat_template_kwargs" in row)
         if self.data.prompt_template is None:
             inputs = [self.data.prompt_field]
         else:
@@ -265,7 +269,7 @@ class Columns:
             )
             if gold is not ABSENT and choices.is_index(as_text(gold), options):
                 message = f"{place}: the answer {gold} looks like an index into {column!r}. {remedy}"
-                if self.needs_answer and not self.format_1:
+                if self.needs_answer and self.rules.refuses_ambiguous_answers:
                     raise SetupError(message, f"{self.key}.choices_field")
                 log.warning(message)
             elif not self._shows(column):

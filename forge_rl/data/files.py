@@ -13,6 +13,7 @@ from forge_rl.config.sections import DataConfig
 from forge_rl.data import spreadsheets
 from forge_rl.data.csv_files import Sheet
 from forge_rl.data.json_files import read_json
+from forge_rl.data.row_rules import NEW_RUN, RowRules
 from forge_rl.data.rows import CHUNK, MAX_ROW, Rows, check_arrow_rows, too_large
 from forge_rl.errors import SetupError
 from forge_rl.plugins.functions import brief
@@ -31,7 +32,9 @@ def suffix(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def read_file(path: Path, wanted: set[str], data: DataConfig | None = None, format_1: bool = False) -> Rows:
+def read_file(
+    path: Path, wanted: set[str], data: DataConfig | None = None, rules: RowRules = NEW_RUN
+) -> Rows:
     """`wanted` holds the folded names of the columns that the recipe may use, which mark a table's header."""
     kind, data = suffix(path), data or DataConfig(path=str(path))
     if kind not in (*SUFFIXES, ".txt"):
@@ -47,7 +50,7 @@ def read_file(path: Path, wanted: set[str], data: DataConfig | None = None, form
                 with io.TextIOWrapper(_open(path), encoding) as text:
                     yield from read_json(path, text, wanted, may_be_table=kind == ".json")
             else:
-                yield from _table_rows(path, encoding, wanted, data, format_1)
+                yield from _table_rows(path, encoding, wanted, data, rules)
         except UnicodeError as error:
             raise _undecodable(path, encoding) from error
     except MemoryError:
@@ -108,7 +111,7 @@ def _undecodable(path: Path, encoding: str) -> SetupError:
     )
 
 
-def _table_rows(path: Path, encoding: str, wanted: set[str], data: DataConfig, format_1: bool) -> Rows:
+def _table_rows(path: Path, encoding: str, wanted: set[str], data: DataConfig, rules: RowRules) -> Rows:
     delimiters = ",;\t|" if suffix(path) == ".csv" else "\t,;|"
 
     def read_again() -> Rows:
@@ -117,8 +120,8 @@ def _table_rows(path: Path, encoding: str, wanted: set[str], data: DataConfig, f
 
     with io.TextIOWrapper(_open(path), encoding) as text:
         sheet = Sheet(path, text, wanted, delimiters)
-        rows = spreadsheets.without_totals(sheet, None if format_1 else read_again)
-        if sheet.delimiter == ";" and data.decimal_mark is None and not format_1:
+        rows = spreadsheets.without_totals(sheet, read_again if rules.checks_totals else None)
+        if sheet.delimiter == ";" and data.decimal_mark is None and rules.refuses_ambiguous_answers:
             rows = spreadsheets.refuse_ambiguous_points(rows, data.answer_field)
         knows_mark = data.decimal_mark is not None
         for place, row in spreadsheets.warn_of_changed_values(rows, wanted, sheet.delimiter, knows_mark):

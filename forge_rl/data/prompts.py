@@ -19,7 +19,8 @@ from forge_rl.data.end_tokens import completion_end_ids
 from forge_rl.data.order import Indices, Stream, dealt, permutation
 from forge_rl.data.replies import ReplyColumns
 from forge_rl.data.reply_tokens import ReplyEncoder
-from forge_rl.data.table import Table
+from forge_rl.data.row_rules import NEW_RUN, RowRules
+from forge_rl.data.table import GoldCheck, Table
 from forge_rl.data.tokens import Encoder
 from forge_rl.errors import SetupError
 from forge_rl.models import loading
@@ -43,26 +44,29 @@ def load_prompts(
     needs_answer: bool,
     tools: Sequence[Any] = (),
     now: datetime | None = None,
-    format_1: bool = False,
+    rules: RowRules = NEW_RUN,
     embedding_rows: int | None = None,
+    check_gold: GoldCheck | None = None,
 ) -> "Prompts":
     """Reads and checks the training data and every evaluation set.
 
     `now` is the date that a chat template's `strftime_now` gives; by default it is the time of this call.
-    `format_1` is for a run that was begun in run format 1, at each of its resumes. It chooses rows by the
-    rules of that format, so that the run keeps its order and its holdout. A prompt with an id of
-    `embedding_rows` or more is refused.
+    A prompt with an id of `embedding_rows` or more is refused.
     """
     date = now or datetime.now()
 
     def read(data: DataConfig, key: str) -> Encoder:
         common = tokenizer, tools, date, embedding_rows
         if not config.is_offline:
-            needs_prompt = format_1 or not (config.episodes and config.episodes.makes_prompts)
-            return Encoder(Table(Columns(data, key, needs_answer, format_1, needs_prompt)), *common)
+            makes_prompts = config.episodes is not None and config.episodes.makes_prompts
+            needs_prompt = not (makes_prompts and rules.allows_rows_without_prompts)
+            return Encoder(Table(Columns(data, key, needs_answer, rules, needs_prompt), check_gold), *common)
         needs_reply = not (config.rewards and key.startswith("eval"))
         is_graded = key.startswith("eval") or (key == "data" and bool(config.eval.holdout))
-        table = Table(ReplyColumns(data, key, needs_answer and is_graded, config.algorithm.name, needs_reply))
+        columns = ReplyColumns(
+            data, key, needs_answer and is_graded, rules, config.algorithm.name, needs_reply
+        )
+        table = Table(columns, check_gold if is_graded else None)
         model_config = loading.load_model_config(config.model)
         limit = min(data.max_tokens, loading.longest_sequence(model_config) - config.new_tokens)
         ends = completion_end_ids(config, model_config, tokenizer)
@@ -140,7 +144,7 @@ def _hold_out(sources: list[Source], count: int) -> tuple[list[Prompt], list[Sou
     """Prompts of the first source, and the rows of every source that are left to train on."""
     first, rows = sources[0]
     order = rows[permutation(len(rows), 0)]
-    if not first.table.format_1:
+    if first.table.rules.holds_out_distinct_prompts:
         order = _distinct(order, first.table)
     held = _first_that_fit(first, order, count)
     identities = first.table.identities[list(held)]

@@ -9,6 +9,7 @@ from forge_rl.data import conversations
 from forge_rl.data.cells import ABSENT, as_text, lookup
 from forge_rl.data.columns import Columns, Example
 from forge_rl.data.rollouts import is_rollout, read_rollout
+from forge_rl.data.row_rules import RowRules
 from forge_rl.data.rows import Row, fold
 from forge_rl.errors import SetupError
 from forge_rl.records import Message
@@ -33,10 +34,10 @@ class _Parts(NamedTuple):
 
 class ReplyColumns(Columns):
     def __init__(
-        self, data: DataConfig, key: str, needs_answer: bool, method: str, needs_reply: bool
+        self, data: DataConfig, key: str, needs_answer: bool, rules: RowRules, method: str, needs_reply: bool
     ) -> None:
         """Without `needs_reply`, a row may be a prompt alone, for an evaluation with rewards."""
-        super().__init__(data, key, needs_answer, format_1=False, needs_prompt=True)
+        super().__init__(data, key, needs_answer, rules, needs_prompt=True)
         self._method, self._needs_reply = method, needs_reply
         own = [data.completion_field, "text"] if method == "sft" else [data.chosen_field, data.rejected_field]
         self.names = list(dict.fromkeys([*self.names, *own, *_CONVERSATION_COLUMNS]))

@@ -14,6 +14,7 @@ from typing import Any
 from forge_rl.config.sections import DataConfig
 from forge_rl.data import arithmetic, gym
 from forge_rl.data.files import ARROW_BATCH, SUFFIXES, read_file, suffix
+from forge_rl.data.row_rules import RowRules
 from forge_rl.data.rows import MAX_ROW, Row, Rows, check_arrow_rows, check_depth
 from forge_rl.errors import SetupError
 from forge_rl.system import python_objects
@@ -24,7 +25,7 @@ EVAL_SPLITS = ("test", "validation", "valid", "val", "dev", "eval")
 BLANK_ROWS = {"train": range(10_000), "test": range(10_000, 10_500)}
 
 
-def read_source(data: DataConfig, key: str, wanted: set[str], format_1: bool) -> Rows:
+def read_source(data: DataConfig, key: str, wanted: set[str], rules: RowRules) -> Rows:
     """`key` is where `data` sits in the recipe."""
     if data.path is None:
         _warn_of_unused_encoding(data, key)
@@ -43,9 +44,9 @@ def read_source(data: DataConfig, key: str, wanted: set[str], format_1: bool) ->
                 "Give that split's own `path`, or use `eval.holdout`.",
                 f"{key}.split",
             )
-        return _file_rows([path], data, key, wanted, format_1)
+        return _file_rows([path], data, key, wanted, rules)
     if path.is_dir() and not (_is_saved(path) or _has_card(path)):
-        return _file_rows(_split_files(path, data, key), data, key, wanted, format_1)
+        return _file_rows(_split_files(path, data, key), data, key, wanted, rules)
     if not path.exists() and (path.is_absolute() or suffix(path) in SUFFIXES):
         raise SetupError(f"{path} does not exist. Give a file, a folder or a hub data set's name.")
     return _dataset_rows(data, key)
@@ -92,10 +93,10 @@ def _task_rows(data: DataConfig, key: str) -> Iterable[Row]:
     return gym.problems(str(data.task).partition("/")[2], data.task_args, data.split, key)
 
 
-def _file_rows(files: list[Path], data: DataConfig, key: str, wanted: set[str], format_1: bool) -> Rows:
+def _file_rows(files: list[Path], data: DataConfig, key: str, wanted: set[str], rules: RowRules) -> Rows:
     if all(suffix(file) == ".parquet" for file in files):
         _warn_of_unused_encoding(data, key)
-    return itertools.chain.from_iterable(read_file(file, wanted, data, format_1) for file in files)
+    return itertools.chain.from_iterable(read_file(file, wanted, data, rules) for file in files)
 
 
 def _warn_of_unused_encoding(data: DataConfig, key: str) -> None:

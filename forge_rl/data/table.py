@@ -22,17 +22,18 @@ from forge_rl.errors import SetupError
 
 log = logging.getLogger(__name__)
 
+GoldCheck = Callable[[str, str, Row], None]  # refuses a gold answer, given its place, its text and its row
+
 
 class Table:
     """The usable rows of one source, by index."""
 
-    def __init__(self, columns: Columns) -> None:
-        self.data, self.key, self.format_1, self._columns = (
-            columns.data,
-            columns.key,
-            columns.format_1,
-            columns,
-        )
+    def __init__(self, columns: Columns, check_gold: GoldCheck | None = None) -> None:
+        self._check_gold = check_gold if columns.rules.refuses_doubtful_rows else None
+        self.data = columns.data
+        self.key = columns.key
+        self.rules = columns.rules
+        self._columns = columns
         self.name = self.key.removeprefix("data.mix.").removeprefix("eval.sets.")
         self.source_key = f"{self.key}.{'task' if self.data.path is None else 'path'}"
         try:
@@ -71,20 +72,22 @@ class Table:
         identities, sizes = array("q"), array("I")
         dropped: Counter[str] = Counter()
         first: dict[str, str] = {}
-        for place, row in read_source(self.data, self.key, columns.wanted, self.format_1):
+        for place, row in read_source(self.data, self.key, columns.wanted, self.rules):
             example, own = columns.read(place, row)
             own_text = "".join(own).strip()
             if cause := columns.fault(example) or _unusable(example, own_text, columns.needs_answer):
                 dropped[cause] += 1
                 first.setdefault(cause, place)
                 continue
+            if self._check_gold is not None and example.answer is not None:
+                self._check_gold(place, example.answer, example.row)
             try:
                 messages = [*example.messages, *(each for reply in example.replies for each in reply)]
                 sizes.append(len("".join([message["content"] for message in messages]).encode()))
             except UnicodeEncodeError as error:
                 half = error.object[error.start]
                 raise SetupError(f"{place}: {half!r} is half of a character. Remove it.") from error
-            if self.format_1 or len(own) == 1:
+            if len(own) == 1 or not self.rules.compares_prompt_parts:
                 identities.append(hash(own_text))
             else:  # Joined, the parts 1 and 23 would be the same prompt as 12 and 3.
                 identities.append(hash(tuple(map(str.strip, own))))

@@ -71,7 +71,7 @@ class Encoder:
         self._adds_bos = adds_bos(self._tokenizer)
         special = [token.content for token in self._tokenizer.added_tokens_decoder.values() if token.special]
         self._special = re.compile("|".join(map(re.escape, special)) or "(?!)")
-        self._keeps_text = bool(self._tokenizer.chat_template) and not table.format_1
+        self._keeps_text = bool(self._tokenizer.chat_template) and table.rules.keeps_special_tokens_as_text
         self._special_rows: dict[int, str] = {}  # a special token of each row that has one
         self._parameters = {*_OURS, *inspect.signature(self._tokenizer.apply_chat_template).parameters}
         self._warned: set[str] = set()

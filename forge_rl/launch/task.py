@@ -8,10 +8,12 @@ from forge_rl.components import Generator
 from forge_rl.config import Config
 from forge_rl.data import load_prompts
 from forge_rl.data.end_tokens import check_end_tokens
+from forge_rl.data.row_rules import NEW_RUN, RowRules
 from forge_rl.errors import blaming
 from forge_rl.models import loading
 from forge_rl.models.vocabulary import check_same_tokens, embedding_rows
 from forge_rl.records import ScoringModel
+from forge_rl.rewards.gold_check import gold_check
 from forge_rl.rewards.scorer import Rewards, Scorer
 from forge_rl.rollout.agents.playing import Agents
 from forge_rl.rollout.build import load_sampling
@@ -22,9 +24,9 @@ from forge_rl.rollout.sampler import Sampler
 
 class Task:
     def __init__(
-        self, config: Config, cleanup: ExitStack, now: datetime | None = None, format_1: bool = False
+        self, config: Config, cleanup: ExitStack, now: datetime | None = None, rules: RowRules = NEW_RUN
     ) -> None:
-        """`now` is a chat template's date. With `format_1`, rows are chosen as that run format did."""
+        """`now` is a chat template's date."""
         now = now or datetime.now()
         self._config, self._cleanup = config, cleanup
         self._rewards = cleanup.enter_context(Rewards(config.rewards))
@@ -41,7 +43,10 @@ class Task:
             self._episodes = cleanup.enter_context(player(config, tokenizer, now))
         tools = self._episodes.tools if self._episodes else []
         rows = embedding_rows(self._model_config)
-        self.prompts = load_prompts(config, tokenizer, self._rewards.needs_answer, tools, now, format_1, rows)
+        check_gold = gold_check(config.rewards)
+        self.prompts = load_prompts(
+            config, tokenizer, self._rewards.needs_answer, tools, now, rules, rows, check_gold
+        )
         self.longest_prompt = max(self.prompts.longest, self._episodes.prompt_room if self._episodes else 0)
         epochs = config.data.epochs
         self.steps = config.steps if epochs is None else self.prompts.steps_for(epochs)

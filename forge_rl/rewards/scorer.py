@@ -1,6 +1,5 @@
 """Scoring groups with a recipe's rewards."""
 
-import logging
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice, repeat
@@ -10,13 +9,9 @@ from typing import NamedTuple, Self
 from forge_rl.config.sections import RewardConfig
 from forge_rl.plugins.process import CallError
 from forge_rl.records import Group, Metrics, Score, ScoredGroup, ScoringModel
-from forge_rl.rewards.answers import looks_like_proof
 from forge_rl.rewards.builtin import NEED_ANSWER
 from forge_rl.rewards.calling import Item, Outcome, Term
-from forge_rl.rewards.gold import alternatives
 from forge_rl.rewards.reward import Calls, Reward
-
-log = logging.getLogger(__name__)
 
 
 class Rewards:
@@ -55,7 +50,6 @@ class Scorer:
     def __init__(self, rewards: Rewards, models: Mapping[str, ScoringModel], steps: int) -> None:
         """`models` are the reward models by label, and `steps` is the length of the run."""
         self._rewards, self._models, self._steps = rewards, models, steps
-        self._looks_for_proofs = any(reward.config.builtin == "math" for reward in rewards.each)
 
     def start(self, group: Group) -> Scoring:
         """Start the calls that need no other group. It does not block, and any thread may call it."""
@@ -70,7 +64,6 @@ class Scorer:
         and is counted.
         """
         groups, rewards = [scoring.group for scoring in scorings], self._rewards.each
-        self._warn_of_proofs(groups)
         items = [scoring.items for scoring in scorings]
         try:
             waits = [
@@ -102,24 +95,19 @@ class Scorer:
             config = reward.config
             if isinstance(outcome, CallError):
                 failed.add(config.label)
-                outcome = Term(None if config.on_error == "skip" else config.on_error, {})
+                outcome = Term(
+                    None
+                    if config.on_error == "skip"
+                    else 0.0
+                    if config.on_error == "auto"
+                    else config.on_error,
+                    {},
+                )
             terms[config.label] = outcome.value
             extras |= {f"{config.label}/{key}": value for key, value in outcome.extras.items()}
             if outcome.value is not None:
                 weighted.append(config.weight * outcome.value)
         return Score(math.fsum(weighted) if weighted else None, terms, frozenset(failed), extras)
-
-    def _warn_of_proofs(self, groups: Sequence[Group]) -> None:
-        if not self._looks_for_proofs:
-            return
-        golds = [alternatives(group.prompt.answer) for group in groups]
-        if proofs := [each[0] for each in golds if each and all(map(looks_like_proof, each))]:
-            self._looks_for_proofs = False
-            log.warning(
-                f"{len(proofs)} of this batch's {len(groups)} gold answers look like proofs with no final "
-                f"answer, such as {proofs[0][:80]!r}. `math` cannot grade a proof, so their rewards are "
-                "chance. Remove such rows, or set data.answer_field to a column of final answers."
-            )
 
 
 def reward_metrics(groups: Sequence[ScoredGroup]) -> Metrics:

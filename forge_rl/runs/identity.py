@@ -28,8 +28,11 @@ MAY_CHANGE = (
     *("steps", "data.epochs", "compile", "device", "cluster", "checkpoint", "logging", "profile"),
     *("output_dir", "data.encoding"),
     *(f"eval.{name}" for name in ("every", "limit", "sets", "samples", "temperature", "patience")),
-    *(f"rewards.*.{name}" for name in ("timeout", "concurrency", "retries", "judge.url", "judge.api_key")),
-    *("episodes.timeout", "episodes.concurrency"),
+    *(
+        f"rewards.*.{name}"
+        for name in ("timeout", "concurrency", "retries", "outage_timeout", "judge.url", "judge.api_key")
+    ),
+    *("episodes.timeout", "episodes.outage_timeout", "episodes.concurrency"),
     *("trainer.row_tokens", "trainer.activation_checkpointing", "rollout.engine", "rollout.max_logprob_gap"),
     *(f"rollout.vllm.{name}" for name in ("gpu_memory_utilization", "kv_cache_memory_bytes")),
     *(f"rollout.vllm.{name}" for name in ("max_num_seqs", "max_num_batched_tokens", "compilation_config")),
@@ -97,6 +100,10 @@ def earlier_run(config: Config) -> Identity | None:
     old, new = with_defaults(copy.deepcopy(identity.recipe)), with_defaults(stored_recipe(config))
     for key in written_out_secrets(identity, config):
         at(old, key[:-1])[key[-1]] = at(new, key)
+    if identity.format < 3:  # their default was 0, which cannot be told from a 0 that was asked for
+        for then, now in zip(old.get("rewards", ()), new.get("rewards", ()), strict=False):
+            if then["on_error"] == 0 and now["on_error"] == "auto":
+                then["on_error"] = "auto"
     # Writing down what the run chose for itself changes nothing.
     if identity.commit in (None, config.revision):
         old["revision"] = new["revision"]

@@ -9,7 +9,7 @@ from typing import Any
 
 from forge_rl.system.files import explain_write_errors, flush
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 def write_json(path: Path, value: Any) -> None:

@@ -4,6 +4,7 @@ import pytest
 
 from forge_rl.config.schema import Config
 from forge_rl.data import load_prompts
+from forge_rl.data.row_rules import row_rules_of
 
 
 @pytest.fixture(scope="session")
@@ -53,7 +54,7 @@ def load(byte_tokenizer):
         seed=0,
         eval=None,
         now=None,
-        format_1=False,
+        run_format=3,
         **data,
     ):
         config = Config(
@@ -65,7 +66,9 @@ def load(byte_tokenizer):
             rollout={"prompts_per_step": batch},
             eval=eval or {},
         )
-        return load_prompts(config, tokenizer or byte_tokenizer(), needs_answer, now=now, format_1=format_1)
+        return load_prompts(
+            config, tokenizer or byte_tokenizer(), needs_answer, now=now, rules=row_rules_of(run_format)
+        )
 
     return load
 

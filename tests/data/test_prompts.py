@@ -155,7 +155,7 @@ def test_a_format_1_run_keeps_its_holdout_and_its_order(load, write):
     """The expected values come from the release that wrote format 1."""
     lines = "add,1,23,24\nadd,12,3,15\nadd,4,4,8\nadd,5,1,6\nadd,2,7,9\nadd,9,9,18\n"
     path = write(f"op,a,b,answer\n{lines * 2}sum,2,3,5\n", "data.csv")
-    prompts = load(path, prompt_template="{a}+{b}", shuffle=True, batch=3, eval={"holdout": 3}, format_1=True)
+    prompts = load(path, prompt_template="{a}+{b}", shuffle=True, batch=3, eval={"holdout": 3}, run_format=1)
     assert texts(prompts.eval_sets["holdout"]) == ["9+9", "5+1", "4+4"]
     assert texts(prompts.batch(2) + prompts.batch(9)) == ["12+3", "1+23", "2+7", "12+3", "2+7", "1+23"]
     assert prompts.digest() == "5a8c3cd11c9e3b84cf85a0719689627fba9a1e8d0f3e25952599d8afca4f62a4"

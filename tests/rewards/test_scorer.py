@@ -215,17 +215,6 @@ def test_a_restarted_worker_runs_the_files_as_they_were(function, tmp_path, monk
     assert "+ sibling.VALUE" in caplog.text
 
 
-def test_gold_answers_that_are_proofs_are_warned_of_once(caplog):
-    proof = "Suppose that n is odd. Then n^2 leaves 1 when divided by 8, which proves the claim."
-    with tiny.scorer([RewardConfig(builtin="math")]) as scorer:
-        scorer.score([group("1", answer=r"We prove that it is \boxed{8}.")])
-        assert not caplog.messages
-        for _ in range(2):
-            scorer.score([group("1", answer=proof), group("1", answer="proof"), group("1")])
-    (warning,) = caplog.messages
-    assert "2 of this batch's 3 gold answers look like proofs" in warning
-
-
 def test_a_function_gets_the_sample_args_and_siblings_and_may_print(function, tmp_path, capfd):
     (tmp_path / "sibling.py").write_text("BONUS = 100")
     source = """

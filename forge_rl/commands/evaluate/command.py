@@ -87,7 +87,7 @@ def _run(config: Config, policy: StoredPolicy, cleanup: ExitStack) -> dict[str, 
     engine = choose_engine(config.rollout, device)
     policy.pin()
     config = config.model_copy(update={"model": policy.base})
-    task = Task(config, cleanup, policy.began, policy.format_1)
+    task = Task(config, cleanup, policy.began, policy.row_rules)
     prompts = task.prompts
     blueprint = Blueprint.of(config, task.longest_prompt, engine, Hardware.of(device), training=False)
     compiler.preflight(device)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 
+from forge_rl.data.row_rules import NEW_RUN, row_rules_of
 from forge_rl.models import loading, lora
 from forge_rl.models.revision import pinned
 from forge_rl.models.weights import Weights, export_weights, is_adapter
@@ -29,7 +30,7 @@ class StoredPolicy:
         self.recipe = stored.recipe if stored else None
         # With its run's date and rules, a recipe gives the prompts and the holdout that the run had.
         self.began = datetime.fromisoformat(stored.began) if stored else None
-        self.format_1 = stored is not None and stored.first_format == 1
+        self.row_rules = NEW_RUN if stored is None else row_rules_of(stored.first_format)
         if (path := self._folder / "adapter_config.json").is_file():
             with loading.reading(name):
                 settings = json.loads(path.read_text())
