@@ -46,8 +46,8 @@ class Stream:
     def __len__(self) -> int:
         return len(self._rows)
 
-    def digest(self) -> str:
-        return self._table.digest()
+    def digest(self, stored_format: int) -> str:
+        return self._table.digest(stored_format)
 
     def take(self, positions: range, round_: int) -> list[Prompt]:
         """Each further round of dynamic sampling goes through the rows in a random order of its own."""

@@ -15,6 +15,7 @@ import numpy as np
 from forge_rl.config.schema import Config
 from forge_rl.config.sections import DataConfig
 from forge_rl.data.columns import Columns
+from forge_rl.data.content import canonical
 from forge_rl.data.end_tokens import completion_end_ids
 from forge_rl.data.order import Indices, Stream, dealt, permutation
 from forge_rl.data.replies import ReplyColumns
@@ -126,9 +127,22 @@ class Prompts:
         """The fewest steps that train on `epochs` times as many prompts as there are rows."""
         return math.ceil(Fraction(str(epochs)) * len(self) / self._batch_size)
 
-    def rows_digest(self) -> str:
-        """Changes with any value in any row of the training data, and with the order of the rows."""
-        return hashlib.sha256(" ".join(stream.digest() for stream in self._streams).encode()).hexdigest()
+    def rows_digest(self, stored_format: int = 3) -> str:
+        """Hashes the training data. It changes with any value in any row, and with the order of the rows.
+
+        With `stored_format` 2, it is the digest that a run of that format stored.
+        """
+        digests = [stream.digest(stored_format) for stream in self._streams]
+        return hashlib.sha256(" ".join(digests).encode()).hexdigest()
+
+    def eval_digest(self) -> str:
+        """Hashes the evaluated rows of each set, with their tokens and answers, in any order."""
+        rows = [
+            hashlib.sha256(canonical([name, prompt.token_ids, prompt.answer, prompt.row])).digest()
+            for name, prompts in self.eval_sets.items()
+            for prompt in prompts
+        ]
+        return hashlib.sha256(b"".join(sorted(rows))).hexdigest()
 
     def digest(self) -> str:
         """Changes with the number of rows and with the first batch, so it tells most edits of the data."""

@@ -15,6 +15,7 @@ import numpy as np
 import xxhash
 
 from forge_rl.data.columns import Columns, Example
+from forge_rl.data.content import canonical
 from forge_rl.data.json_files import WrittenFloat
 from forge_rl.data.rows import CHUNK, Row
 from forge_rl.data.sources import read_source
@@ -36,6 +37,7 @@ class Table:
         self._columns = columns
         self.name = self.key.removeprefix("data.mix.").removeprefix("eval.sets.")
         self.source_key = f"{self.key}.{'task' if self.data.path is None else 'path'}"
+        self._content = xxhash.xxh3_128()
         try:
             self._rows = _RowFile()
             identities, sizes = self._fill(self._columns)
@@ -65,8 +67,9 @@ class Table:
     def row_bytes(self, index: int) -> int:
         return self._rows.size(index)
 
-    def digest(self) -> str:
-        return self._rows.hash.hexdigest()
+    def digest(self, stored_format: int) -> str:
+        """Hashes the usable rows, in order, as a run of that format stores them."""
+        return self._content.hexdigest() if stored_format >= 3 else self._rows.pickle_digest()
 
     def _fill(self, columns: Columns) -> tuple["array[int]", "array[int]"]:
         identities, sizes = array("q"), array("I")
@@ -92,6 +95,7 @@ class Table:
             else:  # Joined, the parts 1 and 23 would be the same prompt as 12 and 3.
                 identities.append(hash(tuple(map(str.strip, own))))
             self._rows.append(row)
+            self._content.update(canonical(row))
         self._rows.flush()
         columns.choice_answers.settle()
         notes = [f"{count:,} with {cause} (first: {first[cause]})" for cause, count in dropped.items()]
@@ -105,16 +109,15 @@ class Table:
 
 
 class _RowFile:
-    """Rows by index, with a hash of them all."""
+    """Rows by index, in a temporary file."""
 
     def __init__(self) -> None:
         # It has no name, so it vanishes however the process ends, and holds only our own pickles.
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, self._file.close)
-        self.hash = xxhash.xxh3_128()
         self._offsets, self._written, self._pending = array("q", [0]), 0, io.BytesIO()
-        # Runs store the hash, so equal rows must give equal bytes. Protocol 3 has no frames, and `fast`
-        # turns off the references by which the bytes would depend on which objects are shared.
+        # Format 2 stored a hash of these bytes. Protocol 3 has no frames, and `fast` turns off the
+        # references by which the bytes would depend on which objects are shared.
         self._pickler = pickle.Pickler(self._pending, protocol=3)
         self._pickler.fast = True
 
@@ -137,12 +140,16 @@ class _RowFile:
             self.flush()
 
     def flush(self) -> None:
-        data = self._pending.getvalue()
-        self.hash.update(data)
-        self._written += self._file.write(data)
+        self._written += self._file.write(self._pending.getvalue())
         self._file.flush()
         self._pending.seek(0)
         self._pending.truncate()
+
+    def pickle_digest(self) -> str:
+        digest = xxhash.xxh3_128()
+        for start in range(0, self._written, CHUNK):
+            digest.update(os.pread(self._file.fileno(), CHUNK, start))
+        return digest.hexdigest()
 
 
 class _Unpickler(pickle.Unpickler):

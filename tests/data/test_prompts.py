@@ -1,8 +1,14 @@
+import json
 import tracemalloc
+from datetime import datetime
+from decimal import Decimal
 
+import numpy as np
+import pyarrow.parquet
 import pytest
 
 from forge_rl.data import prompts as prompts_module
+from forge_rl.data.content import canonical
 from forge_rl.errors import SetupError
 
 
@@ -163,4 +169,42 @@ def test_a_format_1_run_keeps_its_holdout_and_its_order(load, write):
 
 def test_the_digest_of_the_rows_never_changes_as_runs_store_it(load, write):
     prompts = load(write('{"prompt": "é", "answer": 1.50, "tests": [{"in": null}]}'))
-    assert prompts.rows_digest() == "f1ef4a7623930190d8a6842008a4d7d8f82b24dde92b3cb76e938321c16d45c7"
+    assert prompts.rows_digest(2) == "f1ef4a7623930190d8a6842008a4d7d8f82b24dde92b3cb76e938321c16d45c7"
+    assert prompts.rows_digest() == "677d1ffb4c300654dd8bba6349d24eb801f02b23b042d185211909f011024ce0"
+
+
+def test_the_digest_of_the_rows_ignores_the_reader_and_the_order_of_keys(load, write, tmp_path):
+    table = [
+        {"prompt": "a", "answer": 1.5, "tests": [{"in": 1, "out": "x"}]},
+        {"prompt": "b", "answer": 0.25, "tests": [{"in": 2}]},
+    ]
+    digest = load(write(table)).rows_digest()
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(table), tmp_path / "a.parquet")
+    assert load(tmp_path / "a.parquet").rows_digest() == digest
+    assert load(write([dict(reversed(row.items())) for row in table])).rows_digest() == digest
+    assert load(write(json.dumps(table).replace("1.5", "1.50"), "a.json")).rows_digest() != digest
+
+
+@pytest.mark.parametrize(
+    ("one", "other"),
+    [
+        ([1, [2.5]], (np.int64(1), np.array([2.5]))),
+        (1.5, Decimal("1.5")),
+        (datetime(2020, 1, 2), "2020-01-02T00:00:00"),
+        (b"ab", bytearray(b"ab")),
+        ({1: "a", "b": None}, {"1": "a"}),
+    ],
+)
+def test_equal_content_has_one_canonical_form(one, other):
+    assert canonical(one) == canonical(other) != canonical([one])
+
+
+def test_the_digest_of_the_evaluation_follows_the_evaluated_rows_alone(load, write):
+    def digest(evaluated, trained="ab"):
+        sets = {"x": {"path": write(evaluated, "x.jsonl")}}
+        return load(write(rows(trained)), eval={"sets": sets}).eval_digest()
+
+    first, second = rows("cd")
+    assert digest([first, second]) == digest([second, first], trained="xyz")
+    edits = [second, second | {"answer": "2"}, second | {"prompt": "e"}, second | {"tests": "t"}]
+    assert len({digest([first]), *(digest([first, edit]) for edit in edits)}) == 5
