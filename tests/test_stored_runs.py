@@ -1,0 +1,71 @@
+"""Runs that release 0.2 stored after step 2 of 4, and the weights with which that release ended them.
+
+Never write tests/format_2 again: it stands for what users have on their disks.
+"""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import forge_rl
+from forge_rl.commands.report import write_report
+from forge_rl.config import Config
+
+FORMAT_2 = Path(__file__).parent / "format_2"
+COMPARED = ("step", "reward/mean", "tokens/completion", "eval/reward", "eval/loss", "episodes/failed")
+
+
+@pytest.fixture(autouse=True)
+def stored(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(FORMAT_2, tmp_path / "stored"))
+
+
+def recipe_of(name):
+    """As its owner wrote it, who left `on_error` at its default."""
+    recipe = json.loads(Path(name, "run.json").read_text())["recipe"]
+    for reward in recipe["rewards"]:
+        del reward["on_error"]
+    return recipe
+
+
+def compared_metrics(folder):
+    rows = map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines())
+    return [{name: row[name] for name in COMPARED if name in row} for row in rows]
+
+
+def assert_ends_as_it_did(name):
+    assert compared_metrics(name) == [
+        pytest.approx(row, abs=1e-4) for row in compared_metrics(f"expected/{name}")
+    ]
+    found = load_file(f"{name}/model/model.safetensors")
+    torch.testing.assert_close(found, load_file(f"expected/{name}/model.safetensors"), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["plain", "environment", "agent", "sft", "sharded"])
+def test_a_run_of_format_2_resumes_with_its_own_holdout_order_and_samples_in_flight(name):
+    forge_rl.train(Config(**recipe_of(name) | {"cluster": None}))
+    assert_ends_as_it_did(name)
+    identity = json.loads(Path(name, "run.json").read_text())
+    assert (identity["format"], identity["first_format"], identity["finished"]) == (3, 2, 4)
+
+
+def test_it_resumes_again_from_the_checkpoint_that_it_then_writes():
+    config = Config(**recipe_of("agent"))
+    forge_rl.train(config, on_step=lambda metrics: False)
+    forge_rl.train(config)
+    assert_ends_as_it_did("agent")
+
+
+def test_its_report_opens():
+    assert "What is" in write_report([Path("plain"), Path("environment")]).read_text()
+
+
+@pytest.mark.cluster
+@pytest.mark.slow
+def test_a_sharded_run_of_format_2_resumes_on_shards(private_ray):
+    forge_rl.train(Config(**recipe_of("sharded")))
+    assert_ends_as_it_did("sharded")
