@@ -18,16 +18,29 @@ class Goal(NamedTuple):
 
 
 def checkpoint_goal(config: "Config") -> Goal | None:
+    """Returns the goal that chooses the model in `best/`, or None if the run keeps none."""
+    if config.checkpoint.best != "auto":
+        return _named_goal(config)
+    if not config.evaluates:
+        return None
+    if goal := evaluation_goal(config):
+        return goal
+    # No reward has a weight, as in a distillation that only watches its accuracy.
+    first_set = next(iter(config.eval.sets), "holdout")
+    return Goal(f"eval/{first_set}/{config.rewards[0].label}", lowest_wins=False)
+
+
+def _named_goal(config: "Config") -> Goal | None:
     metric, best_is = config.checkpoint.best, config.checkpoint.best_is
-    if metric is None:
+    if metric is None or metric == "auto":
         return None
     is_cost = metric.rpartition("/")[2] in ("loss", "kl")
     return Goal(metric, is_cost if best_is == "auto" else best_is == "lowest")
 
 
 def evaluation_goal(config: "Config") -> Goal | None:
-    """That of `checkpoint.best` if evaluations give it, or else the method's own."""
-    if (goal := checkpoint_goal(config)) and goal.metric.startswith("eval/"):
+    """Returns the goal of `checkpoint.best` if evaluations give it, or else the method's own."""
+    if (goal := _named_goal(config)) and goal.metric.startswith("eval/"):
         return goal
     if any(reward.weight for reward in config.rewards):
         return Goal("eval/reward", lowest_wins=False)
@@ -38,7 +51,7 @@ def evaluation_goal(config: "Config") -> Goal | None:
 
 def faults(config: "Config") -> Faults:
     best, remedy = config.checkpoint.best, "Add eval.sets or eval.holdout."
-    if best is None and config.checkpoint.best_is != "auto":
+    if best in (None, "auto") and config.checkpoint.best_is != "auto":
         yield ("checkpoint", "best_is"), "is for `checkpoint.best`. Name a metric there, or remove this."
     if best is not None and best.startswith("eval/") and not config.evaluates:
         yield ("checkpoint", "best"), f"is a metric of evaluations, and there are none. {remedy}"

@@ -59,6 +59,10 @@ class DataConfig(Section):
     """Whether an assistant message that ends a prompt is a reference reply, or a prefill to continue."""
     prompt_template: Text | None = None
     """A template for the prompt. `{column}` and `{column.key}` are filled in, and other braces stay."""
+    allow: list[Literal["answer_in_prompt", "literal_braces", "unused_prompt", "spreadsheet_answers"]] = (
+        Field(default_factory=list)
+    )
+    """The likely slips in a template or a table that you mean, and that are otherwise refused."""
     system_prompt: str | None = None
     """The system message of every prompt. If a row has its own, that follows this one."""
     prefill: str | None = None
@@ -377,11 +381,11 @@ class EvalConfig(Section):
     every: int | None = Field(default=50, ge=1)
     """The number of steps between evaluations. A run also evaluates before and after training."""
     limit: int | None = Field(default=500, ge=1)
-    """The most prompts that are evaluated from each set. Null takes them all."""
+    """The size of each set's fixed random sample. Null takes all, as `forge-rl eval` does by default."""
     sets: dict[str, dict[str, Any]] = Field(default_factory=dict)
     """The evaluation sets, by name. Each inherits the keys of `data` that it does not set."""
     holdout: int | None = Field(default=None, ge=1)
-    """The number of rows kept out of training, to be evaluated as a set named `holdout`."""
+    """The number of prompts kept out of training, to be evaluated as a set named `holdout`."""
     samples: int = Field(default=1, ge=1)
     """The number of completions for each evaluation prompt. More than 1 needs a `temperature` above 0."""
     temperature: float = Field(default=0.0, ge=0, le=2)
@@ -397,17 +401,24 @@ class EvalConfig(Section):
 
 class CheckpointConfig(Section):
     every: int | None = Field(default=50, ge=1)
-    """The number of steps between checkpoints."""
+    """The number of steps between checkpoints. Null turns them off, unless you also set `every_minutes`."""
     every_minutes: float | None = Field(default=20.0, gt=0)
-    """The most minutes between checkpoints, where steps are shorter than that."""
+    """The minutes after a checkpoint at which the next is due, however few steps have passed."""
     keep: int = Field(default=2, ge=1)
     """How many of the newest checkpoints are kept."""
     export_every: int | None = Field(default=None, ge=1)
     """The number of steps between copies of the model in `exports/`, which are never pruned."""
-    best: Text | None = None
-    """The metric, such as `eval/reward`, by which the best model is chosen and kept in `best/`."""
+    best: Text | None = "auto"
+    """The metric that chooses the model in `best/`. `auto` is the evaluations' score, and null keeps none."""
     best_is: Literal["auto", "highest", "lowest"] = "auto"
     """Which value of `best` wins. `auto` is the lowest of a loss or a KL divergence, or else the highest."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _off_by_time_too(cls, given: Any) -> Any:
+        if isinstance(given, dict) and "every" in given and given["every"] is None:
+            return {"every_minutes": None} | given
+        return given
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -71,7 +71,7 @@ def _choices(override: str) -> list[str]:
         if not parsed.is_sweep_override():
             return [override]
         values = list(itertools.islice(parsed.sweep_string_iterator(), MAX_RUNS + 1))
-    except (HydraException, RecursionError, ValueError, AssertionError):
+    except (HydraException, RecursionError, ValueError, ArithmeticError, AssertionError):
         values = []
     if not values or len(set(values)) < len(values):
         message = (

@@ -1,11 +1,13 @@
 """Keeping a run's best model, and telling when evaluations have stopped improving."""
 
+import itertools
 import json
 import logging
 import math
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from forge_rl.config import Config
 from forge_rl.config.goal import checkpoint_goal, evaluation_goal
@@ -20,30 +22,58 @@ FOLDER, FILE = "best", "best.json"
 _SOMETIMES_ABSENT = ("entropy", "kl", "clip_fraction", "reward/mean", "eval/reward")  # means of nothing
 
 
+def set_aside_best(run_folder: Path, rewards_changed: bool) -> None:
+    """Renames `best/` to `best_step_<N>/`, if an edit has made its score incomparable with later ones.
+
+    An edit to the evaluation outdates its own metrics, and an edit to a reward also those of the rewards.
+    """
+    stored = _stored(run_folder)
+    outdated = ("eval/", "reward/") if rewards_changed else ("eval/",)
+    if stored and stored["metric"].startswith(outdated):
+        _set_aside(run_folder, stored["step"])
+
+
+def _stored(run_folder: Path) -> dict[str, Any] | None:
+    with suppress(FileNotFoundError, ValueError, KeyError):
+        stored = json.loads((run_folder / FOLDER / FILE).read_bytes())
+        return {key: stored[key] for key in ("step", "metric", "value")}
+    return None
+
+
+def _set_aside(run_folder: Path, step: int) -> None:
+    names = (f"{FOLDER}_step_{step}" + (f"-{copy}" if copy else "") for copy in itertools.count())
+    name = next(name for name in names if not (run_folder / name).exists())
+    (run_folder / FOLDER).rename(run_folder / name)
+    log.info(f"The best model so far is now in {run_folder / name}, as scores are counted afresh.")
+
+
 class BestModel:
-    """The score to beat is stored with the model, so no resume replaces a model with a worse one."""
+    """Keeps the best model. Its score is stored with it, so no resume replaces it with a worse one."""
 
     def __init__(
         self, config: Config, run_folder: Path, save_policy: Callable[[Path], None], comparable_from: int
     ) -> None:
-        self._labels, self._has_warned = [reward.label for reward in config.rewards], False
-        self._goal, self._folder, self._save_policy = (
-            checkpoint_goal(config),
-            run_folder / FOLDER,
-            save_policy,
-        )
+        self._goal = checkpoint_goal(config)
+        self._is_named = config.checkpoint.best != "auto"
+        self._labels = [reward.label for reward in config.rewards]
+        self._folder = run_folder / FOLDER
+        self._save_policy = save_policy
+        self._has_warned = False
         self._best: float | None = None
-        with suppress(FileNotFoundError, ValueError, KeyError):
-            stored = json.loads((self._folder / FILE).read_bytes())
-            is_outdated = stored["metric"].startswith("eval/") and stored["step"] < comparable_from
-            if stored["metric"] == config.checkpoint.best and not is_outdated:
-                self._best = stored["value"]
+        stored = _stored(run_folder)
+        if stored is None or self._goal is None:
+            return
+        is_outdated = stored["metric"].startswith("eval/") and stored["step"] < comparable_from
+        if is_outdated or stored["metric"] != self._goal.metric:
+            _set_aside(run_folder, stored["step"])
+        else:
+            self._best = stored["value"]
 
     def consider(self, step: int, metrics: Metrics) -> None:
         if (goal := self._goal) is None:
             return
         value = metrics.get(goal.metric)
-        if goal.metric not in metrics and self._best is None:
+        if self._is_named and goal.metric not in metrics and self._best is None:
             self._refuse_unknown(goal.metric, step, metrics)
         if value is None or not math.isfinite(value) or not goal.improves(value, self._best):
             return
@@ -59,10 +89,12 @@ class BestModel:
         log.info(f"best so far: {goal.metric} {value:.4g} at step {step}, kept in {self._folder}")
 
     def _refuse_unknown(self, metric: str, step: int, metrics: Metrics) -> None:
-        """At the first chance that the metric had to appear."""
+        """Refuses a metric that is missing at its first chance to appear, unless a later step may have it."""
         is_evaluated = metric.startswith("eval/")
         alike = sorted(name for name in metrics if name.startswith("eval/") == is_evaluated)
         may_come_later = metric in _SOMETIMES_ABSENT or any(f"/{label}/" in metric for label in self._labels)
+        # A failure may have left the metric without a value.
+        may_come_later |= any(name.endswith("/errors") and metrics[name] for name in alike)
         if alike and may_come_later and not self._has_warned:
             self._has_warned = True
             log.warning(f"checkpoint.best: step {step} has no `{metric}`. No model is kept until one has.")
@@ -72,6 +104,8 @@ class BestModel:
 
 
 class Patience:
+    """Counts the evaluations since the best one. One without a score does not count."""
+
     def __init__(self, config: Config, logged: Iterable[Metrics], comparable_from: int) -> None:
         self._every, self._from = config.eval.every or 1, comparable_from
         self._limit, self._goal = config.eval.patience, evaluation_goal(config)

@@ -41,9 +41,15 @@ class Findings:
     """They follow from the logged metrics, so a resumed run has those of a run that never stopped."""
 
     def __init__(
-        self, config: Config, folder: Path, evaluated_prompts: int, logged: Iterable[Metrics]
+        self,
+        config: Config,
+        folder: Path,
+        evaluated_prompts: int,
+        logged: Iterable[Metrics],
+        comparable_from: int = 0,
     ) -> None:
-        self._folder, self._history = folder, History(config, evaluated_prompts, config.steps)
+        self._folder = folder
+        self._history = History(config, evaluated_prompts, config.steps, comparable_from)
         self._found: dict[tuple[str, str], Finding] = {}
         self._said = {(each.id, each.subject) for each in read_findings(folder)}
         for metrics in logged:

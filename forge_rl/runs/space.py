@@ -25,9 +25,10 @@ def check_disk(config: Config, size: ModelSize, width: int, folder: Path) -> Non
     disk = shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists()))
     if disk.total and disk.free < needed:  # a mounted bucket reports no size
         raise SetupError(
-            f"The disk of {folder} has {_in_units(disk.free)} free, and this run's checkpoints, exports and "
-            f"final model need {_in_units(needed)}. Free some space, lower checkpoint.keep (one more than "
-            "that is on disk during a save), raise checkpoint.export_every, or use another disk.",
+            f"The disk of {folder} has {_in_units(disk.free)} free, and this run's checkpoints and saved "
+            f"models need {_in_units(needed)}. Free some space, lower checkpoint.keep (one more than "
+            "that is on disk during a save), raise checkpoint.export_every, set checkpoint.best=null, or "
+            "use another disk.",
             key="output_dir",
         )
 

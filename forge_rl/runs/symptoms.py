@@ -10,6 +10,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from forge_rl.config import Config
+from forge_rl.config.goal import Goal
 from forge_rl.records import Metrics
 from forge_rl.runs.journal import finite_values
 
@@ -26,15 +27,27 @@ class History:
     config: Config
     evaluated_prompts: int
     length: int  # of the run
+    comparable_from: int = 0  # the step since which rewards and evaluations have been the same
     steps: list[Metrics] = field(default_factory=list)
-    evaluations: list[Metrics] = field(default_factory=list)
+    # Kept up as steps are added, since a resume replays the checks at every step:
+    best: Metrics | None = None  # the step with the best evaluation
+    deviation_since_best: float = 0.0  # the largest `reward/std`
+
+    @property
+    def goal(self) -> Goal:
+        return Goal("eval/loss", True) if self.config.is_offline else Goal("eval/reward", False)
 
     def add(self, metrics: Metrics) -> None:
         known = finite_values(metrics)
         if metrics["step"]:
             self.steps.append(known)
-        if any(name.startswith("eval/") for name in known):
-            self.evaluations.append(known)
+        self.deviation_since_best = max(self.deviation_since_best, known.get("reward/std", 0))
+        goal = self.goal
+        if goal.metric not in known or metrics["step"] < self.comparable_from:
+            return
+        if goal.improves(known[goal.metric], self.best[goal.metric] if self.best else None):
+            self.best = known
+            self.deviation_since_best = 0.0
 
     def first(self, metric: str, count: int) -> list[float]:
         return _column(self.steps[:count], metric, count)
@@ -194,29 +207,31 @@ def dominant_reward(history: History) -> Iterator[Symptom]:
 def overfitting(history: History) -> Iterator[Symptom]:
     config, count = history.config, history.steps_with(groups=20)
     metric, sign = ("loss", -1) if config.is_offline else ("reward", 1)
-    evaluations = [row for row in history.evaluations if f"eval/{metric}" in row]
-    if len(evaluations) < 2 or evaluations[-1]["step"] != history.steps[-1]["step"]:
+    best = history.best
+    now = history.steps[-1]
+    if best is None or f"eval/{metric}" not in now:
         return
-    best, now = max(evaluations, key=lambda row: sign * row[f"eval/{metric}"]), evaluations[-1]
+    trained = "loss" if config.is_offline else "reward/mean"
     # Earlier steps would count the gain that led to the best evaluation.
-    since, trained = history.steps[int(best["step"]) :], "loss" if config.is_offline else "reward/mean"
-    before, after = _column(since[:count], trained, count), history.last(trained, count)
+    start = int(best["step"])
+    before = _column(history.steps[start : start + count], trained, count)
+    after = history.last(trained, count)
     if not before or not after:
         return
     if config.is_offline:
         least_fall, least_gain = 0.1 * best["eval/loss"] + 0.02, 0.1 * fmean(before)
     else:  # about two standard errors of each mean
-        deviation = 2 * max(row.get("reward/std", 0) for row in since)
+        deviation = 2 * history.deviation_since_best
         least_fall = deviation * max(0.05, max(1, history.evaluated_prompts) ** -0.5)
         least_gain = deviation * max(0.05, (count * config.batch_size) ** -0.5)
     fall = sign * (best[f"eval/{metric}"] - now[f"eval/{metric}"])
     if fall > least_fall and sign * (fmean(after) - fmean(before)) > least_gain:
         yield Symptom(
-            len(since),
+            len(history.steps) - start,
             f"The training {metric} improved from {fmean(before):.3g} to {fmean(after):.3g}, while "
             f"eval/{metric} worsened from {best[f'eval/{metric}']:.3g} to {now[f'eval/{metric}']:.3g}.",
             "The model learns something that does not carry over to unseen prompts. Use more varied data or "
-            f"fewer steps. checkpoint.best=eval/{metric} keeps the best model; eval.patience stops early.",
+            "fewer steps, or stop early with eval.patience. By default, best/ holds the best model.",
         )
 
 
@@ -233,7 +248,7 @@ def reward_errors(history: History) -> Iterator[Symptom]:
             count,
             f"For every 100 completions, {100 * share:.0f} calls of a reward failed.",
             "The warning about the first failure says why. Correct the function, or raise its `timeout` or "
-            "`retries`. With `on_error: skip`, a failure is not trained on as a bad completion.",
+            "`retries`.",
         )
 
 

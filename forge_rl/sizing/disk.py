@@ -1,13 +1,15 @@
 """The disk that a run's weights need."""
 
 from forge_rl.config import Config
+from forge_rl.config.goal import checkpoint_goal
 from forge_rl.sizing.size import ModelSize
 
 
 def disk_bytes(config: Config, size: ModelSize, width: int, checkpoints: int | None = None) -> int:
-    """For checkpoints, exports and the final model. `width` is the bytes of a number in the policy.
+    """Returns the bytes of a run's checkpoints, exports, best model and final model.
 
-    `checkpoints` is the most that are on disk at once, by default in a run that is never resumed.
+    `width` is the bytes of a number in the policy. `checkpoints` is the most that are on disk at once, by
+    default in a run that is never resumed.
     """
     lora, saving = config.trainer.lora, config.checkpoint
     trained = size.trained(lora)
@@ -16,7 +18,7 @@ def disk_bytes(config: Config, size: ModelSize, width: int, checkpoints: int | N
         if saving.every or saving.every_minutes:
             checkpoints = min(saving.keep + 1, config.steps)  # the oldest goes only once the newest is whole
     exports = config.steps // saving.export_every if saving.export_every else 0
-    if saving.best:
+    if checkpoint_goal(config):
         exports += 2  # the old best goes only once the new one is whole
     adapter = 4 * trained if lora else 0
     # A checkpoint holds three fp32 numbers for each trained one: the master weight and Adam's two moments.

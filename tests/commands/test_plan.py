@@ -130,8 +130,8 @@ def test_the_plan_as_json(plan):
         4608,
         False,
     )
-    # Two checkpoints during a save, at 12 bytes a parameter, and the final model at 2.
-    assert found["disk_bytes"] == (2 * 12 + 2) * 8_190_735_360
+    # Two checkpoints during a save, at 12 bytes a parameter, and two best models and the final one at 2.
+    assert found["disk_bytes"] == (2 * 12 + 3 * 2) * 8_190_735_360
     status, text = plan("qwen3_8b", "--gpu-memory=24GB", "--format=json")
     assert (status, '"fits": false' in text) == (2, True)
 

@@ -59,6 +59,8 @@ def test_values_stay_as_they_were_typed():
     [
         (["seed=1,-2", "trainer.lr=1e-6,fast"], "(?s)seed=-2.*trainer.lr=fast|trainer.lr=fast.*seed=-2"),
         (["seed=1,1"], "no list of different values"),
+        (["seed=range(nan)"], "no list of different values"),
+        (["seed=range(0,1,nan)"], "no list of different values"),
         (["seed=interval(0,1)"], "no list of different values"),
         (["data.system_prompt=été,hiver"], "in quotes of its own"),
         (["seed=1,2", "seed=3"], "give the same recipe"),

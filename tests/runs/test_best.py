@@ -1,11 +1,15 @@
 import json
+import time
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import pytest
 
 import forge_rl
+from forge_rl.config.goal import checkpoint_goal
 from forge_rl.errors import SetupError
 from forge_rl.runs import Run, journal
+from forge_rl.runs.best import BestModel, Patience, set_aside_best
 from tests import tiny
 from tests.features import RECIPES
 
@@ -17,7 +21,7 @@ SFT = {
     "data": {"task": None, "path": f"{RECIPES}/sums.csv"},
     "trainer": {"lr": 0.05, "batch_size": 2},
     "eval": {"holdout": 4, "every": 1, "patience": 2},
-    "checkpoint": {"best": "eval/loss", "every": 2, "export_every": 1},
+    "checkpoint": {"every": 2, "export_every": 1},
     "steps": 60,
 }
 
@@ -101,3 +105,70 @@ def test_rollouts_are_written_at_every_other_step(folder_of, tmp_path):
     assert {json.loads(line)["step"] for line in path.read_text().splitlines()} == {2, 4}
     rewards = [row["reward/mean"] for row in journal.all_metrics(tmp_path)]
     assert json.loads((tmp_path / "best/best.json").read_text())["step"] == 1 + rewards.index(max(rewards))
+
+
+@pytest.mark.parametrize(
+    ("name", "overrides", "metric"),
+    [
+        ("smollm2_135m", [], "eval/reward"),
+        ("dpo", [], "eval/loss"),
+        ("distill", [], "eval/test/math"),
+        ("distill", ["~rewards"], "eval/distill/kl"),
+        ("smollm2_135m", ["checkpoint.best=null"], None),
+        ("smollm2_135m", ["~eval"], None),
+    ],
+)
+def test_a_run_that_evaluates_keeps_its_best_model_by_default(name, overrides, metric):
+    goal = checkpoint_goal(forge_rl.load_config(name, overrides))
+    assert (goal and goal.metric) == metric
+
+
+def keep_best(folder, scores, metric="eval/reward", comparable_from=0):
+    """Starts a run's `BestModel`, shows it the scores by step, and returns the step of each kept model."""
+    config = forge_rl.load_config("smollm2_135m", [f"checkpoint.best={metric}"])
+    best = BestModel(config, folder, lambda _: None, comparable_from)
+    for step, score in scores.items():
+        best.consider(step, {"eval/test/errors": 9} if score is None else {metric: score})
+    return {path.parent.name: json.loads(path.read_text())["step"] for path in folder.glob("*/best.json")}
+
+
+@pytest.mark.parametrize("metric", ["eval/reward", "eval/test/math"])
+def test_an_evaluation_without_a_score_moves_neither_the_best_model_nor_patience(metric, tmp_path):
+    scores = {0: None, 10: -0.5, 20: None, 30: None, 40: -0.6}
+    assert keep_best(tmp_path, scores, metric) == {"best": 10}
+    config = forge_rl.load_config("smollm2_135m", [f"checkpoint.best={metric}", "eval.patience=2"])
+    logged = [{"step": step} | ({} if score is None else {metric: score}) for step, score in scores.items()]
+    assert not Patience(config, logged, 0).is_exhausted
+    assert Patience(config, [*logged, {"step": 50, metric: -0.7}], 0).is_exhausted
+    assert not Patience(config, [*logged, {"step": 50, metric: -0.7}], 11).is_exhausted
+
+
+def test_a_best_model_whose_score_is_outdated_is_set_aside(tmp_path):
+    keep_best(tmp_path, {10: 9.0})
+    assert keep_best(tmp_path, {20: 0.5, 30: 0.4}, comparable_from=11) == {"best_step_10": 10, "best": 20}
+    # The run goes back to its checkpoint of step 10, with another reward.
+    set_aside_best(tmp_path, rewards_changed=True)
+    kept = keep_best(tmp_path, {20: 0.1}, comparable_from=11)
+    assert kept == {"best_step_10": 10, "best_step_20": 20, "best": 20}
+    assert keep_best(tmp_path, {21: 0.0}, "reward/mean") == kept | {"best_step_20-1": 20, "best": 21}
+    set_aside_best(tmp_path, rewards_changed=False)
+    assert keep_best(tmp_path, {22: -1.0}, "reward/mean", comparable_from=22)["best"] == 21
+
+
+@pytest.mark.parametrize(
+    ("saving", "saved"),
+    [
+        ({}, {"step_2", "step_3"}),
+        ({"every": None}, set()),
+        ({"every": None, "every_minutes": 90.0}, {"step_3"}),
+    ],
+)
+def test_an_hour_of_training_is_saved_unless_checkpoints_are_off(
+    saving, saved, folder_of, tmp_path, monkeypatch
+):
+    hours = []
+    clock = SimpleNamespace(monotonic=lambda: 3600 * len(hours), time_ns=time.time_ns)
+    monkeypatch.setattr("forge_rl.runs.checkpoints.time", clock)
+    sections = SFT | {"eval": None, "steps": 3, "checkpoint": saving}
+    forge_rl.train(tiny.config(folder_of(), output_dir=str(tmp_path), **sections), on_step=hours.append)
+    assert {path.name for path in tmp_path.glob("checkpoints/*")} == saved

@@ -1,11 +1,14 @@
 """Each finding is provoked by a real run of a tiny model."""
 
+import itertools
 import json
+import sys
 import time
 
 import pytest
 
 import forge_rl
+from forge_rl.runs.findings import Findings
 from forge_rl.runs.symptoms import CHECKS, History, cut_off, kl_growing, overfitting
 from tests import tiny
 from tests.test_docs import ROOT
@@ -150,6 +153,47 @@ def test_only_a_gain_since_the_best_evaluation_counts_as_overfitting(later, noti
         }
         history.add({name: value for name, value in metrics.items() if value is not None})
     assert [symptom.steps for symptom in overfitting(history)] == noticed
+
+
+@pytest.mark.parametrize(
+    ("evaluations", "comparable_from", "noticed"),
+    [
+        ({0: 0.9, 20: 0.1}, 0, [20]),
+        ({0: 0.9, 10: 0.1}, 0, [10]),  # the evaluation at step 20 has no score
+        ({0: 0.9, 10: 0.1, 20: 0.1}, 5, []),  # the evaluation's file was edited after step 4
+    ],
+)
+def test_only_comparable_scores_show_overfitting(evaluations, comparable_from, noticed):
+    history = History(forge_rl.load_config("smollm2_135m"), 100, 20, comparable_from)
+    steps = []
+    for step in range(21):
+        metrics = {"step": step, "reward/mean": step / 10, "reward/std": 0.1}
+        if step % 10 == 0:
+            metrics |= {"eval/reward": evaluations.get(step), "eval/test/errors": 50}
+        history.add(metrics)
+        steps += [step for _ in overfitting(history)] if step else []
+    assert steps == noticed
+
+
+def test_the_work_of_a_resume_grows_in_proportion_to_the_steps(tmp_path):
+    def lines_run(steps):
+        logged = [{"step": step, "loss": 1.0, "eval/loss": 1.0} for step in range(steps + 1)]
+        lines = itertools.count()
+
+        def trace(*_):
+            next(lines)
+            return trace
+
+        previous = sys.gettrace()
+        sys.settrace(trace)
+        try:
+            Findings(config, tmp_path, 100, logged)
+        finally:
+            sys.settrace(previous)
+        return next(lines)
+
+    config = forge_rl.load_config("sft")
+    assert lines_run(400) < 2.2 * lines_run(200)
 
 
 def test_a_grader_that_is_slow_and_often_fails(train):

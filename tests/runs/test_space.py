@@ -5,6 +5,7 @@ import pytest
 from forge_rl.config import Config
 from forge_rl.errors import SetupError
 from forge_rl.runs.space import check_disk
+from forge_rl.sizing.disk import disk_bytes
 from forge_rl.sizing.size import ModelSize
 from tests import tiny
 
@@ -21,6 +22,7 @@ from tests import tiny
         ({"every": 2, "keep": 1}, [10], 0),
         ({"every": 100, "keep": 2}, [], 1),
         ({"every": 100, "keep": 2}, [3], 1),
+        ({"every": 100, "every_minutes": 20.0, "keep": 2}, [], 3),
         ({"every": None, "keep": 1}, [3], 1),
         ({"every": None, "every_minutes": 5.0, "keep": 1}, [2, 3], 1),
     ],
@@ -32,7 +34,7 @@ def test_the_disk_must_hold_the_checkpoints_that_come_on_top(tmp_path, monkeypat
         steps=10,
         data={"task": "arithmetic"},
         rewards=[{"builtin": "exact"}],
-        checkpoint=saving,
+        checkpoint={"every_minutes": None} | saving,
     )
     size, usage = ModelSize.of(tiny.model().config, None), shutil.disk_usage(tmp_path)
     for step in present:
@@ -44,3 +46,11 @@ def test_the_disk_must_hold_the_checkpoints_that_come_on_top(tmp_path, monkeypat
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=needed - 1))
     with pytest.raises(SetupError, match="free"):
         check_disk(config, size, 2, tmp_path)
+
+
+@pytest.mark.parametrize(("saving", "models"), [({}, 2), ({"best": "reward/mean"}, 2), ({"best": None}, 0)])
+def test_a_run_that_evaluates_needs_room_for_its_best_model_and_the_one_that_replaces_it(saving, models):
+    size = ModelSize.of(tiny.model().config, None)
+    without = disk_bytes(tiny.config("unused"), size, 2)
+    needed = disk_bytes(tiny.config("unused", eval={"holdout": 2}, checkpoint=saving), size, 2)
+    assert needed - without == models * 2 * size.parameters
