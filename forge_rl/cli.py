@@ -13,6 +13,8 @@ from typing import TYPE_CHECKING
 
 from forge_rl.commands.exiting import exit_status
 from forge_rl.errors import SetupError
+from forge_rl.system.credentials import hide_in_argument
+from forge_rl.system.env_vars import env_vars
 from forge_rl.system.text import literal
 from forge_rl.version import VERSION
 
@@ -43,7 +45,9 @@ def _parse(argv: Sequence[str] | None) -> Namespace:
     arguments, rest = parser.parse_known_args(argv)
     if unknown := [item for item in rest if item.startswith("-") or "items" not in arguments]:
         remedy = ". Set a recipe's key as key=value" if "config" in arguments else ""
-        commands.choices[arguments.command].error(f"unknown option {literal(unknown[0])}{remedy}")
+        commands.choices[arguments.command].error(
+            f"unknown option {literal(hide_in_argument(unknown[0]))}{remedy}"
+        )
     arguments.items = [*getattr(arguments, "items", ()), *rest]
     return arguments
 
@@ -194,13 +198,15 @@ def _plan(arguments: Namespace) -> int:
     from forge_rl.commands.plan import plan
 
     text, fits = plan(config, arguments.gpu_memory, as_json=arguments.format == "json")
-    print(literal(text))
+    print(literal(config.origin.secrets.redact(text)))
     return 0 if fits else 2
 
 
 def _doctor(arguments: Namespace) -> int:
     if arguments.items and not arguments.config:
-        raise SetupError(f"{arguments.items[0]} would override a recipe. Name one with --config.")
+        raise SetupError(
+            f"{hide_in_argument(arguments.items[0])} would override a recipe. Name one with --config."
+        )
     config = _config(arguments) if arguments.config else None
 
     from forge_rl.commands.doctor.command import examine
@@ -229,13 +235,19 @@ def _train(arguments: Namespace) -> int:
 
 def _submit(arguments: Namespace) -> int:
     from forge_rl.commands.submit import Job, job_script, submit
+    from forge_rl.config.loading import credentials_to_variables
 
     config, limits = _config(arguments), (arguments.gpus_per_node, arguments.time, arguments.save_minutes)
-    script = job_script(config, Job(arguments.config, arguments.items, *limits, arguments.sbatch))
+    # The script is kept as a file, so credentials reach the job through the environment, which sbatch copies.
+    overrides, variables = credentials_to_variables(arguments.config, arguments.items)
+    script = job_script(config, Job(arguments.config, overrides, *limits, arguments.sbatch))
     if arguments.dry_run:
         print(literal(script) if sys.stdout.isatty() else script, end="")
+        if variables:
+            print(f"The script reads credentials from {', '.join(variables)}. Export them.", file=sys.stderr)
     else:
-        print(literal(submit(config, script)))
+        with env_vars(variables):
+            print(literal(submit(config, script)))
     return 0
 
 

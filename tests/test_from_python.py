@@ -11,7 +11,6 @@ import pytest
 
 import forge_rl
 from forge_rl.cli import main
-from forge_rl.config.advice import warnings_for
 from forge_rl.config.from_python import config_from
 from forge_rl.errors import SetupError
 from forge_rl.system import python_objects
@@ -98,14 +97,14 @@ def test_tools_may_be_closures_and_named_lambdas(play):  # noqa: F811
     assert replies(group.completions[0]) == ["11", "8"]
 
 
-def test_a_transform_stays_and_a_key_that_is_written_out_gets_a_warning():
+def test_a_transform_stays_and_a_key_that_is_written_out_is_not_stored():
     rows = datasets.Dataset.from_list(ROWS).with_transform(
         lambda batch: {"prompt": ["!"] * len(batch["prompt"])}
     )
     reward = {"function": max, "args": {"api_key": "sk-" + "a" * 20}}
     config, objects = config_from(tiny.recipe("org/m", data={"task": None, "rows": rows}, rewards=[reward]))
     assert list(*objects.rows.values()) == [{"prompt": "!"}] * len(ROWS)
-    assert "rewards.0.args.api_key looks like a credential" in next(warnings_for(config))
+    assert "sk-a" not in forge_rl.config.dump_config(config)
 
 
 def test_a_dict_is_read_as_a_file_is(monkeypatch):

@@ -1,13 +1,15 @@
 """What every command that works on a recipe says: its log lines, and errors with their place in the file."""
 
 import logging
+import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from typing import Any
 
 from forge_rl.config import Config
 from forge_rl.config.advice import warnings_for
 from forge_rl.config.secrets import Secrets
-from forge_rl.errors import SetupError
+from forge_rl.errors import RunError, SetupError
 from forge_rl.models import loading
 from forge_rl.runs import console_logging
 from forge_rl.system.hardware import explain_out_of_memory
@@ -17,6 +19,7 @@ log = logging.getLogger(__name__)
 
 @contextmanager
 def explained(config: Config) -> Iterator[None]:
+    config.origin.secrets.find_in(config.model_dump())  # it may be a changed copy, or the environment new
     with console_logging(), _without_secrets(config.origin.secrets), _with_places(config):
         yield
 
@@ -24,22 +27,45 @@ def explained(config: Config) -> Iterator[None]:
 @contextmanager
 def _without_secrets(secrets: Secrets) -> Iterator[None]:
     """Users' code and libraries quote their arguments in errors, and we pass those errors on."""
+    make_record = logging.getLogRecordFactory()
 
-    def redact(record: logging.LogRecord) -> bool:
-        record.msg, record.args = secrets.redact(record.getMessage()), ()
-        return True
+    def make_redacted_record(*args: Any, **kwargs: Any) -> logging.LogRecord:
+        record = make_record(*args, **kwargs)
+        with suppress(Exception):  # logging reports a malformed message itself
+            if (message := secrets.redact(record.getMessage())) != record.getMessage():
+                record.msg = message
+                record.args = ()
+            if record.exc_info and record.exc_info[1] is not None:
+                record.exc_text = secrets.redact(_as_printed(record.exc_info[1]))
+        return record
 
-    handlers = list(logging.getLogger("forge_rl").handlers)
-    for handler in handlers:
-        handler.addFilter(redact)
+    logging.setLogRecordFactory(make_redacted_record)
     try:
         yield
     except Exception as error:
-        secrets.redact_error(error)
-        raise
+        _redact_arguments(error, secrets)
+        if (redacted := secrets.redact(_as_printed(error))) == _as_printed(error):
+            raise
+        # The credential is in a part that cannot be rewritten, such as a file's name or a line of code.
+        if isinstance(error, SetupError):
+            raise SetupError(secrets.redact(str(error)), error.key) from None
+        raise RunError(secrets.redact(str(error)) if isinstance(error, RunError) else redacted) from None
     finally:
-        for handler in handlers:
-            handler.removeFilter(redact)
+        logging.setLogRecordFactory(make_record)
+
+
+def _redact_arguments(error: BaseException, secrets: Secrets) -> None:
+    """Redact an error in place, and its causes, since a traceback prints those too."""
+    seen: list[BaseException] = []
+    link: BaseException | None = error
+    while link is not None and link not in seen:
+        seen.append(link)
+        link.args = tuple(secrets.redact(part) if isinstance(part, str) else part for part in link.args)
+        link = link.__cause__ or link.__context__
+
+
+def _as_printed(error: BaseException) -> str:
+    return "".join(traceback.format_exception(error)).rstrip()
 
 
 @contextmanager

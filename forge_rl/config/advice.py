@@ -2,18 +2,10 @@
 
 from collections.abc import Iterator
 
-from forge_rl.config.loading import stored_recipe
-from forge_rl.config.origin import dotted
 from forge_rl.config.schema import Config
-from forge_rl.config.secrets import written_out
 
 
 def warnings_for(config: Config) -> Iterator[str]:
-    for place in written_out(stored_recipe(config)):
-        yield (
-            f"{dotted(place)} looks like a credential, and will be stored with the run and sent to its "
-            "trackers. Write it as ${oc.env:NAME}, so that only the variable's name is."
-        )
     if not config.evaluates and config.eval.model_dump(exclude_defaults=True):
         yield "Nothing will be evaluated, so `eval` has no effect. Add eval.sets or eval.holdout."
     if any(reward.builtin == "reasoning_gym" for reward in config.rewards):

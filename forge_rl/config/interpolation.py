@@ -15,7 +15,7 @@ from forge_rl.config.nested import at, texts_in
 from forge_rl.config.nested import map_texts as map_texts
 from forge_rl.config.origin import Key, Problem, RecipeError
 from forge_rl.config.presets import PRESETS
-from forge_rl.config.secrets import Secrets, is_free_form, is_secret
+from forge_rl.config.secrets import Secrets
 from forge_rl.config.tree import Node
 from forge_rl.config.values import convert, escape
 
@@ -23,7 +23,7 @@ MAX_INTERPOLATIONS = 100
 MAX_GROWTH = 50_000  # characters
 
 # Resolvers that do not exist: reading a value that holds one raises an error that names it.
-_PENDING, _FAILED, _SECRET = "forge_rl_pending", "forge_rl_failed", "forge_rl_secret"
+_PENDING, _FAILED = "forge_rl_pending", "forge_rl_failed"
 _LITERAL = r"For a literal `${`, write `\${`."
 
 
@@ -38,8 +38,7 @@ def interpolate(
         message = f"has over {MAX_INTERPOLATIONS} interpolations. Write some of the values out."
         raise RecipeError([Problem(tree.place, (), message)])
     # With the defaults, `${seed}` works in a file that leaves `seed` alone.
-    held_back = with_defaults(map_texts(values, _hold_back))
-    context, without_secrets = OmegaConf.create(held_back), OmegaConf.create(held_back)
+    context = OmegaConf.create(with_defaults(map_texts(values, _hold_back)))
     unknown, growth = [], 0
     while pending:
         waiting = len(pending)
@@ -67,11 +66,7 @@ def interpolate(
                     value = convert(value, key, place.folder)
                 _put(values, key, value)
                 _put(context, key, map_texts(value, escape))
-                if is_secret(key, text, value) or _quotes_secret(without_secrets, key, text, value):
-                    secrets.add(key, text, value)
-                    _put(without_secrets, key, f"${{{_SECRET}:}}")
-                else:
-                    _put(without_secrets, key, map_texts(value, escape))
+                secrets.add(key, text, value)
             del pending[key]
         if len(pending) == waiting:
             message = (
@@ -88,17 +83,6 @@ def _evaluate(context: Any, key: Key, text: str) -> Any:
     finally:
         _put(context, key, _hold_back(text))
     return OmegaConf.to_container(value, resolve=True) if isinstance(value, Container) else value
-
-
-def _quotes_secret(without_secrets: Any, key: Key, text: str, value: object) -> bool:
-    """Whether `text` refers to a key that holds a secret. A setting such as `steps` keeps its number."""
-    if isinstance(value, int | float) and not is_free_form(key):
-        return False
-    try:
-        _evaluate(without_secrets, key, text)
-    except OmegaConfBaseException:
-        return True
-    return False
 
 
 def _explain(error: Exception) -> str:

@@ -1,7 +1,10 @@
 """A recipe's way in: compose, override, type, interpolate, validate. And its way back out."""
 
 import os
-from collections.abc import Iterable
+import re
+import shlex
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar
@@ -10,13 +13,16 @@ import yaml
 
 from forge_rl.config.composing import compose, find_recipe, is_fragment
 from forge_rl.config.interpolation import interpolate
-from forge_rl.config.origin import Origin, Place, Problem, RecipeError, dotted
+from forge_rl.config.origin import Key, Origin, Place, Problem, RecipeError, dotted
 from forge_rl.config.overrides import apply_overrides
 from forge_rl.config.schema import Config
-from forge_rl.config.secrets import Secrets
+from forge_rl.config.secrets import Secrets, lacking
 from forge_rl.config.tree import Node
 from forge_rl.config.validation import validate
 from forge_rl.config.values import escape, guess, to_values
+from forge_rl.errors import SetupError
+from forge_rl.system import credentials
+from forge_rl.system.env_vars import env_vars
 
 
 def load_config(path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> Config:
@@ -28,6 +34,36 @@ def load_config(path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> 
     config = check_recipe(file, [overrides] if isinstance(overrides, str) else overrides)
     assert config is not None
     return config
+
+
+def credentials_to_variables(path: str, overrides: Sequence[str]) -> tuple[list[str], dict[str, str]]:
+    """Overrides that read their credentials from environment variables, and the values of those."""
+    config = load_config(path, overrides)
+    known = {*config.origin.secrets, *credentials.in_environment()}
+    variables: dict[str, str] = {}
+
+    def move(found: re.Match[str]) -> str:
+        name = f"FORGE_RL_{len(variables) + 1}_CREDENTIAL"
+        variables[name] = found[0]
+        return f"${{oc.env:{name}}}"
+
+    rewritten = list(overrides)
+    pattern = "|".join(map(re.escape, sorted(known, key=len, reverse=True)))
+    for index, override in enumerate(overrides):
+        key, _, value = override.partition("=")
+        if known and (config.origin.secrets.redact(override) != override or _shows_credential(override)):
+            rewritten[index] = f"{key}={re.sub(pattern, move, value)}"
+    with env_vars(variables), suppress(RecipeError):
+        if load_config(path, rewritten) == config and not any(map(_shows_credential, rewritten)):
+            return rewritten, variables
+    raise SetupError(
+        "An override holds a credential, which the job's script would store. Put it in an environment "
+        "variable, and write ${oc.env:NAME} in its place, within single quotes."
+    )
+
+
+def _shows_credential(override: str) -> bool:
+    return credentials.hide_in_argument(override) != override
 
 
 def check_recipe(
@@ -45,15 +81,32 @@ def check_recipe(
         apply_overrides(tree, overrides, problems, notes)
         values = to_values(tree, problems)
         unknown = interpolate(values, tree, problems, secrets, need_environment)
+        secrets.find_in(values)
+        if need_environment:
+            problems += [_ask_for_credential(key, tree) for key in lacking(values)]
         config = validate(values, tree, problems, unknown)
     except RecipeError as error:
         problems += error.problems
     if problems:
-        raise RecipeError(replace(problem, message=secrets.redact(problem.message)) for problem in problems)
+        raise RecipeError(_redacted(problem, secrets) for problem in problems) from None
     if config is not None:
         places = {dotted(key): node.place for key, node in tree.walk()}
         config._origin = Origin(file.stem, tuple(notes), places, secrets)
     return config
+
+
+def _ask_for_credential(key: Key, tree: Node) -> Problem:
+    override = shlex.quote(f"{dotted(key)}=${{oc.env:NAME}}")
+    message = (
+        "held a credential, which a run does not store. Put the whole value in an environment variable, "
+        f"and pass {override}."
+    )
+    return Problem(tree.place_of(key), key, message)
+
+
+def _redacted(problem: Problem, secrets: Secrets) -> Problem:
+    place = replace(problem.place, override=secrets.redact(problem.place.override))
+    return Problem(place, problem.key, secrets.redact(problem.message))
 
 
 class _Dumper(yaml.SafeDumper):
@@ -78,9 +131,9 @@ _Dumper.add_representer(str, _Dumper.represent_text)
 def dump_config(config: Config) -> str:
     """The resolved recipe with every default, as YAML that loads back equal from any folder.
 
-    A secret stays the expression that gave it.
+    A credential is left out. Where the environment gave it, an expression takes its place.
     """
-    values = config.origin.secrets.conceal(config.model_dump(), literal=escape)
+    values = config.origin.secrets.conceal_for_loading(config.model_dump(), escape)
     return yaml.dump(values, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=2**30)
 
 

@@ -12,19 +12,27 @@ def at(root: Any, key: Key) -> Any:
     return root
 
 
-def texts_in(value: Any, key: Key = ()) -> list[tuple[Key, str]]:
-    if isinstance(value, dict | list):
+def leaves_of(value: Any, key: Key = ()) -> list[tuple[Key, Any]]:
+    if isinstance(value, dict | list | tuple):
         children = value.items() if isinstance(value, dict) else enumerate(value)
-        return [found for name, child in children for found in texts_in(child, (*key, name))]
-    return [(key, value)] if isinstance(value, str) else []
+        return [found for name, child in children for found in leaves_of(child, (*key, name))]
+    return [(key, value)]
+
+
+def texts_in(value: Any) -> list[tuple[Key, str]]:
+    return [(key, leaf) for key, leaf in leaves_of(value) if isinstance(leaf, str)]
 
 
 def map_texts(value: Any, function: Callable[[str], str]) -> Any:
+    if isinstance(value, str):
+        return function(value)
     if isinstance(value, dict):
         return {name: map_texts(child, function) for name, child in value.items()}
     if isinstance(value, list):
         return [map_texts(child, function) for child in value]
-    return function(value) if isinstance(value, str) else value
+    if type(value) is tuple:
+        return tuple(map_texts(child, function) for child in value)
+    return value
 
 
 def flattened(value: Any, key: str = "") -> dict[str, Any]:

@@ -7,6 +7,7 @@ from pathlib import Path
 from forge_rl.config.nested import Key as Key
 from forge_rl.config.secrets import Secrets
 from forge_rl.errors import SetupError
+from forge_rl.system.credentials import hide_in_argument
 
 
 def dotted(key: Key) -> str:
@@ -23,7 +24,7 @@ class Place:
 
     def __str__(self) -> str:
         if self.override is not None:
-            return f"override {self.override}"
+            return f"override {hide_in_argument(self.override)}"
         return f"{self.file}:{self.line}" if self.line else str(self.file)
 
     @property

@@ -1,111 +1,189 @@
-"""Values from `${oc.env:...}` that may be credentials. They are stored and shown as that expression."""
+"""The credentials of a recipe and of the environment, which are never stored or shown.
 
+One that an environment variable holds is shown as `${oc.env:NAME}`, and any other as `HIDDEN`.
+"""
+
+import base64
 import copy
-import json
 import os
 import re
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from typing import Any
-from urllib.parse import quote
+from urllib.parse import unquote
 
-from forge_rl.config.nested import Key, at, map_texts, texts_in
+from forge_rl.config.nested import Key, at, leaves_of, map_texts, texts_in
+from forge_rl.system import credentials
+from forge_rl.system.credentials import HIDDEN, Span
 
-# Keys, at any depth, below which all is free-form or names a service.
-_PLACES = {"args", "task_args", "vllm", "chat_template_kwargs", "api_key", "url", "mlflow"}
+# Keys, at any depth, below which the names are the user's own, or which hold a credential.
+_FREE_FORM = {"args", "task_args", "vllm", "chat_template_kwargs", "api_key"}
+_LOGINS = {"auth", "basic_auth", "credentials", "secrets", "cookies"}
 _VARIABLE = re.compile(r"oc\.env\s*:\s*['\"]?(\w+)")
-_CREDENTIAL_NAME = re.compile(r"(^|[_-]|api)key$|token$|secret|password|credential|authorization", re.I)
-_SHORTEST = 6  # characters. A shorter value would also be found inside ordinary words and numbers
-HIDDEN = "(hidden)"
-
-
-def is_free_form(key: Key) -> bool:
-    return not _PLACES.isdisjoint(key)
-
-
-def is_secret(key: Key, expression: str, value: object) -> bool:
-    """Whether `expression`, which is written at `key` and gave `value`, makes a secret."""
-    if "oc.env" not in expression:
-        return False
-    return is_free_form(key) or isinstance(value, dict | list) or "://" in str(value)
+_DEFAULT = re.compile(r"(\$\{oc\.env:\w+),[^{}]*\}")
+_MARK = re.compile(r"\$\{oc\.env:\w+\}|" + re.escape(HIDDEN))
+_LOGIN = re.compile(r"://([^\s/?#:]*:[^\s/]+)@")
 
 
 class Secrets:
-    """Those of one recipe."""
+    """The credentials that one recipe holds, and those in the environment."""
 
     def __init__(self) -> None:
-        self._by_key: dict[Key, tuple[str, Any]] = {}  # the expression, and its value
-        self._by_text: dict[str, str] = {}  # each spelling of a value, and what is shown in its place
+        self._expressions: dict[Key, tuple[str, Any]] = {}  # each `${...}` as it was written, and its value
+        self._variables: dict[str, str] = {}  # the value of each variable that they read, and its expression
+        self._found: set[str] = set()  # the recipe's credentials
+        self._redactor: credentials.Redactor | None = None
 
-    def __iter__(self) -> Iterator[Key]:
-        return iter(self._by_key)
+    def __iter__(self) -> Iterator[str]:
+        """The recipe's own credentials."""
+        return iter(self._found)
 
     def add(self, key: Key, expression: str, value: Any) -> None:
-        self._by_key[key] = expression, copy.deepcopy(value)
-        if "oc.env" in expression and isinstance(value, dict | list):
-            for _, text in texts_in(value):
-                self._add_text(text, expression)
-        # A message may quote the variable without the text around it, as in `Bearer ${oc.env:KEY}`.
+        """Note that `expression`, which is written at `key`, gave `value`."""
+        self._expressions[key] = expression, copy.deepcopy(value)
         for name in _VARIABLE.findall(expression):
-            self._add_text(os.environ.get(name, ""), f"${{oc.env:{name}}}")
+            text = os.environ.get(name, "").strip()
+            self._variables[text] = f"${{oc.env:{name}}}"
+            if credentials.is_credential(name, text) or (
+                _is_free_form(key) and credentials.looks_random(text)
+            ):
+                self._found.add(text)
+        self._redactor = None
 
-    def _add_text(self, text: str, shown: str) -> None:
-        text = text.strip()
-        if len(text) >= _SHORTEST:
-            in_url = quote(text, safe="", errors="surrogateescape")
-            cut_short = repr(text)[1:80]  # as the schema's errors quote a value of the wrong type
-            spellings = text, repr(text)[1:-1], json.dumps(text)[1:-1], in_url, cut_short.rstrip("'\"")
-            self._by_text |= dict.fromkeys(spellings, shown)
+    def find_in(self, recipe: Any) -> None:
+        """Note the credentials in a recipe's values, and read the environment again."""
+        for _, text, spans in _credentials_in(recipe):
+            self._found.update(text[start:end] for start, end in spans)
+            for login in _LOGIN.findall(text):  # as a client sends it, in a header
+                self._found.add(base64.b64encode(unquote(login).encode(errors="replace")).decode())
+        self._redactor = None
+
+    def redact(self, value: Any) -> Any:
+        """Text, or lists and mappings of it, without any credential that it quotes."""
+        if (redactor := self._redactor) is None:
+            redactor = self._redactor = credentials.Redactor(self._marks())
+        return map_texts(value, redactor)
 
     def conceal(self, recipe: dict[str, Any], literal: Callable[[str], str] = str) -> dict[str, Any]:
-        """A copy of `recipe` with each secret's expression. All other text goes through `literal`."""
+        """A copy of a recipe without its credentials. All text goes through `literal` first."""
+        self.find_in(recipe)
         concealed: dict[str, Any] = map_texts(recipe, literal)
-        for key, (expression, value) in self._by_key.items():
+        marks = self._marks()
+        for key, text, spans in _credentials_in(concealed):
+            at(concealed, key[:-1])[key[-1]] = credentials.replaced(
+                text, spans, lambda found: marks.get(found, HIDDEN)
+            )
+        for key, (expression, value) in self._expressions.items():
+            # A password that is a word or a number is only known for one by where it came from.
+            quoted = {os.environ.get(name, "").strip() for name in _VARIABLE.findall(expression)} | {
+                str(value)
+            }
             with suppress(LookupError, TypeError):  # a copy of a config may have lost the key
+                for secret in quoted & self._found:
+                    if isinstance(value, str) and at(concealed, key) == literal(value):
+                        at(concealed, key[:-1])[key[-1]] = literal(value).replace(secret, marks[secret])
+        concealed = self.redact(concealed)
+        return concealed
+
+    def conceal_for_loading(self, recipe: dict[str, Any], escape: Callable[[str], str]) -> dict[str, Any]:
+        """The same, with each expression that gave a credential, so that the environment gives it again."""
+        concealed = self.conceal(recipe, escape)
+        for key, (expression, value) in self._expressions.items():
+            with suppress(LookupError, TypeError):  # a copy of a config may have lost the key
+                is_incomplete = any(HIDDEN in text for _, text in texts_in(at(concealed, key)))
                 # The schema adds defaults to a mapping, so only a plain value can be told to have changed.
-                if at(recipe, key) == value or isinstance(at(recipe, key), dict | list):
-                    at(concealed, key[:-1])[key[-1]] = expression
+                is_current = at(recipe, key) == value or isinstance(at(recipe, key), dict | list)
+                bare = _DEFAULT.sub(r"\1}", expression)  # a default may be a credential too
+                is_written_out = credentials.spans_in_text(bare) or any(text in bare for text in self._found)
+                if is_incomplete and is_current and not is_written_out:
+                    at(concealed, key[:-1])[key[-1]] = bare
         return concealed
 
     def reveal(self, recipe: Any) -> Any:
-        """A stored recipe, with the value of each expression that this recipe has too."""
-        values = dict(self._by_key.values())
-        return map_texts(recipe, lambda text: values.get(text, text))
+        """A stored recipe, with this recipe's values where it has the same expression or hidden URL."""
+        values = dict(self._expressions.values())
+        values |= {self.redact(value): value for value in values.values() if _is_url(value)}
+        return map_texts(recipe, lambda text: copy.deepcopy(values.get(text, text)))
 
-    def redact(self, value: Any) -> Any:
-        """Text, or lists and mappings of it, with an expression wherever a secret's value is quoted."""
-        if not self._by_text:
-            return value
-        longest_first = re.compile("|".join(map(re.escape, sorted(self._by_text, key=len, reverse=True))))
-        return map_texts(value, lambda text: longest_first.sub(lambda found: self._by_text[found[0]], text))
-
-    def redact_error(self, error: BaseException) -> None:
-        """In place, and with its causes, since a traceback prints those too."""
-        seen: list[BaseException] = []
-        link: BaseException | None = error
-        while link is not None and link not in seen:
-            seen.append(link)
-            link.args = tuple(self.redact(part) if isinstance(part, str) else part for part in link.args)
-            link = link.__cause__ or link.__context__
+    def _marks(self) -> dict[str, str]:
+        """Each credential, and what is shown in its place."""
+        marks = dict.fromkeys(self._found, HIDDEN) | credentials.in_environment()
+        return {text: self._variables.get(text, shown) for text, shown in marks.items()}
 
 
-def written_out(recipe: dict[str, Any]) -> Iterator[Key]:
-    """The keys of a stored recipe that look like credentials, and hold no expression."""
-    for key, text in texts_in(recipe):
-        looks_secret = _CREDENTIAL_NAME.search(str(key[-1])) and re.fullmatch(r"[\w-]{16,}", text)
-        if is_free_form(key) and "${" not in text and (looks_secret or re.search(r"://[^/@]+:[^/@]+@", text)):
-            yield key
+def same_but_for_credentials(key: Key, old: Any, new: Any) -> bool:
+    """Whether two concealed values at `key` differ only where one of them has a credential."""
+    if _is_free_form(key) and credentials.names_credential(str(key[-1])):
+        return True
+    return _fits(old, new) or _fits(new, old)
 
 
-def hide_suspects(recipe: dict[str, Any], secret_names: Collection[str | int]) -> dict[str, Any]:
-    """For showing a recipe of format 1, which holds values and does not say where they came from.
+def lacking(recipe: Any) -> list[Key]:
+    """The keys at which a stored recipe was left without a credential."""
+    return [key for key, text in texts_in(recipe) if HIDDEN in text]
 
-    Free-form text is hidden if it is the value of an environment variable, or if its key has the name
-    of a credential or one of `secret_names`.
-    """
-    hidden, environment = copy.deepcopy(recipe), set(os.environ.values())
-    for key, text in texts_in(recipe):
-        named = key[-1] in secret_names or _CREDENTIAL_NAME.search(str(key[-1]))
-        if is_free_form(key) and (named or (len(text) >= _SHORTEST and text in environment)):
+
+def hide_named(recipe: dict[str, Any], names: Collection[str | int]) -> dict[str, Any]:
+    """A recipe of format 1 with the free-form text under `names` hidden, as it may hold earlier keys."""
+    hidden = copy.deepcopy(recipe)
+    for key, _ in texts_in(recipe):
+        if _is_free_form(key) and key[-1] in names:
             at(hidden, key[:-1])[key[-1]] = HIDDEN
     return hidden
+
+
+def concealed_names(recipe: Any) -> set[str | int]:
+    """The names of the keys at which a concealed recipe has a credential."""
+    return {key[-1] for key, text in texts_in(recipe) if _MARK.search(text)}
+
+
+def _is_free_form(key: Key) -> bool:
+    return not _FREE_FORM.isdisjoint(key)
+
+
+def _is_url(value: object) -> bool:
+    return isinstance(value, str) and "://" in value
+
+
+def _fits(pattern: Any, value: Any) -> bool:
+    if not isinstance(pattern, str) or not _MARK.search(pattern):
+        return False
+    if _MARK.fullmatch(pattern):
+        return True
+    expression = "[^&]*".join(map(re.escape, _MARK.split(pattern)))
+    return isinstance(value, str) and re.fullmatch(expression, value) is not None
+
+
+def _credentials_in(root: Any, place: Key = ()) -> list[tuple[Key, str, list[Span]]]:
+    """Each value that holds credentials, with its key and their spans. `root` lies at `place`."""
+    found = []
+    for inner, value in leaves_of(root):
+        key, text = (*place, *inner), str(value)
+        if isinstance(value, bool) or not isinstance(value, str | int):
+            continue
+        if not _is_free_form(key):
+            spans = credentials.spans_in_text(text)
+        elif isinstance(value, int):  # such as a password of digits
+            spans = [(0, len(text))] if credentials.names_credential(str(key[-1])) else []
+        else:
+            spans = credentials.spans_in_value(_name_of(root, inner, key, text), text)
+        if spans:
+            found.append((inner, text, spans))
+    return found
+
+
+def _name_of(root: Any, inner: Key, key: Key, text: str) -> str:
+    """The name by which a free-form value is judged: its own, or else what the keys around it say."""
+    names = [name for name in key if isinstance(name, str)]
+    if inner[-1:] == (1,) and len(pair := at(root, inner[:-1])) == 2:
+        if names[-1] in _LOGINS:  # a user and a password
+            return "password"
+        if credentials.is_credential(str(pair[0]), text):  # a header's name and value
+            return str(pair[0])
+    if credentials.is_credential(names[-1], text):
+        # Under a name such as `key`, words with spaces between them are a phrase to look for.
+        is_phrase = " " in text.strip() and not credentials.names_credential(names[-1])
+        return "" if is_phrase else names[-1]
+    if not _LOGINS.isdisjoint(names[:-1]):
+        return "secret"
+    return "header" if any("header" in name.lower() for name in names) else names[-1]

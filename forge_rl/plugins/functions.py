@@ -16,6 +16,7 @@ from typing import Any
 from forge_rl.errors import RunError, SetupError
 from forge_rl.plugins import sources
 from forge_rl.system import python_objects
+from forge_rl.system.credentials import hide_in_error
 
 
 def load(spec: str) -> Callable[..., Any]:
@@ -88,11 +89,11 @@ def by_keywords(spec: str | None, offered: Sequence[str], key: str) -> Callable[
 
 
 def own_traceback(error: BaseException) -> str:
-    """Starts at the user's code."""
+    """The traceback from the user's code on, without credentials, which that code may have loaded itself."""
     report = traceback.TracebackException.from_exception(error)
     ours = (str(Path(__file__).parent), importlib.__file__, contextlib.__file__, "<frozen importlib")
     report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(ours)]
-    return "".join(report.format()).rstrip()
+    return hide_in_error("".join(report.format()).rstrip())
 
 
 class _UncutRepr(reprlib.Repr):

@@ -1,6 +1,5 @@
 """`run.json`: what makes a folder a run's, and whether a recipe may go on with that run."""
 
-import copy
 import json
 import re
 import secrets
@@ -14,9 +13,9 @@ from typing import Any
 
 from forge_rl.config import Config, stored_recipe
 from forge_rl.config.interpolation import with_defaults
-from forge_rl.config.nested import Key, at
+from forge_rl.config.nested import Key, at, texts_in
 from forge_rl.config.origin import dotted
-from forge_rl.config.secrets import hide_suspects
+from forge_rl.config.secrets import concealed_names, hide_named, same_but_for_credentials
 from forge_rl.errors import SetupError
 from forge_rl.runs.checkpoints import newest_first
 from forge_rl.runs.storage import FORMAT_VERSION, write_json
@@ -41,7 +40,7 @@ MAY_CHANGE = (
 
 @dataclass
 class Identity:
-    recipe: dict[str, Any]  # with expressions in place of secrets
+    recipe: dict[str, Any]  # without its credentials
     data: str | None = None  # a digest of the first batch's tokens
     precision: str = "auto"  # what the run computes in
     finished: int | None = None  # the last step, once all of it is written
@@ -96,10 +95,8 @@ def earlier_run(config: Config) -> Identity | None:
     if config.output_dir is None or not (path := Path(config.output_dir, FILE)).is_file():
         return None
     identity = read(path.parent, "output_dir")
-    # With the defaults, a key that is newer than the run is no change.
-    old, new = with_defaults(copy.deepcopy(identity.recipe)), with_defaults(stored_recipe(config))
-    for key in written_out_secrets(identity, config):
-        at(old, key[:-1])[key[-1]] = at(new, key)
+    old = comparable_recipe(identity, config)
+    new = with_defaults(stored_recipe(config))
     if identity.format < 3:  # their default was 0, which cannot be told from a 0 that was asked for
         for then, now in zip(old.get("rewards", ()), new.get("rewards", ()), strict=False):
             if then["on_error"] == 0 and now["on_error"] == "auto":
@@ -109,20 +106,29 @@ def earlier_run(config: Config) -> Identity | None:
         old["revision"] = new["revision"]
     if config.trainer.precision == identity.precision and old["trainer"]["precision"] == "auto":
         old["trainer"]["precision"] = identity.precision
-    shown = hide_suspects(old, {key[-1] for key in config.origin.secrets}) if identity.format == 1 else old
+    shown = hide_named(old, concealed_names(new)) if identity.format == 1 else old
     if changes := list(_changes(old, new)):
         listing = "".join(f"\n  {dotted(key)}: {_json(shown, key)} -> {_json(new, key)}" for key in changes)
         raise refusal(path.parent, f"was begun with another recipe:{listing}\nPut these back to resume it.")
     return identity
 
 
-def written_out_secrets(identity: Identity, config: Config) -> list[Key]:
-    """The keys at which the recipe has a secret and the run has stored a value, as format 1 always did."""
+def comparable_recipe(identity: Identity, config: Config) -> dict[str, Any]:
+    """A run's recipe as it would be stored today. With the defaults, a newer key is no change."""
+    recipe = identity.recipe
+    if identity.format == 2:  # it stored expressions for settings too, whose values are lost
+        recipe = config.origin.secrets.reveal(recipe)
+    return dict(with_defaults(config.origin.secrets.conceal(recipe)))
+
+
+def stored_credentials(identity: Identity, config: Config) -> list[Key]:
+    """The keys at which a run of format 1 or 2 has stored a value, and the recipe has a credential."""
     found = []
-    for key in config.origin.secrets:
+    for key, text in texts_in(stored_recipe(config)):
         with suppress(LookupError, TypeError):
             stored = at(identity.recipe, key)
-            if at(stored_recipe(config), key) != stored and "${" not in str(stored):
+            is_value = isinstance(stored, str) and stored != text and "${" not in stored
+            if identity.format < 3 and is_value and concealed_names([text]):
                 found.append(key)
     return found
 
@@ -146,7 +152,7 @@ def _changes(old: Any, new: Any, key: Key = ()) -> Iterator[Key]:
     if isinstance(old, dict) and isinstance(new, dict):
         for name in old | new:
             yield from _changes(old.get(name), new.get(name), (*key, name))
-    else:
+    elif not same_but_for_credentials(key, old, new):
         yield key
 
 

@@ -19,7 +19,7 @@ from forge_rl.runs.checkpoints import newest_whole, set_aside_after
 from forge_rl.runs.console import Display, show_progress
 from forge_rl.runs.findings import Findings
 from forge_rl.runs.folder import claim_folder
-from forge_rl.runs.identity import Identity, earlier_run, refusal, written_out_secrets
+from forge_rl.runs.identity import Identity, earlier_run, refusal, stored_credentials
 from forge_rl.runs.storage import FORMAT_VERSION, remove_leftovers, write_text
 from forge_rl.runs.trackers import trackers_for
 from forge_rl.version import VERSION
@@ -138,9 +138,10 @@ class Run:
         self._display.show(step, self.last_metrics)
         with self._writing():
             self._findings.observe(self.last_metrics)
+        samples = groups if self._config.logging.samples else ()
         for tracker in self._trackers:
             with tracker.tolerating_errors():
-                tracker.log(step, self.last_metrics, groups, self._redact)
+                tracker.log(step, self.last_metrics, samples, self._redact)
 
     def save_traces(self, traces: dict[str, bytes]) -> None:
         with self._writing():
@@ -163,11 +164,10 @@ class Run:
             log.warning(f"The run had reached step {reached}, but {saved}, so {lost} trained again.")
 
     def _warn_of_stored_secrets(self) -> None:
-        if keys := written_out_secrets(self._identity, self._config):
+        if keys := stored_credentials(self._identity, self._config):
             log.warning(
-                f"This run had stored the value of {', '.join(map(dotted, keys))}. From now on run.json and "
-                "config.yaml hold the expression, and the value is not compared. Earlier wandb files and "
-                "copies of the folder still hold the value: if it is a key, rotate it."
+                f"This run had stored the value of {', '.join(map(dotted, keys))}. It is now gone from "
+                "run.json and config.yaml, but trackers and copies of the folder still hold it. Rotate it."
             )
 
     def _note_other_evaluations(self) -> None:

@@ -73,7 +73,7 @@ def as_dict(items):
 def test_an_offline_run_holds_metrics_recipe_and_samples(recipe, scored_group, monkeypatch):
     monkeypatch.setattr("forge_rl.runs.trackers.to_wandb.TABLES_PER_RUN", 2)
     block = {"mode": "offline", "project": "sums", "entity": "us", "name": "n", "group": "g", "tags": ["t"]}
-    config = recipe(steps=5, logging={"wandb": block})
+    config = recipe(steps=5, logging={"wandb": block, "samples": True})
     group = scored_group({"maybe": 0.5, "x" * 9000 + "5": 0.0, "4 \ud83d": 1.0})
     with Run(config) as run:
         run.start({})
@@ -98,6 +98,16 @@ def test_an_offline_run_holds_metrics_recipe_and_samples(recipe, scored_group, m
     assert len(staged) == 3
     assert all(path.startswith(str(run.folder)) for path in staged)
     assert [record.exit_code for record in read_back(run.folder, "exit")] == [0]
+
+
+def test_it_gets_no_samples_unasked_and_no_command_line(recipe, scored_group, monkeypatch):
+    monkeypatch.delenv("WANDB_X_DISABLE_MACHINE_INFO")
+    monkeypatch.setattr("sys.argv", ["mine.py", "--login=made-up-login"])
+    with Run(recipe(logging={"wandb": {"mode": "offline"}})) as run:
+        run.start({})
+        run.log(1, {"reward/mean": 0.5}, [scored_group({"made-up-record": 1.0})])
+    assert [as_dict(row.item)["reward/mean"] for row in read_back(run.folder, "history")] == [0.5]
+    assert not [path for path in run.folder.rglob("*") if path.is_file() and b"made-up" in path.read_bytes()]
 
 
 def test_a_resumed_run_is_the_same_wandb_run(recipe):

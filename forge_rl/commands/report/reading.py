@@ -17,8 +17,8 @@ from forge_rl.commands.report.rows import forwards, number
 from forge_rl.commands.report.samples import Snapshot, early_and_late
 from forge_rl.config import Config
 from forge_rl.config.interpolation import with_defaults
-from forge_rl.config.nested import flattened, texts_in
-from forge_rl.config.secrets import hide_suspects
+from forge_rl.config.nested import flattened
+from forge_rl.config.secrets import Secrets, concealed_names, hide_named
 from forge_rl.errors import SetupError
 from forge_rl.runs.findings import Finding, read_findings
 from forge_rl.runs.identity import FILE
@@ -42,7 +42,7 @@ def read_runs(folders: Sequence[Path]) -> list[RunLog]:
     recipes = [
         _object(folder / FILE).get("recipe") for folder in folders if os.access(folder / FILE, os.R_OK)
     ]
-    secret_names = {key[-1] for key, text in texts_in(recipes) if "${oc.env" in text}
+    secret_names = concealed_names(recipes)
     return [read_run(folder, secret_names) for folder in folders]
 
 
@@ -50,13 +50,14 @@ def read_run(folder: str | Path, secret_names: Collection[str | int] = ()) -> Ru
     folder = Path(folder)
     try:
         identity = _identity(folder)
-        recipe = _with_defaults(identity["recipe"])
+        secrets = Secrets()  # formats 1 and 2 stored credentials
+        recipe = secrets.conceal(_with_defaults(identity["recipe"]))
         if identity["format"] == 1:
-            recipe = hide_suspects(recipe, secret_names)
+            recipe = hide_named(recipe, secret_names)
         if identity.get("steps"):
             recipe["steps"] = identity["steps"]  # `data.epochs` may have decided them
         step, curves = _metrics(folder / "metrics.jsonl")
-        snapshots = early_and_late(folder, step)
+        snapshots = early_and_late(folder, step, secrets.redact)
     except OSError as error:
         raise SetupError(
             f"Cannot read {error.filename or folder}: {error.strerror or error}. "
@@ -106,7 +107,7 @@ def _with_defaults(recipe: dict[str, Any]) -> dict[str, Any]:
     """So that a key that is newer than a run does not count as a difference."""
     try:
         return Config.model_validate(recipe).model_dump(mode="json")
-    except ValueError:  # as where a secret's expression stands for a mapping
+    except ValueError:  # as where an expression stands for a mapping, or a reward's name is now reserved
         return dict(with_defaults(recipe))
 
 

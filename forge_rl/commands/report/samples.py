@@ -9,6 +9,7 @@ from typing import Any
 
 from forge_rl.commands.report.markup import figure
 from forge_rl.commands.report.rows import JsonLine, backwards, forwards, number
+from forge_rl.runs.journal import Redact
 
 SHOWN = 2  # of the best, and of the worst
 CHARACTERS = 4000  # of one text
@@ -43,7 +44,9 @@ class Example:
     answer: Passage | None
     reward: float | None
     terms: dict[str, float | None]
+    penalties: dict[str, float | None]
     failed: list[str]
+    failures: list[Passage]  # the message of each reward that failed
     tokens: float | None
     truncated: bool
 
@@ -56,7 +59,7 @@ class Snapshot:
     examples: dict[str, list[Example]]  # by heading
 
 
-def early_and_late(folder: Path, last_step: int) -> list[Snapshot]:
+def early_and_late(folder: Path, last_step: int, redact: Redact) -> list[Snapshot]:
     """Reads those two steps only, however large the files are."""
     files = sorted(folder.glob("rollouts/*.jsonl"), key=lambda path: (len(path.name), path.name))
     early = _leading_step(row for path in files for row in forwards(path))
@@ -64,7 +67,7 @@ def early_and_late(folder: Path, last_step: int) -> list[Snapshot]:
     from_the_end = (row for path in reversed(files) for row in backwards(path))
     late = _leading_step(dropwhile(lambda row: row["step"] > last_step, from_the_end))[::-1]
     steps = {rows[0]["step"]: rows for rows in (early, late) if rows and rows[0]["step"] <= last_step}
-    return [_snapshot(step, rows) for step, rows in steps.items()]
+    return [_snapshot(step, redact(rows)) for step, rows in steps.items()]
 
 
 def _leading_step(rows: Iterable[JsonLine]) -> list[JsonLine]:
@@ -109,7 +112,9 @@ def _example(row: JsonLine) -> Example:
         answer=None if row.get("answer") is None else _passage("answer", row["answer"]),
         reward=number(row.get("reward")),
         terms={name: number(value) for name, value in (row.get("rewards") or {}).items()},
+        penalties={name: number(value) for name, value in (row.get("penalties") or {}).items()},
         failed=row.get("failed") or [],
+        failures=[_passage(f"{name} failed", text) for name, text in (row.get("failures") or {}).items()],
         tokens=number(row.get("tokens")),
         truncated=bool(row.get("truncated")),
     )

@@ -115,6 +115,10 @@ def _settings(config: WandbConfig, folder: Path, run_id: str) -> wandb.Settings:
         run_id=os.environ.get("WANDB_RUN_ID", run_id),
         reinit="create_new",  # the calling program may have a wandb run of its own
         console="off",  # it would upload every redraw of the progress bar
+        # The command line, the calling script and its git remote may all hold credentials.
+        x_disable_meta=True,
+        save_code=False,
+        disable_git=True,
         finish_timeout=wandb.setup().settings.finish_timeout or FINISH_SECONDS,
     )
 
