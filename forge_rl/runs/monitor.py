@@ -1,7 +1,6 @@
 """Watching a step: its time, its metrics, and the check that the sampler agrees with the trainer."""
 
 import logging
-import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -13,6 +12,7 @@ from forge_rl.config import Config
 from forge_rl.errors import RunError
 from forge_rl.records import Metrics, TrainingGroup
 from forge_rl.runs import Run
+from forge_rl.runs.agreement import AgreementCheck
 from forge_rl.runs.best import Patience
 from forge_rl.runs.journal import all_metrics
 from forge_rl.system.signals import uninterrupted
@@ -29,11 +29,14 @@ class Monitor:
         self, config: Config, run: Run, models: Models, source: Source, timers: Timers, on_step: OnStep | None
     ) -> None:
         self._source, self._on_step, self._asked_to_stop = source, on_step, False
-        self._patience = Patience(config, all_metrics(run.folder), run.comparable_from)
+        history = all_metrics(run.folder)
+        self._patience = Patience(config, history, run.comparable_from)
         self._config, self._run, self._models, self._timers = config, run, models, timers
         self.step, self.metrics = run.progress.step, run.progress.metrics  # the last that was trained
         self._batch: Sequence[TrainingGroup] = ()
-        self._check_sampler()  # a run that this check has stopped stays stopped
+        trained = [row for row in history if row["step"] <= self.step]
+        self._agreement = AgreementCheck(config, models.dtype, trained)
+        self._agreement.check(self.step, self.metrics)  # a run that this check has stopped stays stopped
 
     @contextmanager
     def measuring(self, step: int) -> Iterator[None]:
@@ -73,7 +76,7 @@ class Monitor:
         metrics = training | self._source.metrics(self._batch, step) | self._timers.metrics()
         self.step, self.metrics = step, metrics
         try:
-            self._check_sampler()
+            self._agreement.check(step, metrics)
         except RunError:
             self._run.log(step, metrics, self._batch)
             raise
@@ -105,24 +108,3 @@ class Monitor:
     @property
     def has_finished(self) -> bool:
         return self.step == self._config.steps or self._patience.is_exhausted
-
-    def _check_sampler(self) -> None:
-        config = self._config.rollout
-        if config.max_logprob_gap is None:
-            return
-        # Top-p raises the log-prob of each token that it keeps, by at most this much.
-        limit = config.max_logprob_gap - math.log(config.top_p)
-        if (gap := self.metrics.get("rollout/logprob_gap", 0.0)) <= limit:
-            return
-        causes = ""
-        if config.max_staleness:
-            causes = "The gap includes the generator's lag: in a new run, lower trainer.lr or max_staleness. "
-        if self._config.trainer.precision == "fp8":
-            causes += "The gap includes the rounding to FP8: in a new run, set trainer.precision=bf16. "
-        raise RunError(
-            f"Generator and trainer disagree: rollout/logprob_gap is {gap:.3f} a token, above {limit:.3f}, "
-            f"so the samples of step {self.step} did not come from the policy in training. {causes}To go "
-            f"back, remove checkpoints/step_{self.step} from the run's folder. If vLLM sampled, try its CUDA "
-            "graphs without its Inductor kernels (rollout.vllm.compilation_config.mode=0), or "
-            "rollout.engine=torch. To go on regardless, raise rollout.max_logprob_gap."
-        )
