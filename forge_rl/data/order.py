@@ -8,6 +8,7 @@ from fractions import Fraction
 import numpy as np
 from numpy.typing import NDArray
 
+from forge_rl.data.overlap import Hashes
 from forge_rl.data.tokens import Encoder
 from forge_rl.errors import RunError
 from forge_rl.records import Prompt
@@ -48,6 +49,9 @@ class Stream:
 
     def digest(self, stored_format: int) -> str:
         return self._table.digest(stored_format)
+
+    def hashes(self) -> Hashes:
+        return self._table.hashes[self._rows]
 
     def take(self, positions: range, round_: int) -> list[Prompt]:
         """Each further round of dynamic sampling goes through the rows in a random order of its own."""

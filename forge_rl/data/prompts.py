@@ -13,11 +13,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from forge_rl.config.schema import Config
-from forge_rl.config.sections import DataConfig
+from forge_rl.config.sections import DataConfig, EvalConfig
+from forge_rl.data import held_out
 from forge_rl.data.columns import Columns
 from forge_rl.data.content import canonical
 from forge_rl.data.end_tokens import completion_end_ids
-from forge_rl.data.order import Indices, Stream, dealt, permutation
+from forge_rl.data.order import Indices, Stream, dealt
+from forge_rl.data.overlap import NO_HASHES, Hashes, Seen, union
 from forge_rl.data.replies import ReplyColumns
 from forge_rl.data.reply_tokens import ReplyEncoder
 from forge_rl.data.row_rules import NEW_RUN, RowRules
@@ -48,11 +50,13 @@ def load_prompts(
     rules: RowRules = NEW_RUN,
     embedding_rows: int | None = None,
     check_gold: GoldCheck | None = None,
+    seen: Seen | None = None,
 ) -> "Prompts":
     """Reads and checks the training data and every evaluation set.
 
     `now` is the date that a chat template's `strftime_now` gives; by default it is the time of this call.
-    A prompt with an id of `embedding_rows` or more is refused.
+    A prompt with an id of `embedding_rows` or more is refused. The rows that the model has `seen` are not
+    evaluated.
     """
     date = now or datetime.now()
 
@@ -80,19 +84,24 @@ def load_prompts(
         rows = np.flatnonzero(lengths <= encode.limit)
         longest = max(longest, int(lengths[rows].max()) if lengths.all() else encode.limit)
         sources.append((encode, rows))
-    trained = np.concatenate([encode.table.identities[rows] for encode, rows in sources])
     eval_sets = {}
+    withheld = seen.withheld if seen else NO_HASHES
+    training = [(encode.table, rows) for encode, rows in sources]
     for name, data in config.eval_sets().items():
         encode = read(data, f"eval.sets.{name}")
-        size = len(encode.table)
-        # The inherited `shuffle` is about training; only the set's own changes which rows it has.
-        order = permutation(size, 0) if config.eval.sets[name].get("shuffle") else np.arange(size)
+        order = held_out.sample_order(encode.table, bool(config.eval.sets[name].get("shuffle")), seen)
         chosen = _first_that_fit(encode, order, config.eval.limit)
-        _check_unseen(encode.table.identities[list(chosen)], trained, encode.table)
-        eval_sets[name] = list(chosen.values())
+        indices = sorted(chosen) if rules.samples_evaluation_sets else list(chosen)
+        eval_sets[name] = [chosen[index] for index in indices]
+        if rules.drops_evaluated_prompts:
+            # Also the rows beyond the limit, which a resume may raise and `forge-rl eval` lifts.
+            held_out.check_set(encode.table, order, training)
+            withheld = union([withheld, encode.table.hashes[order]])
+        else:
+            held_out.check_set(encode.table, np.array(indices), training)
     if config.eval.holdout:
-        held, sources = _hold_out(sources, config.eval.holdout)
-        eval_sets["holdout"] = held[: config.eval.limit]
+        eval_sets["holdout"], sources = _hold_out(sources, config.eval, seen)
+    sources = [(encode, held_out.without_evaluated(encode.table, rows, withheld)) for encode, rows in sources]
     count = sum(len(rows) for _, rows in sources)
     sizes = "".join(f"; {name}: {len(prompts):,}" for name, prompts in eval_sets.items())
     log.info("Prompts: %s to train on%s", f"{count:,}", sizes)
@@ -101,17 +110,27 @@ def load_prompts(
         log.warning(f"data: there are fewer rows than {key}, so each step repeats some")
     longest = max([longest, *(encode.length(prompt) for prompts in eval_sets.values() for prompt in prompts)])
     streams = [Stream(encode, rows, config.seed, longest) for encode, rows in sources]
-    return Prompts(streams, config.batch_size, eval_sets, longest)
+    return Prompts(streams, config.batch_size, eval_sets, longest, seen, withheld)
 
 
 class Prompts:
     """Training prompts by step, and the evaluation sets. None, with any reply, exceeds `longest` tokens."""
 
     def __init__(
-        self, streams: list[Stream], batch_size: int, eval_sets: dict[str, list[Prompt]], longest: int
+        self,
+        streams: list[Stream],
+        batch_size: int,
+        eval_sets: dict[str, list[Prompt]],
+        longest: int,
+        seen: Seen | None,
+        withheld: Hashes,
     ) -> None:
-        self.eval_sets, self.longest = eval_sets, longest
-        self._streams, self._batch_size = streams, batch_size
+        self.eval_sets = eval_sets
+        self.longest = longest
+        self.withheld = withheld  # the rows of the evaluation sets, which are not trained on
+        self._streams = streams
+        self._batch_size = batch_size
+        self._seen = seen
 
     def __len__(self) -> int:
         return sum(map(len, self._streams))
@@ -126,6 +145,11 @@ class Prompts:
     def steps_for(self, epochs: float) -> int:
         """The fewest steps that train on `epochs` times as many prompts as there are rows."""
         return math.ceil(Fraction(str(epochs)) * len(self) / self._batch_size)
+
+    def trained_hashes(self) -> Hashes:
+        """Returns the hashes of the rows that this run trains on, and of those that its model had seen."""
+        inherited = self._seen.hashes if self._seen else NO_HASHES
+        return union([inherited, *(stream.hashes() for stream in self._streams)])
 
     def rows_digest(self, stored_format: int = 3) -> str:
         """Hashes the training data. It changes with any value in any row, and with the order of the rows.
@@ -154,25 +178,19 @@ def _chunks(indices: Indices) -> Iterator[list[int]]:
     return (indices[start : start + CHUNK].tolist() for start in range(0, len(indices), CHUNK))
 
 
-def _hold_out(sources: list[Source], count: int) -> tuple[list[Prompt], list[Source]]:
-    """Prompts of the first source, and the rows of every source that are left to train on."""
+def _hold_out(
+    sources: list[Source], config: EvalConfig, seen: Seen | None
+) -> tuple[list[Prompt], list[Source]]:
+    """Returns prompts of the first source, and the rows of every source that are left to train on."""
     first, rows = sources[0]
-    order = rows[permutation(len(rows), 0)]
-    if first.table.rules.holds_out_distinct_prompts:
-        order = _distinct(order, first.table)
-    held = _first_that_fit(first, order, count)
+    held = _first_that_fit(first, held_out.holdout_order(first.table, rows, seen), config.holdout)
+    held_out.check_holdout(first.table, rows, len(held), config, seen)
     identities = first.table.identities[list(held)]
-    left = [
-        (encode, _without(rows, identities, encode.table, len(held) if encode is first else 0))
-        for encode, rows in sources
-    ]
-    return list(held.values()), left
-
-
-def _distinct(order: Indices, table: Table) -> Indices:
-    """`order` without the rows that repeat an earlier one's prompt."""
-    _, first = np.unique(table.identities[order], return_index=True)
-    return order[np.sort(first)]
+    left = []
+    for encode, rows in sources:
+        own = len(held) if encode is first else 0
+        left.append((encode, held_out.without_holdout(encode.table, rows, identities, own)))
+    return list(held.values())[: config.limit], left
 
 
 def _measure(encode: Encoder) -> Indices:
@@ -215,7 +233,7 @@ def _report_over_long(encode: Encoder, lengths: list[int]) -> None:
 
     table = encode.table
     limit = encode.limit
-    if min(lengths) > limit:
+    if min(lengths, default=0) > limit:
         raise SetupError(
             f"Every prompt has over {limit} tokens; the shortest has {shown(min(lengths))}. Raise the limit.",
             f"{table.key}.{encode.limit_key}",
@@ -225,29 +243,3 @@ def _report_over_long(encode: Encoder, lengths: list[int]) -> None:
             f"{over:,} with over {limit} tokens ({encode.limit_key}; the longest has {shown(max(lengths))})"
         )
         log.warning("%s: dropped rows: %s", table.key, note)
-
-
-def _check_unseen(identities: Indices, trained: Indices, table: Table) -> None:
-    seen = int(np.isin(identities, trained[np.isin(trained, identities)]).sum())
-    if seen == len(identities):
-        raise SetupError(
-            f"All {seen:,} prompts of this set are training prompts. Give other data, or use `eval.holdout`.",
-            table.key,
-        )
-    if seen:
-        log.warning("%s: %d of its %d prompts are also training prompts", table.key, seen, len(identities))
-
-
-def _without(rows: Indices, held: Indices, table: Table, own: int) -> Indices:
-    """The rows left to train on. A copy of a held-out prompt would leak it, so copies go too."""
-    left = rows[~np.isin(table.identities[rows], held)]
-    if not len(left):
-        distinct = len(np.unique(table.identities[rows]))
-        raise SetupError(
-            f"This leaves none of the {len(rows):,} rows to train on, as they hold {distinct:,} different "
-            "prompts. Lower it.",
-            "eval.holdout",
-        )
-    if copies := len(rows) - len(left) - own:
-        log.warning("%s: dropped rows: %s that repeat a held-out prompt", table.key, f"{copies:,}")
-    return left

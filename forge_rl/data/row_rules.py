@@ -10,6 +10,7 @@ class RowRules:
     # Off in a run that began in format 1 or 2:
     holds_out_by_hash: bool = True  # the holdout follows from each prompt, and not from its place in the data
     drops_evaluated_prompts: bool = True  # from the training rows, where an evaluation set has them too
+    samples_evaluation_sets: bool = True  # so that a limit takes a random sample, and not the first rows
     refuses_doubtful_rows: bool = True  # such as gold that cannot be graded, or a template that shows it
     # Off in a run that began in format 1:
     holds_out_distinct_prompts: bool = True
@@ -23,7 +24,12 @@ class RowRules:
 
 
 NEW_RUN = RowRules()
-_FORMAT_2 = RowRules(holds_out_by_hash=False, drops_evaluated_prompts=False, refuses_doubtful_rows=False)
+_FORMAT_2 = RowRules(
+    holds_out_by_hash=False,
+    samples_evaluation_sets=False,
+    drops_evaluated_prompts=False,
+    refuses_doubtful_rows=False,
+)
 _FORMAT_1 = replace(
     _FORMAT_2,
     holds_out_distinct_prompts=False,

@@ -17,6 +17,7 @@ import xxhash
 from forge_rl.data.columns import Columns, Example
 from forge_rl.data.content import canonical
 from forge_rl.data.json_files import WrittenFloat
+from forge_rl.data.overlap import RowHashes, row_hashes
 from forge_rl.data.rows import CHUNK, Row
 from forge_rl.data.sources import read_source
 from forge_rl.errors import SetupError
@@ -40,7 +41,7 @@ class Table:
         self._content = xxhash.xxh3_128()
         try:
             self._rows = _RowFile()
-            identities, sizes = self._fill(self._columns)
+            hashes, exact, sizes = self._fill(self._columns)
         except SetupError as error:
             error.key = error.key or self.source_key
             raise
@@ -50,7 +51,12 @@ class Table:
                 "or set TMPDIR to a folder with room for it.",
                 self.source_key,
             ) from error
-        self.identities = np.asarray(identities)  # equal for equal prompts, within this process
+        by_row = np.asarray(hashes).reshape(-1, len(RowHashes._fields))
+        self.hashes = by_row[:, :3]  # by which rows overlap
+        self.contents = by_row[:, 2]
+        self.ranks = by_row[:, 3]
+        # What this run's holdout compares. In formats 1 and 2 that was the exact prompt alone.
+        self.identities = np.asarray(exact).view(np.uint64)[:, None] if exact else self.hashes
         self.sizes = np.asarray(sizes)  # bytes of each conversation
 
     def __len__(self) -> int:
@@ -71,8 +77,10 @@ class Table:
         """Hashes the usable rows, in order, as a run of that format stores them."""
         return self._content.hexdigest() if stored_format >= 3 else self._rows.pickle_digest()
 
-    def _fill(self, columns: Columns) -> tuple["array[int]", "array[int]"]:
-        identities, sizes = array("q"), array("I")
+    def _fill(self, columns: Columns) -> tuple["array[int]", "array[int]", "array[int]"]:
+        hashes = array("Q")
+        exact = array("q")
+        sizes = array("I")
         dropped: Counter[str] = Counter()
         first: dict[str, str] = {}
         for place, row in read_source(self.data, self.key, columns.wanted, self.rules):
@@ -90,12 +98,14 @@ class Table:
             except UnicodeEncodeError as error:
                 half = error.object[error.start]
                 raise SetupError(f"{place}: {half!r} is half of a character. Remove it.") from error
-            if len(own) == 1 or not self.rules.compares_prompt_parts:
-                identities.append(hash(own_text))
-            else:  # Joined, the parts 1 and 23 would be the same prompt as 12 and 3.
-                identities.append(hash(tuple(map(str.strip, own))))
+            if not self.rules.holds_out_by_hash:
+                # Joined, the parts 1 and 23 would be the same prompt as 12 and 3.
+                is_joined = len(own) == 1 or not self.rules.compares_prompt_parts
+                exact.append(hash(own_text if is_joined else tuple(map(str.strip, own))))
+            content = canonical(row)
+            hashes.extend(row_hashes(example, own, content))
+            self._content.update(content)
             self._rows.append(row)
-            self._content.update(canonical(row))
         self._rows.flush()
         columns.choice_answers.settle()
         notes = [f"{count:,} with {cause} (first: {first[cause]})" for cause, count in dropped.items()]
@@ -105,7 +115,7 @@ class Table:
             raise SetupError(f"{source} has no usable rows: {why}. Check the data and its columns.")
         for note in notes:
             log.warning("%s: dropped rows: %s", self.key, note)
-        return identities, sizes
+        return hashes, exact, sizes
 
 
 class _RowFile:

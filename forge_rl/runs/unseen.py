@@ -1,17 +1,125 @@
-"""A recipe keeps evaluation apart from its own training, but a saved model may come of another recipe."""
+"""`trained_rows.npz`: hashes of the rows that a run and its ancestors train on, which are never evaluated."""
 
 import logging
+from collections.abc import Sequence
 from contextlib import suppress
+from datetime import datetime
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
+from zipfile import BadZipFile
+
+import numpy as np
+from pydantic import ValidationError
 
 from forge_rl.config import Config, DataConfig, rules
+from forge_rl.data import Prompts, load_prompts
+from forge_rl.data.overlap import NO_HASHES, Hashes, Seen, union
+from forge_rl.data.row_rules import RowRules, row_rules_of
 from forge_rl.errors import SetupError
+from forge_rl.rewards.builtin import NEED_ANSWER
 from forge_rl.runs import identity
+from forge_rl.runs.storage import partial_of
 from forge_rl.system import python_objects
+from forge_rl.system.files import explain_write_errors, flush
 from forge_rl.weights.starting_point import model_of_run
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
 log = logging.getLogger(__name__)
+
+FILE = "trained_rows.npz"
+
+
+def record_rows(folder: Path, prompts: Prompts, rules: RowRules) -> None:
+    """Writes the file at a run's first start. A run of format 1 or 2 gets none, as it knows no ancestors."""
+    path = folder / FILE
+    if not rules.drops_evaluated_prompts or _recorded(folder) is not None:
+        return
+    partial = partial_of(path)
+    with explain_write_errors(path):
+        with partial.open("wb") as file:
+            np.savez(file, trained=prompts.trained_hashes(), withheld=prompts.withheld)
+        flush(partial)
+        partial.replace(path)
+
+
+def trained_by(config: Config, rules: RowRules) -> Path | None:
+    """Returns the run whose rows the training by this recipe must not evaluate.
+
+    That is the run itself once it has begun, and before that the one that saved its model. A run of format 1
+    or 2 keeps the evaluation that it began with.
+    """
+    if not rules.drops_evaluated_prompts:
+        return None
+    if config.output_dir is not None and _recorded(Path(config.output_dir)) is not None:
+        return Path(config.output_dir)
+    return run_of_model(config.model)
+
+
+def run_of_model(model: str) -> Path | None:
+    """Returns the folder of the run that saved a model, also where a link leads to that model."""
+    folder = Path(model_of_run(model))
+    return identity.run_of(folder.resolve()) or identity.run_of(folder)
+
+
+def seen_rows(
+    run: Path | None, config: Config, tokenizer: "PreTrainedTokenizerBase", tools: Sequence[Any]
+) -> Seen | None:
+    """Returns what `run` and its ancestors trained on. The other arguments are the present recipe's."""
+    if run is None:
+        return None
+    try:
+        stored = identity.read(run, "model")
+        holdout = stored.recipe.get("eval", {}).get("holdout") or 0
+        if (recorded := _recorded(run)) is None:
+            return Seen(run, _read_again(run, config, tokenizer, tools), holdout)
+    except (SetupError, ValidationError) as error:  # its model is then like any other, such as one of the hub
+        if config.evaluates:
+            log.warning(f"Cannot tell which rows the run in {run} trained on. {error}")
+        return None
+    trained, withheld = recorded
+    resumes = config.output_dir is not None and Path(config.output_dir).resolve() == run.resolve()
+    return Seen(run, trained, holdout, withheld if resumes else NO_HASHES)
+
+
+def _recorded(run: Path) -> tuple[Hashes, Hashes] | None:
+    with suppress(OSError, ValueError, EOFError, KeyError, BadZipFile), (run / FILE).open("rb") as file:
+        stored = np.load(file)
+        return stored["trained"], stored["withheld"]
+    return None
+
+
+def _read_again(
+    run: Path, config: Config, tokenizer: "PreTrainedTokenizerBase", tools: Sequence[Any]
+) -> Hashes:
+    """Finds the rows of a run that has no record of them, from its recipe and its data."""
+    log.info(f"Reading the data of the run in {run}, to tell which rows it trained on.")
+    stored = identity.read(run, "model")
+    then = Config.model_validate(config.origin.secrets.reveal(stored.recipe))
+    rules = row_rules_of(stored.first_format)
+    needs_answer = any(reward.builtin in NEED_ANSWER for reward in then.rewards)
+
+    def load(holdout: int | None) -> Prompts:
+        evaluation = then.eval.model_copy(update={"sets": {}, "holdout": holdout})
+        recipe = then.model_copy(update={"model": config.model, "eval": evaluation})
+        return load_prompts(
+            recipe, tokenizer, needs_answer, tools, datetime.fromisoformat(stored.began), rules
+        )
+
+    prompts = load(then.eval.holdout)
+    if prompts.digest() != stored.data:
+        if str(then.data.path).startswith(python_objects.ROWS):
+            raise SetupError("They were given in memory.")
+        prompts = load(None)  # its holdout cannot be found again, so every row counts
+    inherited = None
+    with suppress(SetupError):
+        parent = run_of_model(then.model)
+        # A folder may have been used again since, and a run that began later is no ancestor.
+        if parent and identity.read(parent, "model").began < stored.began:
+            inherited = seen_rows(parent, config, tokenizer, tools)
+    return union([prompts.trained_hashes(), inherited.hashes if inherited else NO_HASHES])
+
 
 _LEAVE_THE_ROWS = {"shuffle", "weight", "mix", "epochs"}
 

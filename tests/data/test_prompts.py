@@ -48,10 +48,12 @@ def test_prompts_at_the_limit_and_one_either_side(load, write, byte_tokenizer, c
     assert caught.value.key == "data.max_prompt_tokens"
 
 
-def test_an_evaluation_set_is_its_first_rows_that_fit_and_counts_towards_longest(load, write):
+def test_a_stored_runs_evaluation_set_is_its_first_rows_that_fit_and_counts_towards_longest(load, write):
     other = write(rows(["x" * 11, "y" * 8, "z", "w" * 10]), "other.jsonl")
     evaluation = {"limit": 2, "sets": {"other": {"path": other}}}
-    prompts = load(write(rows("ab")), shuffle=True, seed=3, max_prompt_tokens=10, eval=evaluation)
+    prompts = load(
+        write(rows("ab")), shuffle=True, seed=3, max_prompt_tokens=10, eval=evaluation, run_format=2
+    )
     assert (texts(prompts.eval_sets["other"]), prompts.longest) == (["y" * 8, "z"], 8)
 
 
@@ -80,7 +82,8 @@ def test_evaluating_on_training_rows(load, write, caplog):
     with pytest.raises(SetupError, match="All 2 prompts") as caught:
         load(path, eval={"sets": {"copy": copy}})
     assert caught.value.key == "eval.sets.copy"
-    load(path, eval={"sets": {"some": {"path": write(rows("cde"), "some.jsonl")}}})
+    stored = load(path, eval={"sets": {"some": {"path": write(rows("cde"), "some.jsonl")}}}, run_format=2)
+    assert len(stored) == 3
     assert "eval.sets.some: 1 of its 3 prompts are also training prompts" in caplog.text
 
 
