@@ -54,7 +54,7 @@ def test_rows_and_closures_train_as_files_do_and_resume_after_on_step_has_stoppe
 
     forge_rl.train(recipe("stopped", ROWS), seen.append)
     assert ([m["step"] for m in seen], "has changed" in capsys.readouterr().err) == ([1, 2, 3], False)
-    with pytest.raises(SetupError, match="has finished, and was trained on other rows"):
+    with pytest.raises(SetupError, match="begun with other data"):
         forge_rl.train(recipe("stopped", ROWS[1:]))
     whole = forge_rl.train(recipe("whole", datasets.Dataset.from_list(ROWS).with_format("torch"))).folder
     assert weights(folder) == weights(whole) != (Path(folder_of()) / "model.safetensors").read_bytes()

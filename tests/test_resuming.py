@@ -302,14 +302,6 @@ def test_out_of_memory_names_the_keys_to_lower(recipe, monkeypatch):
         forge_rl.train(recipe())
 
 
-def test_under_slurm_a_run_without_a_folder_is_warned(recipe, tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("SLURM_JOB_ID", "1")
-    for output_dir in (None, "named"):
-        forge_rl.train(recipe(steps=1, output_dir=output_dir))
-        assert ("requeue" in capsys.readouterr().err) == (output_dir is None)
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("staleness", [0, 1, 4])
 def test_a_run_killed_20_times_is_bit_identical(staleness, recipe, tmp_path):

@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from datetime import datetime
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -28,10 +28,19 @@ from forge_rl.loop import run_loop
 from forge_rl.models.loading import commit_of, load_model_config
 from forge_rl.models.revision import pin_model
 from forge_rl.records import Metrics
-from forge_rl.runs import Run, fingerprints
+from forge_rl.runs import Run, fingerprints, slurm
 from forge_rl.runs.best import BestModel, Patience
 from forge_rl.runs.checkpoints import Checkpoints
-from forge_rl.runs.identity import Identity, earlier_run, refusal
+from forge_rl.runs.identity import (
+    Identity,
+    OtherRunError,
+    check_data,
+    check_model,
+    earlier_run,
+    edited,
+    evaluation_changes,
+    refusal,
+)
 from forge_rl.runs.journal import all_metrics, last_metrics
 from forge_rl.runs.monitor import Monitor, OnStep
 from forge_rl.runs.restarts import Restarts
@@ -71,13 +80,23 @@ def train(
         raise SetupError("on_step must be a function that takes a step's metrics, such as `print`.")
     with explained(config), python_objects.giving(objects):
         describe_training(config)
-        restarts = Restarts(config)
-        while True:
-            try:
-                with ExitStack() as cleanup:
-                    return _train(restarts.config, cleanup, restarts, on_step)
-            except WorkerLost as loss:
-                restarts.allow(loss)
+        if config.output_dir is None and slurm.job_id():
+            for folder in slurm.folders_to_try(config):
+                with suppress(OtherRunError):  # an earlier run of this job
+                    return _train_with_restarts(
+                        config.model_copy(update={"output_dir": str(folder)}), on_step
+                    )
+        return _train_with_restarts(config, on_step)
+
+
+def _train_with_restarts(config: Config, on_step: OnStep | None) -> RunResult:
+    restarts = Restarts(config)
+    while True:
+        try:
+            with ExitStack() as cleanup:
+                return _train(restarts.config, cleanup, restarts, on_step)
+        except WorkerLost as loss:
+            restarts.allow(loss)
 
 
 def _train(config: Config, cleanup: ExitStack, restarts: Restarts, on_step: OnStep | None) -> RunResult:
@@ -86,22 +105,17 @@ def _train(config: Config, cleanup: ExitStack, restarts: Restarts, on_step: OnSt
     began = datetime.fromisoformat(identity.began)
     rules = row_rules_of(identity.first_format)
     task = None
+    if identity.finished is None:  # `claim_devices` checks it too, but only after the hub has been asked
+        check_machine(config)
     if config.data.epochs is not None:  # all else needs the number of steps, so the data comes first
         task = Task(_as_begun(config, identity), cleanup, began, rules)
         config = config.model_copy(update={"steps": task.steps})
     if earlier and _has_finished(config, earlier):
-        folder = Path(str(config.output_dir)).absolute()
-        if python_objects.given.rows:
-            task = task or Task(_as_begun(config, identity), cleanup, began, rules)
-            if task.prompts.rows_digest() != earlier.rows:
-                raise refusal(folder, "has finished, and was trained on other rows.")
-        for name, fingerprint in python_objects.given.fingerprints.items():
-            if earlier.code.get(name) != fingerprint:
-                log.warning(f"{name} has changed since this run. To train with it, set a new output_dir.")
-        log.info(f"The run in {folder} has finished, at step {earlier.finished}.")
-        return RunResult(folder, last_metrics(folder))
-    if config.output_dir is None and "SLURM_JOB_ID" in os.environ:
-        log.warning("A requeue of this Slurm job would start again from step 1. Set output_dir to resume.")
+        task = task or Task(_as_begun(config, identity), cleanup, began, rules)
+        if _is_the_result(config, earlier, task):
+            folder = Path(str(config.output_dir)).absolute()
+            log.info(f"The run in {folder} has finished, at step {earlier.finished}.")
+            return RunResult(folder, last_metrics(folder))
     compiler = Compiler(config.compile)
     as_written, config = config, _as_begun(config, identity)
     build = claim_devices(config, compiler, cleanup)
@@ -163,6 +177,25 @@ def _has_finished(config: Config, earlier: Identity) -> bool:
     return earlier.finished >= config.steps or Patience(config, logged, earlier.comparable_from).is_exhausted
 
 
+def _is_the_result(config: Config, earlier: Identity, task: Task) -> bool:
+    """Whether a finished run is what this recipe would give. Refuses one that is not, and cannot go on."""
+    folder = Path(str(config.output_dir)).absolute()
+    if (earlier.finished or 0) > config.steps:
+        raise refusal(folder, f"is at step {earlier.finished} already. Set steps to at least that.")
+    pinned = _as_begun(config, earlier)
+    check_data(earlier, folder, task.prompts.digest(), task.prompts.rows_digest)
+    check_model(earlier, folder, commit_of(pinned.model), fingerprints.model_files(pinned.model))
+    changed = edited(earlier, fingerprints.scoring(pinned) | fingerprints.learning(pinned))
+    changed += evaluation_changes(earlier, config, task.prompts.eval_digest())
+    if changed and earlier.finished == config.steps:
+        raise refusal(
+            folder,
+            f"has finished, and {changed[0]} has changed since. To train on with the change, raise steps. To "
+            "score the run's model again, use `forge-rl eval`.",
+        )
+    return not changed  # one that `eval.patience` has stopped goes on
+
+
 def _say_how_to_resume(folder: Path) -> None:
     given = python_objects.given
     names = [f"the function `{spec.removeprefix(python_objects.FUNCTION)}`" for spec in given.functions]
@@ -176,7 +209,6 @@ def _say_how_to_resume(folder: Path) -> None:
 
 def _as_begun(config: Config, identity: Identity) -> Config:
     """With the run's commit and precision. Chosen afresh, either could give another policy."""
-    check_machine(config)  # before the hub is asked for anything
     config = pin_model(config.model_copy(update={"model": whole_model(config.model)}), identity.commit)
     config = with_whole_teacher(config)
     if config.trainer.precision != "auto":
@@ -187,10 +219,10 @@ def _as_begun(config: Config, identity: Identity) -> Config:
 
 def _claim_inputs(config: Config, run: Run, task: Task, size: ModelSize) -> None:
     """Refuse a disk that is too small, and data or a model that the run did not begin with."""
-    run.claim_data(task.prompts.digest(), task.prompts.rows_digest())
+    run.claim_data(task.prompts.digest(), task.prompts.rows_digest, task.prompts.eval_digest())
     check_disk(config, size, _width(config), run.folder)
     run.claim_model(commit_of(config.model), fingerprints.model_files(config.model))
-    run.note_code(fingerprints.code(config))
+    run.note_code(fingerprints.scoring(config), fingerprints.learning(config))
 
 
 def _width(config: Config) -> int:

@@ -1,17 +1,16 @@
 """A recipe that is a dict. It may hold functions and rows where a file would name them."""
 
-import hashlib
 import inspect
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from types import CodeType
 from typing import Any
 
 import cloudpickle
 
 from forge_rl.config import keys
+from forge_rl.config.function_fingerprints import of_code, of_variables
 from forge_rl.config.loading import check_recipe
 from forge_rl.config.origin import Key, Place, Problem, RecipeError, dotted
 from forge_rl.config.reading import MAX_DEPTH
@@ -99,25 +98,11 @@ def _name_function(function: Any, key: Key, objects: PythonObjects, name: str = 
             f"runs in a process of its own, and cannot be copied there: {error}. Create locks, open files "
             "and clients inside the function.",
         ) from error
-    objects.fingerprints[spec] = _fingerprint(inner)
+    objects.fingerprints[spec] = {
+        spec: of_code(inner),
+        f"a variable that {spec} uses": of_variables(function),
+    }
     return spec
-
-
-def _fingerprint(function: Callable[..., Any]) -> str:
-    """Of what it does. A pickle would also differ with the notebook's cell that it was typed in."""
-
-    def described(code: CodeType) -> list[Any]:
-        constants = [sorted(map(repr, c)) if isinstance(c, frozenset) else c for c in code.co_consts]
-        return [
-            code.co_code,
-            code.co_names,
-            *(described(c) if isinstance(c, CodeType) else c for c in constants),
-        ]
-
-    owner = function if inspect.isclass(function) else type(function)
-    parts = [function, inspect.unwrap(function)] if inspect.isroutine(function) else vars(owner).values()
-    codes = [described(part.__code__) for part in parts if hasattr(part, "__code__")]
-    return hashlib.sha256(ascii(codes).encode()).hexdigest()[:16]
 
 
 def _refusal(key: Key, message: str) -> RecipeError:

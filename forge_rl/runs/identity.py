@@ -4,7 +4,7 @@ import json
 import re
 import secrets
 import shlex
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from datetime import datetime
@@ -15,9 +15,11 @@ from forge_rl.config import Config, stored_recipe
 from forge_rl.config.interpolation import with_defaults
 from forge_rl.config.nested import Key, at, texts_in
 from forge_rl.config.origin import dotted
+from forge_rl.config.rules import RESERVED_LABELS
 from forge_rl.config.secrets import concealed_names, hide_named, same_but_for_credentials
 from forge_rl.errors import SetupError
 from forge_rl.runs.checkpoints import newest_first
+from forge_rl.runs.journal import last_metrics
 from forge_rl.runs.storage import FORMAT_VERSION, write_json
 
 FILE = "run.json"
@@ -38,6 +40,13 @@ MAY_CHANGE = (
 )
 
 
+_EVALUATION_KEYS = ("sets", "limit", "samples", "temperature")  # those that change its scores
+
+
+class OtherRunError(SetupError):
+    """The folder holds a run that this recipe, data or code does not continue."""
+
+
 @dataclass
 class Identity:
     recipe: dict[str, Any]  # without its credentials
@@ -51,8 +60,9 @@ class Identity:
     first_format: int = FORMAT_VERSION  # that the run was begun in, which decides how its rows are chosen
     began: str = field(default_factory=lambda: datetime.now().isoformat())  # a chat template's date
     steps: int | None = None  # planned, also where `data.epochs` decides them
-    comparable_from: int = 0  # the step since which evaluations have had the same settings
+    comparable_from: int = 0  # the step since which scores have come of the same code, rows and settings
     rows: str | None = None  # a digest of all training rows
+    eval_rows: str | None = None  # a digest of the evaluated rows. Formats 1 and 2 have none
     commit: str | None = None  # of a hub model
     model_files: dict[str, int] | None = None  # checksums, of a model in a folder
     code: dict[str, str] = field(default_factory=dict)  # fingerprints of users' files and reward models
@@ -91,12 +101,20 @@ def run_of(model: Path) -> Path | None:
 
 
 def earlier_run(config: Config) -> Identity | None:
-    """The run in `output_dir`, if there is one. Refuses a recipe that would not continue it."""
+    """The run in `output_dir`, if there is one. Refuses a recipe that would not continue it.
+
+    A run that ended before its first step begins afresh, with any recipe.
+    """
     if config.output_dir is None or not (path := Path(config.output_dir, FILE)).is_file():
         return None
     identity = read(path.parent, "output_dir")
     old = comparable_recipe(identity, config)
     new = with_defaults(stored_recipe(config))
+    if identity.finished is None and not _has_trained(path.parent):  # so nothing is left to agree with
+        return Identity({}, wandb_id=identity.wandb_id) if old == new else None
+    for then, now in zip(old.get("rewards", ()), new.get("rewards", ()), strict=False):
+        if isinstance(then, dict) and _label(then) in RESERVED_LABELS:  # it was allowed then
+            then["name"] = now["name"]
     if identity.format < 3:  # their default was 0, which cannot be told from a 0 that was asked for
         for then, now in zip(old.get("rewards", ()), new.get("rewards", ()), strict=False):
             if then["on_error"] == 0 and now["on_error"] == "auto":
@@ -121,6 +139,40 @@ def comparable_recipe(identity: Identity, config: Config) -> dict[str, Any]:
     return dict(with_defaults(config.origin.secrets.conceal(recipe)))
 
 
+def evaluation_changes(identity: Identity, config: Config, eval_rows: str | None) -> list[str]:
+    """What makes the recipe's evaluations differ from those that the run has made."""
+    old = comparable_recipe(identity, config)["eval"]
+    new = with_defaults(stored_recipe(config))["eval"]
+    changed = [f"eval.{key}" for key in _EVALUATION_KEYS if any(_changes(old[key], new[key], (key,)))]
+    if not changed and identity.eval_rows not in (None, eval_rows):
+        return ["the evaluation's data"]
+    return changed
+
+
+def edited(identity: Identity, fingerprints: dict[str, str]) -> list[str]:
+    """The files, functions and models whose fingerprints are not those that the run has stored."""
+    return [name for name, now in fingerprints.items() if identity.code.get(name, now) != now]
+
+
+def check_data(identity: Identity, folder: Path, digest: str, rows: Callable[[int], str]) -> None:
+    """Refuse other data. `digest` is of the first batch's tokens, and `rows` gives a run format's digest."""
+    if identity.data not in (None, digest) or (identity.rows and identity.rows != rows(identity.format)):
+        raise refusal(folder, "was begun with other data or another tokenizer. Put them back to use it.")
+
+
+def check_model(identity: Identity, folder: Path, commit: str | None, files: dict[str, int] | None) -> None:
+    """Refuse another model. Each start loads it, as the reference, LoRA's base and the architecture."""
+    if identity.model_files not in (None, files) or identity.commit not in (None, commit):
+        then = identity.model_files or {}
+        now = files or {}
+        changed = sorted(name for name in then | now if then.get(name) != now.get(name))
+        raise refusal(
+            folder,
+            f"was begun with another model: in {identity.recipe['model']}, {', '.join(changed[:3])} changed. "
+            "Put that model back to use it.",
+        )
+
+
 def stored_credentials(identity: Identity, config: Config) -> list[Key]:
     """The keys at which a run of format 1 or 2 has stored a value, and the recipe has a credential."""
     found = []
@@ -133,7 +185,7 @@ def stored_credentials(identity: Identity, config: Config) -> list[Key]:
     return found
 
 
-def refusal(folder: Path, cause: str) -> SetupError:
+def refusal(folder: Path, cause: str) -> OtherRunError:
     remedy = "To start again, set output_dir to a new folder."
     if saved := [
         path for path in (folder / "model", *newest_first(folder)) if (path / "config.json").is_file()
@@ -141,7 +193,17 @@ def refusal(folder: Path, cause: str) -> SetupError:
         newest = max(saved, key=lambda path: path.stat().st_mtime)
         override = shlex.quote(f"model={newest}")
         remedy = f"To start a new run from its weights, pass {override} and a new output_dir."
-    return SetupError(f"The run in {folder} {cause} {remedy}", key="output_dir")
+    return OtherRunError(f"The run in {folder} {cause} {remedy}", key="output_dir")
+
+
+def _has_trained(folder: Path) -> bool:
+    saved = any(folder.glob("checkpoints/step_*")) or (folder / "model").exists()
+    return saved or last_metrics(folder).get("step", 0) > 0
+
+
+def _label(reward: dict[str, Any]) -> str:
+    """A stored reward's name in metrics, where that is its own, its function's or its model's."""
+    return str(reward["name"] or re.split("[:/]", str(reward["function"] or reward["model"]))[-1])
 
 
 def _changes(old: Any, new: Any, key: Key = ()) -> Iterator[Key]:

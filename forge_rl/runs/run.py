@@ -2,25 +2,26 @@
 
 import json
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from datetime import datetime
+from functools import cache
 from types import TracebackType
 from typing import Any, Self
 
 from forge_rl.config import dump_config, stored_recipe
-from forge_rl.config.interpolation import with_defaults
 from forge_rl.config.origin import dotted
 from forge_rl.config.schema import Config
 from forge_rl.errors import RunError
 from forge_rl.records import Metrics, ScoredGroup
-from forge_rl.runs import journal
+from forge_rl.runs import identity, journal
+from forge_rl.runs.best import set_aside_best
 from forge_rl.runs.checkpoints import newest_whole, set_aside_after
 from forge_rl.runs.console import Display, show_progress
 from forge_rl.runs.findings import Findings
 from forge_rl.runs.folder import claim_folder
-from forge_rl.runs.identity import Identity, earlier_run, refusal, stored_credentials
-from forge_rl.runs.storage import FORMAT_VERSION, remove_leftovers, write_text
+from forge_rl.runs.identity import Identity, earlier_run, refusal
+from forge_rl.runs.storage import FORMAT_VERSION, discard, remove_leftovers, write_text
 from forge_rl.runs.trackers import trackers_for
 from forge_rl.version import VERSION
 
@@ -40,10 +41,14 @@ class Run:
     def __init__(self, config: Config, began: datetime | None = None) -> None:
         self._config, self._redact = config, config.origin.secrets.redact
         self.last_metrics: Metrics = {}
+        self._edited_scorers: list[str] = []  # since the run last started
+        self._evaluation_changes: list[str] = []
         with ExitStack() as cleanup:
             self.folder = cleanup.enter_context(claim_folder(config.output_dir, config.origin.name))
             earlier = earlier_run(config)
-            self._identity = earlier or Identity({}, began=(began or datetime.now()).isoformat())
+            self._identity = earlier or Identity({})
+            if began is not None and not self._identity.recipe:
+                self._identity.began = began.isoformat()
             self.checkpoint, self.progress = newest_whole(self.folder)
             self._check_steps()
             self._trackers = trackers_for(config, self.folder, self.wandb_id, resumed=earlier is not None)
@@ -66,33 +71,30 @@ class Run:
     def comparable_from(self) -> int:
         return self._identity.comparable_from
 
-    def claim_data(self, digest: str, rows: str | None = None) -> None:
-        """`digest` is of the first batch's tokens, and `rows` of all rows as they were read."""
-        if self._identity.data not in (None, digest) or self._identity.rows not in (None, rows):
-            raise refusal(
-                self.folder, "was begun with other data or another tokenizer. Put them back to resume."
-            )
-        self._identity.data, self._identity.rows = digest, rows
+    def claim_data(self, digest: str, rows: Callable[[int], str], eval_rows: str) -> None:
+        """`digest` is of the first batch's tokens, and `rows` gives a run format's digest of all rows."""
+        rows = cache(rows)
+        identity.check_data(self._identity, self.folder, digest, rows)
+        if self._identity.recipe:
+            self._evaluation_changes = identity.evaluation_changes(self._identity, self._config, eval_rows)
+        self._identity.data = digest
+        self._identity.rows = rows(FORMAT_VERSION)
+        self._identity.eval_rows = eval_rows
 
     def claim_model(self, commit: str | None, files: dict[str, int] | None) -> None:
-        """`model` is loaded again at each start, as the reference, LoRA's base and the architecture."""
-        before = self._identity
-        if before.model_files not in (None, files) or before.commit not in (None, commit):
-            then, now = before.model_files or {}, files or {}
-            changed = sorted(name for name in then | now if then.get(name) != now.get(name))
-            raise refusal(
-                self.folder,
-                f"was begun with another model: in {self._config.model}, {', '.join(changed[:3])} changed. "
-                "Put that model back to resume.",
-            )
-        self._identity.commit, self._identity.model_files = commit, files
+        identity.check_model(self._identity, self.folder, commit, files)
+        self._identity.commit = commit
+        self._identity.model_files = files
 
-    def note_code(self, fingerprints: dict[str, str]) -> None:
-        """An edit is allowed, since it is how a reward that has stopped the run gets mended."""
-        before, self._identity.code = self._identity.code, fingerprints
-        for name, fingerprint in fingerprints.items():
-            if before.get(name, fingerprint) != fingerprint:
-                log.warning(f"{name} has changed since this run last started. It goes on with the new one.")
+    def note_code(self, scoring: dict[str, str], learning: dict[str, str]) -> None:
+        """Take the fingerprints of the code that scores, and of that which only decides the update.
+
+        An edit is allowed, since it is how a reward that has stopped the run gets mended.
+        """
+        for name in identity.edited(self._identity, scoring | learning):
+            log.warning(f"{name} has changed since this run last started. It goes on with the new one.")
+        self._edited_scorers = identity.edited(self._identity, scoring)
+        self._identity.code = scoring | learning
 
     def start(
         self, compile_report: dict[str, dict[str, Any]], precision: str = "auto", evaluated_prompts: int = 1
@@ -100,9 +102,9 @@ class Run:
         """`compile_report` holds what was observed for each consumer of the `compile` flag."""
         self._warn_of_rewind()
         self._warn_of_stored_secrets()
-        self._note_other_evaluations()
         with self._writing():
-            # First, as it is what lets a later run take the folder.
+            self._count_scores_afresh()
+            # Before any other file, as it is what lets a later run take the folder.
             self._identity.recipe, self._identity.finished = stored_recipe(self._config), None
             self._identity.format, self._identity.steps = FORMAT_VERSION, self._config.steps
             self._identity.precision, self._identity.release = precision, VERSION
@@ -114,7 +116,9 @@ class Run:
             journal.rewind(self.folder, self.progress.step or -1)
             logged = journal.all_metrics(self.folder)
             self.last_metrics = logged[-1] if logged else {}
-            self._findings = Findings(self._config, self.folder, evaluated_prompts, logged)
+            self._findings = Findings(
+                self._config, self.folder, evaluated_prompts, logged, self.comparable_from
+            )
         log.info("run folder: %s", self.folder)
         if self.checkpoint is not None:
             log.info("resuming after step %d", self.progress.step)
@@ -164,21 +168,23 @@ class Run:
             log.warning(f"The run had reached step {reached}, but {saved}, so {lost} trained again.")
 
     def _warn_of_stored_secrets(self) -> None:
-        if keys := stored_credentials(self._identity, self._config):
+        if keys := identity.stored_credentials(self._identity, self._config):
             log.warning(
                 f"This run had stored the value of {', '.join(map(dotted, keys))}. It is now gone from "
                 "run.json and config.yaml, but trackers and copies of the folder still hold it. Rotate it."
             )
 
-    def _note_other_evaluations(self) -> None:
-        config, stored = self._config, self._identity.recipe
-        if not stored or not self.progress.step:
+    def _count_scores_afresh(self) -> None:
+        """Keep earlier scores from being compared with later ones, if they measure something else."""
+        if not self._identity.recipe:  # an attempt that never trained may have evaluated
+            discard(self.folder / "best")
+        if not (changed := self._edited_scorers + self._evaluation_changes):
             return
-        before, now = with_defaults(stored)["eval"], with_defaults(stored_recipe(config))["eval"]
-        if changed := [key for key in ("sets", "limit", "samples", "temperature") if before[key] != now[key]]:
-            self._identity.comparable_from = self.progress.step + 1
-            if config.checkpoint.best or config.eval.patience:
-                log.warning(f"eval.{changed[0]} has changed, so the best evaluation is counted afresh.")
+        log.warning(f"{changed[0]} has changed, so the best score and eval.patience are counted afresh.")
+        set_aside_best(self.folder, rewards_changed=bool(self._edited_scorers))
+        step = self.progress.step
+        is_logged = step > 0 and journal.last_metrics(self.folder).get("step", 0) >= step
+        self._identity.comparable_from = step + 1 if is_logged else step
 
     def _check_steps(self) -> None:
         step, finished = self.progress.step, self._identity.finished

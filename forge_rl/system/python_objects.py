@@ -19,7 +19,8 @@ NOT_GIVEN = (
 @dataclass
 class PythonObjects:
     functions: dict[str, bytes] = field(default_factory=dict)  # as cloudpickle writes them
-    fingerprints: dict[str, str] = field(default_factory=dict)  # of their code
+    # For each function, the fingerprints of its code and of the variables that it uses.
+    fingerprints: dict[str, dict[str, str]] = field(default_factory=dict)
     rows: dict[str, Any] = field(default_factory=dict)
 
 

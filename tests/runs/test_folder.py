@@ -59,6 +59,7 @@ def test_a_read_only_folder_is_refused(recipe):
 def test_another_recipes_run_is_not_overwritten(recipe):
     with Run(recipe(output_dir="out")) as run:
         run.start({})
+        run.log(1, {"loss": 0.5})
     with pytest.raises(SetupError, match=r"another recipe:\n  seed: 0 -> 1\n.*new folder"):
         Run(recipe(output_dir="out", seed=1))
     rewards = [*recipe().model_dump()["rewards"], {"builtin": "regex", "args": {"pattern": "a"}}]

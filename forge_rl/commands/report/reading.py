@@ -35,6 +35,7 @@ class RunLog:
     compiled: dict[str, dict[str, Any]]
     snapshots: list[Snapshot]
     findings: list[Finding]
+    comparable_from: int  # the step since which scores have measured the same thing
 
 
 def read_runs(folders: Sequence[Path]) -> list[RunLog]:
@@ -65,8 +66,10 @@ def read_run(folder: str | Path, secret_names: Collection[str | int] = ()) -> Ru
         ) from error
     compiled = {name: row for name, row in _object(folder / "compile.json").items() if isinstance(row, dict)}
     finished = identity.get("finished") is not None
+    findings = read_findings(folder)
+    comparable_from = identity.get("comparable_from", 0)
     return RunLog(
-        folder, flattened(recipe), finished, step, curves, compiled, snapshots, read_findings(folder)
+        folder, flattened(recipe), finished, step, curves, compiled, snapshots, findings, comparable_from
     )
 
 

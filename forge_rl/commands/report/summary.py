@@ -1,5 +1,6 @@
 """A run in a few numbers: how far it came, and where its time went."""
 
+from bisect import bisect_left
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Self
@@ -29,12 +30,16 @@ class Summary:
         def values(metric: str) -> list[float]:
             return list(run.curves.get(metric, Curve()).values)
 
+        def comparable(metric: str) -> list[float]:
+            curve = run.curves.get(metric, Curve())
+            return list(curve.values[bisect_left(curve.steps, run.comparable_from) :])
+
         times, graphs = values("time/step"), values("compile/new_graphs")
         seconds = sum(times)
         return cls(
-            reward=_ends(values("reward/mean"), share=0.1),
-            evaluation=_ends(values("eval/reward"), share=0),
-            evaluation_loss=_ends(values("eval/loss"), share=0),
+            reward=_ends(comparable("reward/mean"), share=0.1),
+            evaluation=_ends(comparable("eval/reward"), share=0),
+            evaluation_loss=_ends(comparable("eval/loss"), share=0),
             seconds=seconds,
             step_seconds=fmean(times) if times else None,
             phases={phase: sum(values(f"time/{phase}")) for phase in PHASES},

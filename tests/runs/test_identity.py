@@ -1,0 +1,252 @@
+"""A run is returned or resumed only for what it was trained with. Only credentials may change."""
+
+import functools
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import forge_rl
+from forge_rl.commands.report.reading import read_run
+from forge_rl.commands.report.summary import Summary
+from forge_rl.config import Config
+from forge_rl.config.from_python import config_from
+from forge_rl.config.function_fingerprints import of_variables
+from forge_rl.errors import RunError, SetupError
+from forge_rl.runs import Run, fingerprints, journal
+from forge_rl.runs.identity import earlier_run
+from tests import tiny
+
+REWARD = (
+    "def score(sample, **args):\n    return {} + len(sample.completion) / 100 + ('easy' in sample.prompt)\n"
+)
+
+
+@pytest.fixture(autouse=True)
+def files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("mine.py").write_text(REWARD.format(10))
+    write_rows("rows.jsonl", "Spell")
+    write_rows("test.jsonl", "easy")
+
+
+def write_rows(name, word):
+    Path(name).write_text("".join(json.dumps({"prompt": f"{word} {n}"}) + "\n" for n in range(4)))
+
+
+@pytest.fixture
+def train(folder_of):
+    def train(on_step=None, **sections):
+        base = {
+            "steps": 1,
+            "output_dir": "run",
+            "data": {"task": None, "path": "rows.jsonl"},
+            "rewards": [{"function": "mine.py:score"}],
+            "rollout": {"max_new_tokens": 4},
+            "eval": {"every": 1, "sets": {"test": {"path": "test.jsonl"}}},
+            "checkpoint": {"every": 1},
+        }
+        return forge_rl.train(tiny.recipe(folder_of(), **base | sections), on_step)
+
+    return train
+
+
+def with_args(**args):
+    rewards = [{"function": "mine.py:score", "args": args}]
+    return config_from(tiny.recipe("org/m", output_dir="run", rewards=rewards))[0]
+
+
+def store_a_step(config):
+    with Run(config) as run:
+        run.start({})
+        run.log(1, {"loss": 0.5})
+
+
+def rewrite_stored(change):
+    stored = json.loads(Path("run/run.json").read_text())
+    change(stored)
+    Path("run/run.json").write_text(json.dumps(stored))
+
+
+def test_a_finished_run_is_returned_only_for_the_same_rows_code_and_settings(train):
+    first = train(steps=2)
+    stored = Path("run/run.json").read_text()
+    for name, edit, words in [
+        ("rows.jsonl", ("Spell 3", "Sing 3"), "begun with other data"),
+        ("test.jsonl", ("easy 3", "hard 3"), "the evaluation's data has changed"),
+        ("mine.py", ("10 +", "-10 +"), r"mine\.py has changed"),
+    ]:
+        original = Path(name).read_text()
+        Path(name).write_text(original.replace(*edit))
+        with pytest.raises(SetupError, match=words):
+            train(steps=2)
+        Path(name).write_text(original)
+    with pytest.raises(SetupError, match=r"eval\.limit has changed"):
+        train(steps=2, eval={"limit": 2, "sets": {"test": {"path": "test.jsonl"}}})
+    with pytest.raises(SetupError, match="is at step 2 already"):
+        train(steps=1)
+    assert train(steps=2) == first
+    assert Path("run/run.json").read_text() == stored
+
+
+@pytest.mark.parametrize("edited", ["reward", "evaluation"])
+def test_scores_are_counted_afresh_after_an_edit(edited, train):
+    """The best step lies after the checkpoint, so the resumed run repeats it."""
+    train(steps=2)
+    shutil.rmtree("run/checkpoints/step_2")
+    rewrite_stored(lambda stored: stored.update(finished=None))
+    Path("run/best/best.json").write_text('{"step": 2, "metric": "eval/reward", "value": 11.1}')
+    if edited == "reward":
+        Path("mine.py").write_text(REWARD.format(0))
+    else:
+        write_rows("test.jsonl", "hard")
+    folder, _ = train(steps=3)
+    scores = [row["eval/reward"] for row in journal.all_metrics(folder)]
+    assert json.loads(Path("run/best/best.json").read_text())["value"] == max(scores[2:]) < 11
+    assert Summary.of(read_run(folder)).evaluation == scores[2:]
+
+
+def test_a_run_that_failed_before_its_first_step_takes_another_recipe(train):
+    Path("mine.py").write_text(REWARD.format("10 / ('easy' in sample.prompt)"))
+    with pytest.raises(RunError, match="calls"):
+        train()
+    assert Path("run/best").exists()
+    write_rows("rows.jsonl", "Sing")
+    folder, _ = train(seed=1, rewards=tiny.VARIED_REWARD)
+    assert [row["eval/reward"] <= 1 for row in journal.all_metrics(folder)] == [True, True]
+    assert json.loads(Path("run/best/best.json").read_text())["value"] <= 1
+
+
+def test_a_setting_from_the_environment_may_not_change(monkeypatch):
+    monkeypatch.setenv("SCALE", "1")
+    monkeypatch.setenv("DATABASE", "postgresql://me:made-up-1@first/db")
+    args = {"scale": "${oc.env:SCALE}", "url": "${oc.env:DATABASE}"}
+    store_a_step(with_args(**args))
+    monkeypatch.setenv("DATABASE", "postgresql://me:made-up-2@first/db")
+    assert earlier_run(with_args(**args))
+    monkeypatch.setenv("SCALE", "-1")
+    monkeypatch.setenv("DATABASE", "postgresql://me:made-up-2@second/db")
+    with pytest.raises(SetupError, match=r'scale: "1" -> "-1"\n.*url: .*first/db" -> .*second/db') as refusal:
+        earlier_run(with_args(**args))
+    assert "made-up" not in str(refusal.value)
+
+
+def test_credentials_may_rotate_and_move_to_the_environment(monkeypatch):
+    store_a_step(with_args(api_key=None, headers={"Authorization": "Bearer made-up-1"}, token="made-up-1"))
+    monkeypatch.setenv("MINE", "made-up-2")
+    headers = {"Authorization": "Bearer ${oc.env:MINE}"}
+    assert earlier_run(with_args(api_key="made-up-3", headers=headers, token="made-up-4"))
+
+
+def test_a_run_of_format_2_resumes_with_its_expressions_and_loses_its_literal_key(monkeypatch, caplog):
+    monkeypatch.setenv("SCALE", "2")
+    monkeypatch.setenv("OPTIONS", "{a: 1}")
+    args = {"scale": "${oc.env:SCALE,1}", "more": "${oc.decode:${oc.env:OPTIONS}}", "api_key": "made-up-1"}
+    store_a_step(with_args(**args))
+    rewrite_stored(lambda stored: stored.update(format=2) or stored["recipe"]["rewards"][0].update(args=args))
+    assert "made-up" not in str(read_run("run").recipe)
+    store_a_step(with_args(**args))
+    assert "had stored the value of rewards.0.args.api_key. " in caplog.text
+    stored = json.loads(Path("run/run.json").read_text())["recipe"]["rewards"][0]["args"]
+    assert stored == {"scale": "2", "more": {"a": 1}, "api_key": "(hidden credential)"}
+
+
+@pytest.mark.parametrize("old", [{"name": "std"}, {"function": "mine.py:equal_groups"}])
+def test_a_reward_whose_name_is_now_reserved_may_be_renamed_once(old):
+    def named(name):
+        reward = {"function": old.get("function", "mine.py:score"), "name": name}
+        return Config(**tiny.recipe("org/m", output_dir="run", rewards=[reward]))
+
+    store_a_step(named("before"))
+    rewrite_stored(lambda stored: stored["recipe"]["rewards"][0].update({"name": None} | old))
+    assert read_run("run").step == 1
+    store_a_step(named("spread"))
+    with pytest.raises(SetupError, match='name: "spread" -> "other"'):
+        earlier_run(named("other"))
+
+
+def test_every_file_of_the_users_that_a_reward_imports_has_a_fingerprint():
+    sources = {
+        "mine.py": "import json, first\ndef score(sample):\n    from package import second",
+        "first.py": "import mine",
+        "package/__init__.py": "",
+        "package/second.py": "from .third import x",
+        "package/third.py": "",
+        "package/unused.py": "",
+    }
+    Path("package").mkdir()
+    for name, source in sources.items():
+        Path(name).write_text(source)
+    found = {str(Path(path).relative_to(Path.cwd())) for path in fingerprints.scoring(with_args())}
+    assert found == sources.keys() - {"package/unused.py"}
+
+
+def test_a_function_from_python_differs_with_the_variables_that_it_uses_but_not_with_its_key():
+    def closure(scale=1, weights=(1, 2), api_key="made-up-1", offset=0):
+        class Grader:
+            def __init__(self):
+                self.weights = {"a": weights}
+
+        def helper(shift=offset):
+            return shift + scale
+
+        grader = Grader()
+        return lambda sample: helper() * grader.weights and api_key
+
+    assert of_variables(closure()) == of_variables(closure(api_key="made-up-2"))
+    others = [closure(scale=-1), closure(weights=(1, 3)), closure(offset=1)]
+    others += [functools.partial(closure(), n) for n in (1, 2)]
+    assert len({of_variables(function) for function in [closure(), *others]}) == 6
+
+
+def test_the_fingerprint_of_a_scripts_function_is_the_same_in_each_process():
+    script = """if True:
+        import logging, re, sys, threading
+        from forge_rl.config.function_fingerprints import of_variables
+        WORDS, PATTERN, LOG, SIGN = {"a", "b", "c"}, re.compile("x"), logging.getLogger(), int(sys.argv[1])
+        def sign(): return SIGN
+        print(of_variables(lambda sample: (WORDS, PATTERN, LOG, threading.Lock, sign())))
+    """
+    commands = [[sys.executable, "-c", script, sign] for sign in ("1", "1", "-1")]
+    first, again, negated = map(subprocess.check_output, commands)
+    assert first == again != negated
+
+
+def test_a_requeued_job_resumes_each_of_its_runs(train, monkeypatch):
+    def job(**variables):
+        """Two runs that differ only in their rows, and one with another seed. Each stops after a step."""
+        for name, value in variables.items():
+            monkeypatch.setenv(name, value)
+        results = []
+        for word, seed in (("Spell", 0), ("Sing", 0), ("Sing", 1)):
+            write_rows("rows.jsonl", word)
+            sections = {"steps": 5, "seed": seed, "output_dir": None, "eval": None}
+            results.append(train(lambda _: False, rewards=tiny.VARIED_REWARD, **sections))
+        return [folder for folder, _ in results], [metrics["step"] for _, metrics in results]
+
+    folders, steps = job(SLURM_JOB_ID="7", SLURM_ARRAY_JOB_ID="5", SLURM_ARRAY_TASK_ID="2")
+    assert (len(set(folders)), steps) == (3, [1, 1, 1])
+    assert job(SLURM_RESTART_COUNT="1") == (folders, [2, 2, 2])
+    monkeypatch.setenv("SLURM_ARRAY_TASK_ID", "3")
+    assert train(steps=5, on_step=lambda _: False, output_dir=None, eval=None).folder.name.startswith(
+        "slurm-5_3-"
+    )
+
+
+def test_in_a_job_edited_code_begins_a_new_run_unless_the_job_was_requeued(train, monkeypatch):
+    def interrupt(metrics):
+        raise KeyboardInterrupt
+
+    def steps_after_an_edit(offset):
+        Path("mine.py").write_text(REWARD.format(offset))
+        with pytest.raises(KeyboardInterrupt):
+            train(interrupt, steps=5, output_dir=None, eval=None)
+        return [journal.last_metrics(folder)["step"] for folder in sorted(Path().glob("runs/*/slurm-7-*"))]
+
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    assert [steps_after_an_edit(1), steps_after_an_edit(2)] == [[1], [1, 1]]
+    monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
+    assert steps_after_an_edit(3) == [1, 2]
