@@ -38,13 +38,13 @@ class Config(Section):
     model: Text
     """The model to train: a hub name, or the folder of a model, a finished run or a peft adapter."""
     revision: Text | None = None
-    """A hub model's branch, tag or commit. A run keeps the commit that it began with."""
+    """The branch, tag or commit of a hub model or an adapter's base. A run keeps its first commit."""
     steps: int = Field(default=100, ge=1)
     """The number of training steps, each of which trains on one batch."""
     seed: int = Field(default=0, ge=0, lt=2**63)
     """The seed of the data's order, of sampling and of LoRA's adapters."""
     device: Literal["auto", "cuda", "cpu"] = "auto"
-    """The kind of device to run on. `auto` is CUDA where there is a GPU, and otherwise the CPU."""
+    """The kind of device to run on. `auto` is the CPU if there is no GPU. An unusable GPU is an error."""
     output_dir: Text | None = None
     """The folder that the run is written to. If it is null, that is `runs/<recipe>/<start time>`."""
     profile: bool = False
@@ -157,6 +157,11 @@ class Config(Section):
     @model_validator(mode="after")
     def _check_length(self) -> Self:
         rules.enforce(rules.length("steps" in self.model_fields_set, self.data.epochs))
+        return self
+
+    @model_validator(mode="after")
+    def _note_credentials(self) -> Self:
+        self._origin.secrets.find_in(self.model_dump())
         return self
 
     @field_validator("rewards")

@@ -125,7 +125,7 @@ class JudgeConfig(Section):
     max_score: float = Field(default=1.0, gt=0)
     """The judge's highest score. Scores start at 0, and the reward is the score divided by this."""
     api_key: str | None = None
-    """The API key for the judge's server. Write it as `${oc.env:NAME}`, so that it is not stored."""
+    """The API key for the judge's server. It is never stored, so `${oc.env:NAME}` is easiest to resume."""
 
 
 class RewardConfig(Section):
@@ -193,8 +193,11 @@ class RolloutConfig(Section):
     """The steps by which the generator lags the trainer. On a cluster, a lag lets both work at once."""
     partial: bool = False
     """Whether long completions are sampled in `max_staleness` slices, so that no step waits for them."""
-    max_logprob_gap: float | None = Field(default=0.5, gt=0)
-    """The largest `rollout/logprob_gap` that is allowed before the run stops. Null sets no limit."""
+    max_logprob_gap: Annotated[float, Field(gt=0)] | Literal["auto"] | None = "auto"
+    """The largest `rollout/logprob_gap` that is allowed before the run stops. Null sets no limit.
+
+    `auto` is 0.5, and for a run's first gap about three times what rounding gives in its precision.
+    """
     vllm: dict[str, Any] = Field(default_factory=dict)
     """Further arguments for vLLM's engine."""
 

@@ -16,6 +16,7 @@ from forge_rl.config.origin import Place, Problem, RecipeError
 from forge_rl.config.overrides import parse_as_typed
 from forge_rl.config.schema import Config
 from forge_rl.errors import SetupError
+from forge_rl.system.credentials import hide_in_argument
 
 MAX_RUNS = 1000
 _FUNCTION = re.compile(r"\s*(choice|range|interval|glob|sort|shuffle|tag|int|float|str|bool)\(.*\)\s*")
@@ -36,9 +37,14 @@ def load_sweep(recipe: str, overrides: Sequence[str]) -> Sweep:
     for chosen in itertools.product(*axes):
         swept = [choice for choice, axis in zip(chosen, axes, strict=True) if len(axis) > 1]
         try:
-            configs[",".join(swept) or "run"] = load_config(recipe, chosen)
+            config = load_config(recipe, chosen)
         except RecipeError as error:
             problems += error.problems
+            continue
+        label = ",".join(config.origin.secrets.redact(hide_in_argument(each)) for each in swept) or "run"
+        if label in configs:  # they differ only in a credential
+            label += f",{len(configs) + 1}"
+        configs[label] = config
     if problems:
         raise RecipeError(problems)
     _refuse_twins(configs)
@@ -46,9 +52,8 @@ def load_sweep(recipe: str, overrides: Sequence[str]) -> Sweep:
     if any(config.output_dir != first.output_dir for config in configs.values()):
         raise SetupError("In a sweep, output_dir is the folder that holds all the runs. Give it one value.")
     # Without a date in the name, the same command finds the sweep again.
-    folder = Path(
-        first.output_dir or f"runs/{first.origin.name}/sweep-{_digest(repr(list(overrides)))}"
-    ).absolute()
+    shown = [hide_in_argument(override) for override in overrides]
+    folder = Path(first.output_dir or f"runs/{first.origin.name}/sweep-{_digest(repr(shown))}").absolute()
     names = [_folder_name(label) for label in configs]
     runs = {}
     for name, (label, config) in zip(names, configs.items(), strict=True):

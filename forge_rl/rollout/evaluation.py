@@ -1,5 +1,6 @@
 """Measuring the policy on rows that it is not trained on."""
 
+import logging
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -7,10 +8,14 @@ from statistics import fmean
 
 from forge_rl.config import EvalConfig
 from forge_rl.records import Metrics, Prompt, ScoredGroup
-from forge_rl.rewards.scorer import Scorer, Scoring, reward_metrics
+from forge_rl.rewards.scorer import Scorer, Scoring
 from forge_rl.rollout.sampler import Batch, Sampler
+from forge_rl.rollout.set_scores import SetScores
 
-Measure = Callable[[str, Sequence[Prompt]], Metrics]  # takes a set's name and its rows
+log = logging.getLogger(__name__)
+
+# Takes a set's name and its rows. None stands for a score that failures have made unknown.
+Measure = Callable[[str, Sequence[Prompt]], Mapping[str, float | None]]
 _AVERAGED = ("reward", "loss", "dpo/accuracy", "dpo/margin", "distill/kl")  # over the sets
 
 
@@ -27,16 +32,21 @@ class Evaluator:
         return step in (0, self.last_step) or (every is not None and step % every == 0)
 
     def evaluate_if_due(self, step: int) -> Metrics:
-        metrics, means = {}, defaultdict(list)
+        """Returns the metrics. A mean over the sets is left out if failures have left one without a score."""
+        metrics = {}
+        means = defaultdict(list)
+        unknown = set()
         for name, rows in self.sets.items() if self.is_due(step) else ():
             for measure in self.measures:
                 for key, value in measure(name, rows).items():
-                    if key.startswith("reward/"):
+                    if value is None:
+                        unknown.add(f"eval/{key}")
+                    elif key.startswith("reward/"):
                         metrics[key.replace("reward/", f"eval/{name}/", 1)] = value
                     elif key in _AVERAGED:
                         means[f"eval/{key}"].append(value)
                         metrics |= {} if key == "reward" else {f"eval/{name}/{key}": value}
-        return {key: fmean(values) for key, values in means.items()} | metrics
+        return {key: fmean(values) for key, values in means.items() if key not in unknown} | metrics
 
 
 @dataclass
@@ -45,15 +55,19 @@ class SampledSets:
     sampler: Sampler
     scorer: Scorer
 
-    def rewards(self, name: str, prompts: Sequence[Prompt]) -> Metrics:
-        metrics = reward_metrics(self.groups(name, prompts, must_score=False))
-        if "reward/mean" in metrics:
-            metrics["reward"] = metrics.pop("reward/mean")
-        return {
-            key: value
-            for key, value in metrics.items()
-            if value or key not in ("reward/errors", "reward/unscored")
+    def rewards(self, name: str, prompts: Sequence[Prompt]) -> dict[str, float | None]:
+        configs = [reward.config for reward in self.scorer._rewards.each]
+        scores = SetScores(self.groups(name, prompts, must_score=False), configs)
+        counts = {key: count for key, count in scores.counts().items() if count}
+        metrics: dict[str, float | None] = {
+            f"reward/{key}": value for key, value in (scores.reward_means() | counts).items()
         }
+        if scores.why_no_score:
+            log.warning(f"The evaluation of {name} has no score, as {scores.why_no_score}.")
+            metrics["reward"] = None
+        elif means := scores.prompt_means():
+            metrics["reward"] = fmean(means)
+        return metrics
 
     def groups(
         self, name: str, prompts: Sequence[Prompt], must_score: bool = True, temperature: float | None = None

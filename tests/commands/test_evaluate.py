@@ -1,14 +1,23 @@
 import json
+import shutil
+from pathlib import Path
 
 import pytest
 
 import forge_rl
 from forge_rl.cli import main
+from forge_rl.commands.evaluate.command import evaluate_model
 from forge_rl.config import dump_config
+from forge_rl.errors import SetupError
 from forge_rl.system.hardware import Hardware
 from tests import features, tiny
 
 EVAL = {"limit": 12, "sets": {"test": {"split": "test"}}, "samples": 4, "temperature": 1.0}
+REWARDS = """
+def easy(sample): return sample.row.get("n", 0) < sample.row.get("rows", 0) / 2
+def elsewhere(sample): return None
+def flaky(sample): return 1 / (sample.row["n"] % 4)
+"""
 
 
 @pytest.mark.parametrize(
@@ -64,9 +73,7 @@ def test_an_environment_that_is_down_gives_no_score(tmp_path, capsys):
     assert "The environment failed in all 2 episodes" in capsys.readouterr().err
 
 
-def test_a_checkpoint_keeps_its_runs_precision_and_naming_the_run_alone_is_pointed_out(
-    tmp_path, capsys, monkeypatch
-):
+def test_a_checkpoint_keeps_its_runs_precision(tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
     sections = {
         "eval": EVAL,
@@ -76,37 +83,72 @@ def test_a_checkpoint_keeps_its_runs_precision_and_naming_the_run_alone_is_point
     }
     forge_rl.train(features.config("cispo", tmp_path, **sections))
     monkeypatch.setattr(Hardware, "of", lambda device: Hardware(device, 2**34, False))
-    for extra, words in ([], "and not the run"), (["model=./run/checkpoints/step_1"], "on cpu, bfloat16"):
+    for extra in [], ["model=./run/checkpoints/step_1"]:
         capsys.readouterr()
         assert main(["eval", "--config", "run/config.yaml", "trainer.precision=auto", *extra]) == 0
-        assert words in capsys.readouterr().err
+        assert "on cpu, bfloat16" in capsys.readouterr().err
     assert len(list(tmp_path.glob("evals/config/*/summary.json"))) == 2
 
 
-def test_a_run_in_the_default_folder_is_pointed_out_and_its_training_rows_are_refused(
-    folder_of, tmp_path, capsys, monkeypatch
-):
+@pytest.fixture
+def recipe(folder_of, tmp_path, monkeypatch):
+    """Writes a recipe with the rewards of `REWARDS` that it names, and a set of so many rows."""
     monkeypatch.chdir(tmp_path)
-    for name in "rows", "other":
-        lines = [json.dumps({"prompt": f"{name} {number}"}) for number in range(12)]
-        (tmp_path / f"{name}.jsonl").write_text("\n".join(lines))
-    data = {"task": None, "path": str(tmp_path / "rows.jsonl")}
-    run, _ = forge_rl.train(tiny.config(folder_of(), steps=1, data=data, eval={"holdout": 3}))
-    model = f"model='{run / 'model'}'"
-    for overrides, status, words in [
-        ([], 0, "and not the run"),
-        ([model, "eval.holdout=4"], 2, "held out 3 of these rows and trained on the rest"),
-        ([model, "data.path=other.jsonl", "eval.sets.old.path=rows.jsonl"], 2, "trained on these rows"),
-        ([model, "data.max_prompt_tokens=99"], 0, "had another data.max_prompt_tokens"),
-        ([model, "eval.holdout=4", "eval.limit=3"], 0, None),
-        ([model, "eval.holdout=4", "data.path=other.jsonl"], 0, None),
-    ]:
-        capsys.readouterr()
-        assert main(["eval", "--config", str(run / "config.yaml"), *overrides]) == status, overrides
-        said = capsys.readouterr().err
-        assert words in said if words else "warning" not in said, said
-    # Training from that model is only warned of, as its evaluation may not matter.
-    for holdout in 3, 4:
-        again = [f"model='{run}'", f"eval.holdout={holdout}", f"output_dir=next{holdout}"]
-        assert main(["train", "--config", str(run / "config.yaml"), *again]) == 0
-        assert ("held out 3 of these rows" in capsys.readouterr().err) == (holdout == 4)
+    (tmp_path / "mine.py").write_text(REWARDS)
+
+    def recipe(*rewards, rows=20, **sections):
+        lines = [json.dumps({"prompt": f"Row {n}", "n": n, "rows": rows}) for n in range(rows)]
+        (tmp_path / "test.jsonl").write_text("\n".join(lines))
+        values = tiny.recipe(
+            folder_of(),
+            steps=1,
+            rewards=[{"function": f"mine.py:{name}"} for name in rewards],
+            rollout={"max_new_tokens": 1},
+            eval={"sets": {"test": {"path": "test.jsonl"}}},
+            **sections,
+        )
+        (tmp_path / "r.yaml").write_text("".join(f"{key}: {json.dumps(values[key])}\n" for key in values))
+        return "r.yaml"
+
+    return recipe
+
+
+def evaluate(*arguments, status=0):
+    output = Path(f"eval{len(list(Path().glob('eval*')))}")
+    assert main(["eval", f"--output={output}", "--config", *map(str, arguments)]) == status
+    return json.loads((output / "summary.json").read_text()) if status < 2 else None
+
+
+def test_a_runs_own_recipe_scores_the_run_on_every_row(recipe, folder_of, tmp_path, capsys):
+    path = recipe("easy", rows=510, output_dir="run")
+    forge_rl.train(path, on_step=lambda metrics: False)
+    own = tmp_path / "run/config.yaml"
+    summary = evaluate(own)
+    assert summary["model"] == str(tmp_path / "run/model")
+    assert (summary["sets"]["test"]["prompts"], summary["sets"]["test"]["reward"]) == (510, 0.5)
+    summary = evaluate(path, "eval.limit=2")
+    assert (summary["model"], summary["sets"]["test"]["prompts"]) == (str(tmp_path / "run/model"), 2)
+    assert evaluate(own, "eval.limit=2", f"model={folder_of()}")["model"] == folder_of()
+    shutil.rmtree(tmp_path / "run/model")
+    evaluate(own, status=2)
+    assert "which has not finished" in capsys.readouterr().err
+
+
+def test_the_default_limit_is_for_training_alone(recipe):
+    assert evaluate(recipe("easy", rows=502))["sets"]["test"]["prompts"] == 502
+
+
+def test_pass_at_k_names_its_reward_and_is_absent_where_that_is_unscored(recipe, capsys):
+    config = forge_rl.load_config(recipe("elsewhere", "easy"))
+    assert "`elsewhere` of at least 1: not scored" in evaluate_model(config, "first", 1)
+    assert json.loads(Path("first/summary.json").read_text())["sets"]["test"]["pass_at"] == {}
+    assert "`easy` of at least 1: pass@1 0.500" in evaluate_model(config, "second", 1, "easy")
+    with pytest.raises(SetupError, match="Name one of: elsewhere, easy"):
+        evaluate_model(config, "third", 1, "hard")
+
+
+def test_many_failures_give_no_score_and_fail_the_command(recipe, capsys):
+    found = evaluate(recipe("easy", "flaky"), status=1)["sets"]["test"]
+    assert (found["reward"], found["interval"], found["errors"]) == (None, None, 5)
+    assert found["rewards"] == {"easy": 0.5}
+    assert "failed for 5 of its 20 completions" in capsys.readouterr().err

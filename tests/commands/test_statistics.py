@@ -18,4 +18,11 @@ def test_the_bootstrap_agrees_with_the_normal_interval():
 
 def test_pass_at_k():
     # With 2 of 5 right, two draws both miss with chance 3/5 x 2/4.
-    assert pass_at([2, 0], 5) == pytest.approx({1: 0.2, 2: 0.35, 4: 0.5, 5: 0.5})
+    outcomes = [[True] * 2 + [False] * 3, [False] * 5]
+    assert pass_at(outcomes) == pytest.approx({1: 0.2, 2: 0.35, 4: 0.5, 5: 0.5})
+
+
+def test_pass_at_k_counts_only_the_completions_that_were_scored():
+    assert pass_at([[True]] + [[True, True]] * 9) == {1: 1, 2: 1}
+    assert pass_at([[True], [False, False]]) == {1: 0.5}
+    assert pass_at([]) == {}

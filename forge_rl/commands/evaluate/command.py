@@ -2,8 +2,8 @@
 
 import json
 import logging
+import math
 import shlex
-from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from statistics import fmean
@@ -13,14 +13,15 @@ from forge_rl.commands.evaluate.statistics import CONFIDENCE, interval, pass_at
 from forge_rl.commands.evaluate.stored import StoredPolicy
 from forge_rl.commands.explaining import explained
 from forge_rl.compilation import Compiler
-from forge_rl.config import Config, dump_config
+from forge_rl.config import Config, EvalConfig, dump_config
+from forge_rl.config.sections import RewardConfig
 from forge_rl.errors import RunError, SetupError
 from forge_rl.launch.blueprint import Blueprint
 from forge_rl.launch.task import Task
 from forge_rl.records import ScoredGroup
-from forge_rl.rewards.scorer import reward_metrics
 from forge_rl.rollout.build import choose_engine
 from forge_rl.rollout.evaluation import SampledSets
+from forge_rl.rollout.set_scores import SetScores
 from forge_rl.runs import identity, journal
 from forge_rl.runs.folder import evaluation_folder
 from forge_rl.runs.storage import write_text
@@ -30,47 +31,97 @@ from forge_rl.system.hardware import Hardware, select_device
 log = logging.getLogger(__name__)
 
 
-def evaluate_model(config: Config, output: str | None, threshold: float) -> str:
-    """Writes the completions and a summary, and returns the summary in words."""
+def evaluate_model(
+    config: Config, output: str | None, threshold: float, pass_reward: str | None = None
+) -> str:
+    """Writes the completions and a summary, and returns the summary in words.
+
+    A completion passes if the reward named `pass_reward`, by default the first, gives at least `threshold`.
+    """
     with explained(config), ExitStack() as cleanup:
         if not config.evaluates:
             raise SetupError(
                 "There is nothing to evaluate on. Add eval.sets, or an eval.holdout that training had too.",
                 "eval",
             )
-        if not config.rewards:
-            raise SetupError(
-                "This scores samples, and the recipe has no reward to score them. Add one.", "rewards"
-            )
+        judge = _pass_reward(config, pass_reward)
+        if not math.isfinite(threshold):
+            raise SetupError(f"--pass-threshold is {threshold}. Give a finite number.")
+        config = _with_every_row(_with_runs_model(config))
         folder = cleanup.enter_context(evaluation_folder(output, config.origin.name))
         policy = StoredPolicy(config.model, config.revision)
         if policy.run and policy.recipe:
             check_unseen(config, policy.recipe, policy.run)
-        _point_to_run(config, policy)
         sets = _run(_without_trainer(config, policy), policy, cleanup)
-        judge = config.rewards[0].label
-        summaries = {name: _summary(groups, judge, threshold) for name, groups in sets.items()}
-        passing = {"reward": judge, "threshold": threshold}
+        scores = {name: SetScores(groups, config.rewards) for name, groups in sets.items()}
+        summaries = {name: _summary(each, judge, threshold) for name, each in scores.items()}
+        passing = {"reward": judge.label, "threshold": threshold}
         summary = {"model": config.model, "confidence": CONFIDENCE, "pass": passing, "sets": summaries}
-        lines = [config.model, *(_in_words(name, each) for name, each in summaries.items())]
-        lines.append(f"A completion passes if `{judge}` is at least {threshold:g}.")
+        lines = [config.model, *(_in_words(name, each, passing) for name, each in summaries.items())]
+        if any(each["prompts"] == config.eval.limit for each in summaries.values()):
+            lines.append(f"eval.limit allows {config.eval.limit:,} prompts a set. Null takes them all.")
         try:
             write_text(folder / "summary.json", json.dumps(summary, indent=2) + "\n")
             write_text(folder / "config.yaml", dump_config(config))
             journal.write_evaluation(folder / "completions.jsonl", sets, config.origin.secrets.redact)
         except OSError as error:
             raise RunError("\n".join([*lines, f"Cannot write to {folder}: {error.strerror}."])) from error
-    return "\n".join([*lines, f"The completions are in {folder}."])
+        lines.append(f"The completions are in {folder}.")
+        causes = [
+            f"{name} has no score, as {each.why_no_score}."
+            for name, each in scores.items()
+            if each.why_no_score
+        ]
+        if causes:
+            raise RunError("\n".join([*causes, "Mend what failed, and evaluate again.", *lines]))
+    return "\n".join(lines)
 
 
-def _point_to_run(config: Config, policy: StoredPolicy) -> None:
-    """A run's own recipe names the model that it began with."""
-    beside = {place.file.parent for place in config.origin.places.values() if place.file}
-    folders = [*([Path(config.output_dir)] if config.output_dir else []), *sorted(beside)]
-    run = next((folder for folder in folders if (folder / identity.FILE).is_file()), None)
-    if run and not (policy.run and policy.run.samefile(run)):
-        override = shlex.quote(f"model={run / 'model'}")
-        log.warning(f"This scores {config.model}, and not the run. For that, add {override}")
+def _pass_reward(config: Config, name: str | None) -> RewardConfig:
+    if not config.rewards:
+        raise SetupError(
+            "This scores samples, and the recipe has no reward to score them. Add one.", "rewards"
+        )
+    by_name = {reward.label: reward for reward in config.rewards}
+    if name is not None and name not in by_name:
+        raise SetupError(f"--pass-reward: no reward is called `{name}`. Name one of: {', '.join(by_name)}.")
+    return config.rewards[0] if name is None else by_name[name]
+
+
+def _with_runs_model(config: Config) -> Config:
+    """Puts a run's final model in place of the one that it began with, unless an override names a model."""
+    place = config.origin.places.get("model")
+    if place is not None and place.override is not None:
+        return config
+    run = _run_beside(config, "model")
+    if run is None and config.output_dir is not None and Path(config.output_dir, identity.FILE).is_file():
+        began_with = identity.read(Path(config.output_dir), "output_dir").recipe["model"]
+        run = Path(config.output_dir) if began_with == config.model else None
+    if run is None:
+        return config
+    if identity.read(run, "model").finished is None or not (run / "model").is_dir():
+        raise SetupError(
+            f"This is the recipe of the run in {run}, which has not finished. Add `model=` with one of its "
+            f"saved models, or {shlex.quote(f'model={config.model}')} for the model that it began with.",
+            "model",
+        )
+    return config.model_copy(update={"model": str(run.absolute() / "model"), "revision": None})
+
+
+def _with_every_row(config: Config) -> Config:
+    """Lifts the default limit, which is meant for training. A run's own recipe lists that default too."""
+    is_default = config.eval.limit == EvalConfig().limit and _run_beside(config, "eval.limit") is not None
+    if "limit" in config.eval.model_fields_set and not is_default:
+        return config
+    return config.model_copy(update={"eval": config.eval.model_copy(update={"limit": None})})
+
+
+def _run_beside(config: Config, key: str) -> Path | None:
+    """Returns the folder of the run whose own `config.yaml` has set this key."""
+    place = config.origin.places.get(key)
+    if place is None or place.file is None or place.file.name != "config.yaml":
+        return None
+    return place.file.parent if place.file.with_name(identity.FILE).is_file() else None
 
 
 def _without_trainer(config: Config, policy: StoredPolicy) -> Config:
@@ -99,31 +150,25 @@ def _run(config: Config, policy: StoredPolicy, cleanup: ExitStack) -> dict[str, 
         return {name: sets.groups(name, rows) for name, rows in prompts.eval_sets.items()}
 
 
-def _summary(groups: Sequence[ScoredGroup], judge: str, threshold: float) -> dict[str, Any]:
-    """A completion passes if the reward called `judge` gives it at least `threshold`."""
-    totals = [[s.total for s in group.scores if s.total is not None] for group in groups]
-    means, metrics = [fmean(each) for each in totals if each], reward_metrics(groups)
-    passes = [
-        sum((term := s.terms[judge]) is not None and term >= threshold for s in g.scores) for g in groups
-    ]
-    metrics.pop("reward/mean", None)
+def _summary(scores: SetScores, judge: RewardConfig, threshold: float) -> dict[str, Any]:
+    means = scores.prompt_means()
     return {
-        "prompts": len(groups),
+        "prompts": len(scores.groups),
         "reward": fmean(means) if means else None,
         "interval": interval(means),
-        "pass_at": pass_at(passes, len(groups[0].completions)),
-        "truncated": fmean(completion.truncated for group in groups for completion in group.completions),
-        "unscored": metrics.pop("reward/unscored"),
-        "errors": metrics.pop("reward/errors"),
-        "rewards": {key.removeprefix("reward/"): value for key, value in metrics.items()},
+        "pass_at": pass_at(scores.passes(judge, threshold)),
+        "truncated": fmean(each.truncated for group in scores.groups for each in group.completions),
+        **scores.counts(),
+        "rewards": scores.reward_means(),
     }
 
 
-def _in_words(name: str, summary: dict[str, Any]) -> str:
+def _in_words(name: str, summary: dict[str, Any], passing: dict[str, Any]) -> str:
     mean = "no score" if summary["reward"] is None else f"mean reward {summary['reward']:.3f}"
     if summary["interval"]:
         mean += " ({:.0%} interval {:.3f} to {:.3f})".format(CONFIDENCE, *summary["interval"])
-    facts = [f"pass@{k} {value:.3f}" for k, value in summary["pass_at"].items()]
-    facts += [f"{summary['truncated']:.0%} cut off"]
+    facts = [f"{summary['truncated']:.0%} cut off"]
     facts += [f"{summary[key]} {key}" for key in ("unscored", "errors") if summary[key]]
-    return f"{name}, {summary['prompts']:,} prompts: {mean}\n  {', '.join(facts)}"
+    chances = ", ".join(f"pass@{k} {value:.3f}" for k, value in summary["pass_at"].items())
+    passes = "`{reward}` of at least {threshold:g}: ".format(**passing) + (chances or "not scored")
+    return f"{name}, {summary['prompts']:,} prompts: {mean}\n  {passes}\n  {', '.join(facts)}"

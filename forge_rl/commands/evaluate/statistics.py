@@ -6,6 +6,8 @@ from statistics import NormalDist, fmean
 
 import numpy as np
 
+from forge_rl.rollout.set_scores import MOST_FAILED
+
 CONFIDENCE, RESAMPLES = 0.95, 5000
 
 
@@ -23,10 +25,17 @@ def interval(means: Sequence[float]) -> tuple[float, float] | None:
     return float(low), float(high)
 
 
-def pass_at(passes: Sequence[int], samples: int) -> dict[int, float]:
+def pass_at(outcomes: Sequence[Sequence[bool]]) -> dict[int, float]:
     """The chance that one of k completions passes: 1 - C(n - c, k) / C(n, k) (Chen et al., 2021).
 
-    `passes` holds c for each prompt, and k takes n and the powers of two below it.
+    `outcomes` says, for each prompt, which of its n scored completions are the c that pass. k takes the
+    largest n and the powers of two below it, unless over a tenth of the prompts have fewer than k.
     """
-    sizes = sorted({*(2**power for power in range(samples.bit_length())), samples})
-    return {k: fmean(1 - math.comb(samples - c, k) / math.comb(samples, k) for c in passes) for k in sizes}
+    most = max(map(len, outcomes), default=0)
+    chances = {}
+    for k in sorted({*(2**power for power in range(most.bit_length())), most} - {0}):
+        usable = [each for each in outcomes if len(each) >= k]
+        if len(outcomes) - len(usable) <= MOST_FAILED * len(outcomes):
+            misses = [math.comb(each.count(False), k) / math.comb(len(each), k) for each in usable]
+            chances[k] = 1 - fmean(misses)
+    return chances
