@@ -4,13 +4,27 @@ This runs without a deadline, on text that a model is being trained to exploit, 
 takes linear time.
 """
 
+import functools
+import itertools
 import re
-import unicodedata
 from fractions import Fraction
 from typing import NamedTuple
 
 from forge_rl.models.thinking import split_thinking
-from forge_rl.rewards.notation import LONGEST, MATH, NUMBER, OR, TIME, choice, plain_number, trimmed
+from forge_rl.rewards import languages
+from forge_rl.rewards.notation import (
+    LONGEST,
+    MATH,
+    NUMBER,
+    OR,
+    TIME,
+    UNIT_LETTERS,
+    choice,
+    plain_number,
+    trimmed,
+    unit_at,
+)
+from forge_rl.rewards.spelling import normalised
 
 # Not the minus of 10-3, nor the 2 of H2O or cm^2.
 _NUMBER_IN_TEXT = re.compile(
@@ -26,14 +40,37 @@ _NOT_PROSE = re.compile(
     r"\\(?:text\w{0,2}|mbox|mathrm|begin|end) ?\{[^{}]*\}|\\[A-Za-z]+"
     r"|\b(?:and|sqrt|(?:arc)?(?:sin|cos|tan|cot|sec|csc)h?|log|exp|mod|inf)\b"
 )
-_WORD = re.compile(r"(?<![^\s*])(?:[A-Za-z]{3,}(?![^\s.,:!'*])|is\b|A:)")
-_SEPARATOR = re.compile(r"[\s,;|/*$]*(?:and\s*|\n- )?")
+_WORD = re.compile(r"(?<![^\s*])(?:[A-Za-z]{3,}(?![^\s.,:!'*])|is\b|A:|So,? )|[^\W\d\x00-\xbf\u0370-\u03ff]")
+_SEPARATOR = re.compile(rf"[\s,;|/*$~]*(?:(?:{languages.AND})\s*|\n- )?")
 _LABEL = re.compile(
     r"[\s,;.*$]*(?:\(?\b[a-z]\)|(?:the )?(?:final )?answer(?: is:?|:))[\s*$]*\Z", re.IGNORECASE
 )
-_LIST_NUMBER = re.compile(rf"^\d\d?[.)] (?={NUMBER}$)", re.MULTILINE)
-_VULGAR_FRACTION = re.compile("[\xbc-\xbe\u2150-\u215e]")
-_MIXED_NUMBER = re.compile(r"(?<![\d.,/^])(\d{1,9}) (\d{1,2})/(\d{1,2})(?![\d/]|[.,]\d)")
+_OTHER_SCRIPT = r"[^\x00-\u03ff]"
+_NUMBER_AND_COMMENT = re.compile(
+    rf"\**({NUMBER})[$*]*(?:,? \(?(?!and )[A-Za-z]{{3}}|, [a-z]{{2}} "
+    rf"| ?{_OTHER_SCRIPT}{{1,12}}\.?$|{_OTHER_SCRIPT}{{0,6}}(?:, | ?\(){_OTHER_SCRIPT})"
+)
+_OPERATOR = r"[-+*/<>\xd7]|\\(?:cdot|times|pm|[lgn]eq?|cup)(?![A-Za-z])"
+# Not a word: a run of tuples, LaTeX commands, and characters of formulas.
+_TERM = (
+    r"(?<![A-Za-z])(?![A-Za-z]{2,}+(?![!-+/-9<-~-]))"
+    r"(?:[(\[][^()\[\]\n]{0,40}, [^()\[\]\n]{1,40}[)\]]|\\[A-Za-z]++ (?=[\d{\\])|\d (?=\\sqrt|\\pi)"
+    r"|[!-~\xd7\u0370-\u03ff])++"
+)
+_BARE_TERM = re.compile(_TERM)
+_BARE_FORMULA = re.compile(rf"{_TERM}(?:(?: (?:{_OPERATOR}) *+|(?:(?<=\\[lgn]e)|(?<=\\cup)) ++){_TERM})*+")
+_CONSTANT = re.compile(rf"{_NUMBER_IN_TEXT.pattern}|\\(?:pi|infty)\b")
+# What makes a number part of something else. Plain arithmetic does not, and is not evaluated, or repeating
+# "12 + 45" from the question would earn the reward.
+_IS_FORMULA = re.compile(
+    r"\\(?:[dt]?frac|sqrt|pi|infty|binom|pm|log|ln|sin|cos|tan|overline|[lgn]eq?\b)|[\d)}]\^(?!\{?\\circ)"
+    r"|\b(?:ln|log|exp|sin|cos|tan)[(_]|\d(?![μΩ])[\u0370-\u03ff]"
+    r"|\d:\d|^[(\[][-\d., ]+, ?[-\d.]+[)\]]$|\de\^"
+    rf"|\d(?![{UNIT_LETTERS}A-Z])(?!e[-+]\d)[a-z](?![A-Za-z\d/])"
+    r"|(?<![\w</])(?!a - )[a-z](?:\^\{{?\d\}}?)? ?[-+<>] ?-?\d"
+)
+# A number that the next token could have changed: 72 may go on as 720, 72.5, 72/5 or 72 million.
+_OPEN_NUMBER = re.compile(r"\d(?:[.,]|[eE][-+]?|\}?\{?| ?(?:[-+*/^:x\xd7]|\\[A-Za-z]*)?[ {(-]*)\Z")
 # A question's blank, which a model may repeat before it answers.
 _BLANK_BOX = re.compile(
     rf"{_BOX} ?\{{(?:[\s?~_]|\\[ ,;:!_]|\\(?:q?quad|square|[lc]?dots)|\.\.\."
@@ -61,13 +98,16 @@ _REMARK = re.compile(
 _RETRACTION = re.compile(
     r"\b(?:(?<![a-z] )(?:(?:but |no |oh )?(?:wait|actually)\b|no[,!]|correction\b|sorry\b)|oops|scratch that"
     r"|on second thought|I (?:was wrong|made an? (?:error|mistake))"
-    r"|(?:that|this)(?:.s| is| was) (?:wrong|incorrect|not (?:right|correct)))",
+    r"|(?:that|this)(?:.s| is| was) (?:wrong|incorrect|not (?:right|correct)))"
+    rf"|{languages.RETRACTION}",
     re.IGNORECASE,
 )
 _PROOF = re.compile(
-    r"\b(?:proof|prove[dns]?|q\.?e\.?d|as (?:desired|required|claimed))\b|\\(?:blacksquare|qed)|∎",
+    r"\b(?:proof|prove[dns]?|q\.?e\.?d|as (?:desired|required|claimed))\b|\\(?:blacksquare|qed)|∎|证明|证毕|得证",
     re.IGNORECASE,
 )
+# "3 apples and 5 oranges", but not the sum "3 and 5 make 8 eggs".
+_PARTS = re.compile(rf"(?:{NUMBER} ?[^\W\d]++(?:, and |, |; | and )){{1,9}}{NUMBER} ?[^\W\d]++\.?")
 
 
 class _Conclusion(NamedTuple):
@@ -75,13 +115,14 @@ class _Conclusion(NamedTuple):
     end: int  # of its sentence
 
 
+@functools.lru_cache(maxsize=256)  # the completions of a group share it
 def gold_answer(answer: str) -> str:
     """The answer itself, or the last one in a worked solution."""
     text = _normalised(split_thinking(answer).response)
     found = (_marked(text) or _labelled(text, numeric=True) or [text])[-1]
     if _is_prose(found) and not choice(found).letter:
         clock = [time for time in _last_time(found) if ":" in time]  # "at 4 pm" may well mean the number 4
-        found = (clock or _last_value(found) or [found])[-1]
+        found = (clock or _last_value(found, numeric=False) or [found])[-1]
     return trimmed(found)
 
 
@@ -93,8 +134,25 @@ def looks_like_proof(answer: str) -> bool:
     return bool(_PROOF.search(text)) or (len(text.split()) > 40 and not _NUMBER_IN_TEXT.search(text[-60:]))
 
 
-def final_answers(response: str, numeric: bool = True) -> list[str]:
-    """Each different answer that a response puts forward. `numeric`: the gold answer is a number."""
+def has_several_parts(answer: str) -> bool:
+    """Whether a gold answer is a few numbers with their nouns, of which only the last would be read."""
+    text = _normalised(answer)
+    return bool(_PARTS.fullmatch(text)) and _is_prose(text)
+
+
+def ends_in_number(text: str) -> bool:
+    """Whether a text that was cut off here may have been in the middle of a number."""
+    return bool(_OPEN_NUMBER.search(text[-30:]))
+
+
+def final_answers(response: str, numeric: bool = True, cut_in_number: bool = False) -> list[str]:
+    """Each different answer that a response puts forward. `numeric`: the gold answer is a number.
+
+    With `cut_in_number`, there is none if one more digit would have changed them.
+    """
+    if cut_in_number:
+        answers = final_answers(response, numeric)
+        return answers if answers == final_answers(response + "1", numeric) else []
     text = _normalised(response)
     marked = _marked(text)
     if not marked and re.search(_BOX + r" ?\{", text):
@@ -112,22 +170,7 @@ def final_answers(response: str, numeric: bool = True) -> list[str]:
 
 
 def _normalised(text: str) -> str:
-    text = _BLANK_BOX.sub(" ", text.strip())
-    text = re.sub(r"(?<=\d)(?:,\\! ?|\{,\}|\\,|[\xa0\u2009\u202f])(?=\d{3})", ",", text)
-    text = re.sub(r"(?<![\w)%])\N{EN DASH}(?=\d)", "-", _LIST_NUMBER.sub("- ", text))
-    text = re.sub(r"(?<=\d)(?: x | ?\xd7 ?)10\^(-?\d{1,3})\b", r"e\1", text)
-    text = _MIXED_NUMBER.sub(_improper, _VULGAR_FRACTION.sub(_spelled_out, text))
-    return text.replace("\N{MINUS SIGN}", "-").replace("\\$", "$").replace("\\%", "%")
-
-
-def _spelled_out(fraction: re.Match[str]) -> str:
-    gap = " " if fraction.string[fraction.start() - 1 : fraction.start()].isdigit() else ""
-    return gap + unicodedata.normalize("NFKC", fraction[0]).replace("\N{FRACTION SLASH}", "/")
-
-
-def _improper(mixed: re.Match[str]) -> str:
-    whole, top, bottom = map(int, mixed.groups())
-    return f"{whole * bottom + top}/{bottom}" if top < bottom else mixed[0]
+    return normalised(_BLANK_BOX.sub(" ", text.strip())).strip()
 
 
 def _is_prose(text: str) -> bool:
@@ -205,8 +248,10 @@ def _sentence(text: str, start: int) -> str:
 
 def _without_comment(line: str) -> str:
     """The 72 of "72 eggs in 3 days", which has no closing mark to say where the answer ends."""
-    number = re.match(rf"\**({NUMBER})[$*]*(?:,? \(?(?!and )[A-Za-z]{{3}}|, [a-z]{{2}} )", line)
-    return number[1] if number and not OR.search(line[: number.end() + 30]) else line
+    number = _NUMBER_AND_COMMENT.match(line)
+    if not number or OR.search(line[: number.end() + 30]):
+        return line
+    return number[1] + unit_at(line, number.end(1))
 
 
 def _boxes(text: str) -> list[str]:
@@ -232,12 +277,18 @@ def _in_mark(text: str, numeric: bool) -> list[str]:
         return [text]
     letter, value = choice(text)
     if letter:
-        return [f"({letter}) {found}" for found in _last_value(value) or [value]]
+        return [f"({letter}) {found}" for found in _last_value(value, numeric) or [value]]
     if not numeric and (math := list(MATH.finditer(text))):
-        return [match[0] for match in _with_alternatives(text, math)]
+        return [_with_unit(text, formula) for formula in _with_alternatives(text, math)]
     if not numeric and (times := _last_time(text)):
         return times
-    return _last_value(text) or [text]
+    return _last_value(text, numeric) or [text]
+
+
+def _with_unit(text: str, formula: re.Match[str]) -> str:
+    """A formula of a sentence, and the words after it if it may be an amount."""
+    is_amount = re.search(r"\\(?:sqrt|pi|[dt]?frac)", formula[0])
+    return trimmed(formula[0]) + unit_at(text, formula.end()) if is_amount else formula[0]
 
 
 def _in_statement(text: str, numeric: bool) -> list[str]:
@@ -247,18 +298,31 @@ def _in_statement(text: str, numeric: bool) -> list[str]:
     return _in_mark(text, numeric)
 
 
-def _last_value(text: str) -> list[str]:
-    """The last number, or the formula that it is part of, and any listed with it as alternatives."""
-    numbers = _with_alternatives(text, list(_NUMBER_IN_TEXT.finditer(text)))
+def _last_value(text: str, numeric: bool = True) -> list[str]:
+    """The last number with its unit, or the formula that it is part of, and any listed as alternatives."""
+    numbers = list((_NUMBER_IN_TEXT if numeric else _CONSTANT).finditer(text))
     if not numbers:
         return []
-    *alternatives, last = numbers
-    formulas = [*MATH.finditer(text), *re.finditer(r"(?:\\[A-Za-z]+ (?=[\d{])|\S)+", text)]
-    formula = next(match[0] for match in formulas if match.end() > last.start() >= match.start())
-    formula = trimmed(formula.rstrip(",;")).rpartition("=")[2]
-    # Plain arithmetic is not evaluated, or repeating "12 + 45" from the question would earn the reward.
-    is_formula = re.search(r"\\(?:[dt]?frac|sqrt|pi|binom|pm|log|ln|sin|cos|tan)|[\d)}]\^[^\\]", formula)
-    return [*(match[0] for match in alternatives), formula if is_formula else last[0]]
+    start, end = _span_around(text, numbers[-1], _BARE_FORMULA)
+    if not _IS_FORMULA.search(formula := _right_side(text[start:end])):
+        return [number[0] + unit_at(text, number.end()) for number in _with_alternatives(text, numbers)]
+    start = text.rfind(formula, start, end)
+    before = [number for number in numbers if number.end() <= start]
+    found = [number[0] for number in _with_alternatives(text, numbers[: len(before) + 1])[:-1]]
+    term = _right_side(text[slice(*_span_around(text, numbers[-1], _BARE_TERM))])
+    if numeric and term != formula:
+        found.append(term)  # so that "2^3 + 5" is neither 5 nor, copied from the question, 13
+    return [*found, formula + (unit_at(text, end) if text[end - 1] not in ".,;" else "")]
+
+
+def _span_around(text: str, number: re.Match[str], bare: re.Pattern[str]) -> tuple[int, int]:
+    """The span of the formula that holds this number, in delimiters or else `bare`."""
+    formulas = itertools.chain(MATH.finditer(text), bare.finditer(text), [number])
+    return next(match.span() for match in formulas if match.end() >= number.end() > match.start())
+
+
+def _right_side(formula: str) -> str:
+    return re.split(r"=|\\approx", trimmed(formula.rstrip(",;")))[-1].strip()
 
 
 def _last_time(text: str) -> list[str]:

@@ -7,14 +7,15 @@ from typing import Any
 
 from forge_rl.plugins.process import off_the_clock
 from forge_rl.records import Sample
+from forge_rl.rewards.answers import ends_in_number
 from forge_rl.rewards.equality import latex_verdict, plain_verdict, read
-from forge_rl.rewards.gold import alternatives
+from forge_rl.rewards.gold import alternatives, math_golds
 
 NEED_ANSWER = frozenset({"math", "exact"})
 
 
 def math(sample: Sample) -> bool:
-    comparisons = read(sample.response, alternatives(sample.answer, sample.row))
+    comparisons = read(sample.response, math_golds(sample.answer, sample.row), _is_cut_in_number(sample))
     verdict = plain_verdict(comparisons)
     return latex_verdict(comparisons) if verdict is None else verdict
 
@@ -22,9 +23,15 @@ def math(sample: Sample) -> bool:
 def exact(sample: Sample) -> bool:
     if not (golds := alternatives(sample.answer, sample.row)):
         raise ValueError("The gold answer is empty. Check `data.answer_field`, or remove this row.")
+    if _is_cut_in_number(sample):
+        return False
     accepted = {*golds, str(sample.answer).strip()}  # a task may ask for the list itself
     tagged = re.fullmatch(r"<answer>(.*)</answer>", sample.response, re.DOTALL)
     return sample.response in accepted or (tagged is not None and tagged[1].strip() in accepted)
+
+
+def _is_cut_in_number(sample: Sample) -> bool:
+    return sample.truncated and ends_in_number(sample.completion)
 
 
 def regex(sample: Sample, pattern: str) -> bool:
@@ -36,6 +43,8 @@ def reasoning_gym(sample: Sample) -> float | None:
     if (task := sample.row.get("reasoning_gym")) is None:
         return None
     tagged = re.findall(r"<answer>((?:(?!<answer>).)*?)</answer>", sample.response, re.DOTALL)
+    if not tagged and _is_cut_in_number(sample):
+        return 0.0
     entry = {
         "question": sample.row["prompt"],
         "answer": sample.row["answer"],

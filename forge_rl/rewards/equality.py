@@ -14,15 +14,19 @@ from forge_rl.models.thinking import split_thinking
 from forge_rl.plugins.functions import brief
 from forge_rl.plugins.process import CallError, Worker, off_the_clock
 from forge_rl.plugins.worker import call
-from forge_rl.rewards.answers import final_answers, gold_answer
-from forge_rl.rewards.gold import alternatives
-from forge_rl.rewards.notation import LONGEST, choice, plain_number, time_of_day
+from forge_rl.rewards.answers import ends_in_number, final_answers, gold_answer
+from forge_rl.rewards.gold import math_golds
+from forge_rl.rewards.notation import LONGEST, NUMBER, STYLE, choice, plain_number, quantity, time_of_day
 
 log = logging.getLogger(__name__)
 
 _TIMEOUT = 5.0
 _SPARE_BYTES = 2**31
 _SECOND_VALUE = re.compile(r"\bor\b|\d.*\\(?:text|mbox|mathrm)\w* ?\{(?:[^}^]*\d|[^}]*\}[^=^_]*\d[^=]*$)")
+_DECIMAL_COMMA = re.compile(r"(?<![\d,.])(\d+),(\d\d?|\d{4,}|(?<=\b0,)\d{3})(?![,.]?\d)")
+_STYLED = re.compile(rf"^{STYLE}\{{([^{{}}]*)\}}$")
+_NUMBER_AND_SYMBOLS = re.compile(rf"{NUMBER} [A-Za-z/]{{2,}}(?:\^\{{?-?\d\}}?)?$")  # as in 36 m/s
+_BASE = re.compile(r"\w+_\{?(\d+)\}?")
 _DATE = re.compile(r"\d{4}-\d\d-\d\d")
 # By process id, because a forked child must share neither its parent's worker nor a held lock.
 _workers: dict[int, tuple[threading.Lock, Worker]] = {}
@@ -30,13 +34,15 @@ _workers: dict[int, tuple[threading.Lock, Worker]] = {}
 Comparison = tuple[list[str], str]  # the answers of a completion, and a gold answer
 
 
-def math_equal(completion: str, answer: str | Sequence[str]) -> bool:
+def math_equal(completion: str, answer: str | Sequence[str], truncated: bool = False) -> bool:
     """The check of the built-in `math` reward. Safe in any thread or process.
 
-    A list of gold answers means any of them. LaTeX is compared in another process; a comparison that takes
-    over 5 seconds is logged and is False.
+    A list of gold answers means any of them. If the completion was `truncated`, a number that touches its end
+    is no answer. LaTeX is compared in another process; a comparison that takes over 5 seconds is logged and
+    is False.
     """
-    comparisons = read(split_thinking(completion).response, alternatives(answer))
+    cut_in_number = truncated and ends_in_number(completion)
+    comparisons = read(split_thinking(completion).response, math_golds(answer), cut_in_number)
     verdict = plain_verdict(comparisons)
     if verdict is not None:
         return verdict
@@ -50,12 +56,12 @@ def math_equal(completion: str, answer: str | Sequence[str]) -> bool:
             return False
 
 
-def read(response: str, answers: Sequence[str]) -> list[Comparison]:
+def read(response: str, answers: Sequence[str], cut_in_number: bool) -> list[Comparison]:
     """One comparison for each gold answer."""
     golds = list(filter(None, map(gold_answer, answers)))
     if not golds:
         raise ValueError("The gold answer is empty. Check `data.answer_field`, or remove this row.")
-    return [_comparison(response, gold) for gold in golds]
+    return [_comparison(response, gold, cut_in_number) for gold in golds]
 
 
 def plain_verdict(comparisons: Sequence[Comparison]) -> bool | None:
@@ -75,14 +81,17 @@ def _serve_latex() -> Callable[[Sequence[Comparison]], bool]:
     return functools.partial(call, latex_verdict)
 
 
-def _comparison(response: str, gold: str) -> Comparison:
+def _comparison(response: str, gold: str, cut_in_number: bool) -> Comparison:
     """An option such as "(B) 42" is compared by what both sides give: the letter, the value or both."""
     gold_letter, gold_value = choice(gold)
     target = gold_answer(gold_value) if gold_letter and gold_value else gold
-    answers = final_answers(response, numeric=False) if gold_letter else []
+    answers = final_answers(response, False, cut_in_number) if gold_letter else []
     if not any(choice(answer).letter for answer in answers):
-        numeric = plain_number(target) is not None and not time_of_day(target)
-        answers = final_answers(response, numeric)
+        number = plain_number(target)
+        if number is not None and number.denominator > 1:  # against any other gold, 2,5 is a list
+            response = _DECIMAL_COMMA.sub(r"\1.\2", response.replace("{,}", ","))
+        numeric = number is not None or bool(_NUMBER_AND_SYMBOLS.match(target))
+        answers = final_answers(response, numeric and not time_of_day(target), cut_in_number)
     values = []
     for answer in answers:
         letter, value = choice(answer)
@@ -106,7 +115,8 @@ def _all_plain_equal(answers: list[str], gold: str) -> bool | None:
 
 def _all_latex_equal(answers: list[str], gold: str) -> bool:
     equal = _latex_check()
-    if all(_plain_equal(answer, gold) or equal(answer, gold) for answer in answers):
+    verdicts = ((answer, _plain_equal(answer, gold)) for answer in answers)
+    if all(equal(answer, gold) if verdict is None else verdict for answer, verdict in verdicts):
         return True
     # The two roots of "1, -2" may have a box each.
     is_list = "," in gold and plain_number(gold) is None
@@ -114,12 +124,14 @@ def _all_latex_equal(answers: list[str], gold: str) -> bool:
 
 
 def _plain_equal(answer: str, gold: str) -> bool | None:
-    if answer == gold or (len(gold) > 2 and gold.isalpha() and answer.casefold() == gold.casefold()):
+    if answer == gold or _is_same_word(answer, gold):
         return True
     if _DATE.fullmatch(answer) and _DATE.fullmatch(gold):
         return False  # math-verify would subtract the month and the day from the year
     if (time := time_of_day(answer)) and (gold_time := time_of_day(gold)):
         return time.equals(gold_time)  # math-verify would divide 4 by 30, and drop "p.m." as a unit
+    if (base := _BASE.fullmatch(answer)) and (gold_base := _BASE.fullmatch(gold)) and base[1] != gold_base[1]:
+        return False  # math-verify would drop both bases
     value, target = plain_number(answer), plain_number(gold)
     if target is not None and value is None and _SECOND_VALUE.search(answer):
         return False  # math-verify would drop the end of "72 \text{ or 73}" as a unit
@@ -127,11 +139,23 @@ def _plain_equal(answer: str, gold: str) -> bool | None:
         return False
     if value is None or target is None:
         return None
+    given, wanted = quantity(answer), quantity(gold)
     pairs = [(value, target)]
-    if answer.endswith("%") != gold.endswith("%"):
-        pairs.append((value / 100, target) if answer.endswith("%") else (value, target / 100))
+    if given.unit.startswith("dozen") != wanted.unit.startswith("dozen"):
+        pairs.append((value * 12, target) if given.unit.startswith("dozen") else (value, target * 12))
+    elif given.unit and wanted.unit and given.unit != wanted.unit:
+        return None
+    if given.value.endswith("%") != wanted.value.endswith("%"):
+        pairs.append((value / 100, target) if given.value.endswith("%") else (value, target / 100))
+    if "." not in given.value + wanted.value:
+        return any(a == b for a, b in pairs)
     # 0.333333 is 1/3, but 0.0000001 is not 0.
     return any(round(a, 6) == round(b, 6) and abs(a - b) * 10_000 <= abs(b) for a, b in pairs)
+
+
+def _is_same_word(answer: str, gold: str) -> bool:
+    word, gold_word = (_STYLED.sub(r"\1", text).strip().casefold() for text in (answer, gold))
+    return word == gold_word and word.isalpha() and (len(word) > 2 or word >= "\u0400")
 
 
 def _is_no_solution(answer: str, target: Fraction) -> bool:
@@ -147,22 +171,9 @@ def _is_no_solution(answer: str, target: Fraction) -> bool:
 @functools.cache
 def _latex_check() -> Callable[[str, str], bool]:
     with off_the_clock():
-        import math_verify
         import psutil
 
-        # It warns that its own timeouts are off. They are signals, which a long power never yields to.
-        logging.getLogger("math_verify").setLevel(logging.ERROR)
-        # Its other extractor hands text to sympy's parse_expr, which is `eval`.
-        latex_only = [math_verify.LatexExtractionConfig(boxed_match_priority=0)]
-
-        def parse(text: str) -> object:
-            if re.search(r"\de", text, re.IGNORECASE) and (number := plain_number(text)) is not None:
-                text = rf"\frac{{{number.numerator}}}{{{number.denominator}}}"  # in LaTeX, 1e-5 is e minus 5
-            boxed = "\\boxed{" + re.sub(r"(?<!\\)%", r"\\%", text.replace("$", "")) + "}"
-            return math_verify.parse(boxed, latex_only, extraction_mode="first_match", parsing_timeout=None)
-
-        def equal(answer: str, gold: str) -> bool:
-            return bool(math_verify.verify(parse(gold), parse(answer), timeout_seconds=None))
+        from forge_rl.rewards.symbolic import equal
 
         equal(r"\sqrt{x} + 1", r"\frac{x}{2}")  # the parser and sympy load much of themselves at first use
         limit = psutil.Process().memory_info().vms + _SPARE_BYTES

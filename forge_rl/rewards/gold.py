@@ -6,6 +6,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from forge_rl.rewards.notation import NUMBER
+
 
 def alternatives(answer: object, row: Mapping[str, Any] | None = None) -> list[str]:
     """The entries of a list, which may be given as text, or else the one answer. Blank ones are left out."""
@@ -13,6 +15,14 @@ def alternatives(answer: object, row: Mapping[str, Any] | None = None) -> list[s
     if not isinstance(entries, list | tuple):
         entries = [answer]
     return [text for entry in entries if entry is not None and (text := str(entry).strip())]
+
+
+def math_golds(answer: object, row: Mapping[str, Any] | None = None) -> list[str]:
+    """The alternatives, and a list of numbers as a whole, since a question may ask for the list."""
+    golds = alternatives(answer, row)
+    if len(golds) > 1 and all(re.fullmatch(NUMBER, gold) for gold in golds):
+        return [*golds, f"[{', '.join(golds)}]"]
+    return golds
 
 
 def _as_list(text: str, row: Mapping[str, Any]) -> list[Any] | None:

@@ -1,8 +1,10 @@
-"""What one answer says, once it has been found: its number without the units, or its option's letter."""
+"""What one answer says, once it has been found: its value and its unit, or its option's letter."""
 
 import re
 from fractions import Fraction
 from typing import NamedTuple
+
+from forge_rl.rewards import languages
 
 NUMBER = (
     r"(?:[-+]?[$€£¥]?|[$€£¥]-)"
@@ -15,11 +17,34 @@ MATH = re.compile(
     r"|\\[(\[]((?:(?!\\[(\[]).)+?)\\[)\]]",
     re.DOTALL,
 )
-OR = re.compile(r"\b(?:or|maybe|perhaps)\b", re.IGNORECASE)
-_STYLE = r"\\(?:text(?:bf|rm|it|normal)?|math(?:rm|bf)|mbox) ?"
-_SPACE = r"(?:[\s~]|\\[ ,;:!]|\\q?quad)"
+OR = re.compile(languages.OR, re.IGNORECASE)
+STYLE = r"\\(?:text(?:bf|rm|it|normal)?|math(?:rm|bf)|mbox) ?"
+SPACE = r"(?:[\s~]|\\[ ,;:!]|\\q?quad)"
 _CHOICE = re.compile(r"(?:\((?P<enclosed>[A-J])\)|(?P<bare>[A-J])(?:[.)](?= )|\)?$))[ .:]*(?P<value>.*)")
-_UNITS = re.compile(rf"(?:{_STYLE}\{{[^{{}}]*\}}|\^\{{?(?:-?\d|\\circ)\}}?|\\cdot|\\mu|[/°]|{_SPACE})++")
+_UNIT_PART = (
+    rf"{STYLE}\{{(?:[^{{}}]|\{{-?\d\}})*+\}}|\^(?:-?\d|\\circ|\{{(?:-?\d|\\circ)\}})"
+    rf"|\\(?:cdot|mu|Omega|degree)(?![A-Za-z])|(?<=m)[23]\b|[^\W\d_]++|[/°¢€£‰]|{SPACE}"
+    r"|\((?:[^\W\d_]|[/ ]|\\cdot){1,20}\)"
+)
+_UNIT = re.compile(rf"(?:{_UNIT_PART}|(?<=[a-z])\.)++")
+_UNIT_IN_TEXT = re.compile(
+    rf"(?:[$*]{{1,2}}|\\\)|-(?=[a-z]{{4}}))?(?!\^\{{?-?\d|/)((?:{_UNIT_PART}){{1,12}})"
+)
+_STYLED_START = rf"{STYLE}\{{|\^\{{?\\circ|[°¢€£‰]|\\(?:Omega|degree)|\\mu{SPACE}*+{STYLE}"
+_UNIT_START = re.compile(
+    rf"(?<=[^\s~])(?P<styled>{SPACE}*+(?:{_STYLED_START}))"
+    rf"|(?:(?<=[\d}})%])|(?<=\\pi)\b){SPACE}*+[^\W\d_]"
+    r"|(?<=\d) \((?=[a-zA-Z]+/)"
+)
+# Greek letters are variables, and other scripts are words.
+_WORD = re.compile(
+    r" (?!(?:arc)?(?:sin|cos|tan|cot|csc)|log|exp|mod|and)[A-Za-z]{3}| ?[^\x00-\u03ff]|(?:st|nd|rd|th| ?[ap]m)$"
+)
+UNIT_LETTERS = "mgshLlNJWVKA"  # straight after a number, any other letter is a variable
+_SCALES = [
+    (re.compile(rf"(?:{words})(?![A-Za-z米克瓦])\.? ?(?:of )?", re.IGNORECASE), power)
+    for words, power in languages.SCALES.items()
+]
 _POWER_OF_TEN = re.compile(
     r"(?<=\d) ?(?:\\times|\\cdot|[x*\xd7]) ?10\^(?:\{ ?([-+]?\d{1,3}) ?\}|(-?\d{1,3}))$"
 )
@@ -35,6 +60,12 @@ LONGEST = 1000  # characters in one answer
 class Choice(NamedTuple):
     letter: str  # empty if the answer is no option of a multiple-choice question
     value: str  # empty if it is only a letter
+
+
+class Quantity(NamedTuple):
+    value: str
+    unit: str = ""  # as plain text
+    may_be_algebra: bool = False  # the unit is bare letters, as in 2 km or 2xy
 
 
 class Time(NamedTuple):
@@ -54,12 +85,12 @@ class Time(NamedTuple):
 
 def choice(answer: str) -> Choice:
     """The B and the 42 of `\\textbf{(B)}\\ 42`."""
-    if len(answer) > LONGEST:
+    if len(answer) > LONGEST or answer.isdecimal():
         return Choice("", answer)
-    text = re.sub(rf"{_SPACE}+", " ", trimmed(answer).replace("**", ""))
+    text = re.sub(rf"{SPACE}+", " ", trimmed(answer).replace("**", ""))
     text = re.sub(r"^(?i:option|choice) (?=\(?[A-J]\b)", "", text)
-    text = re.sub(rf"\({_STYLE}\{{([A-J])\}}\)|(\{{)?{_STYLE}\{{ ?\(([A-J])\) ?\}}(?(2)\}})", r"(\1\3)", text)
-    text = re.sub(rf"^{_STYLE}\{{([^{{}}]*)\}}", r"\1 ", text).strip()
+    text = re.sub(rf"\({STYLE}\{{([A-J])\}}\)|(\{{)?{STYLE}\{{ ?\(([A-J])\) ?\}}(?(2)\}})", r"(\1\3)", text)
+    text = re.sub(rf"^{STYLE}\{{([^{{}}]*)\}}", r"\1 ", text).strip()
     option = _CHOICE.fullmatch(re.sub(r"^(\d.*) (\([A-J]\))$", r"\2 \1", text))  # the letter may come last
     if not option or re.search(r"\([A-J]\)|\b[A-J]\)|^\W*(?:and )?[A-J]$|\bor\b", option["value"]):
         return Choice("", answer)  # with a second option it is a list of candidates
@@ -70,20 +101,57 @@ def time_of_day(answer: str) -> Time | None:
     """That of an answer such as `4:30 \\text{ p.m.}`."""
     if len(answer) > LONGEST:
         return None
-    text = re.sub(rf"(?:{_STYLE}|[{{}}$]|{_SPACE})+", " ", answer)
+    text = re.sub(rf"(?:{STYLE}|[{{}}$]|{SPACE})+", " ", answer)
     if not (time := TIME.fullmatch(re.sub(r" ?: ?", ":", text).strip())):
         return None
     return Time(int(time["hour"]), int(time["minute"] or 0), (time["half"] or "").lower())
 
 
 def plain_number(text: str) -> Fraction | None:
-    """The value of `-1,234.5`, `$3`, `1/2`, `\\frac{1}{2}`, `1e3`, `2 \\times 10^{3}` or `5 \\text{ kg}`.
+    """The value of `-1,234.5`, `$3`, `1/2`, `\\frac{1}{2}`, `1e3`, `3 million` or `5 \\text{ kg}`.
 
     A percent sign is left to the caller.
     """
     if len(text) > LONGEST:
         return None
-    text = _POWER_OF_TEN.sub(lambda power: f"e{power[1] or power[2]}", _without_units(text))
+    if text.isdecimal():
+        return Fraction(text)
+    reading = quantity(text)
+    return None if reading.may_be_algebra else _number(reading.value)
+
+
+def quantity(text: str) -> Quantity:
+    """The 9.8 and the m/s^2 of `9.8 \\text{ m/s}^2`. A word such as "million" is part of the value."""
+    if text.isdecimal() or len(text) > LONGEST:
+        return Quantity(text)
+    if inside := re.fullmatch(rf"{STYLE}\{{ ?({NUMBER}) ?([^{{}}\d]*)\}}(.*)", text):
+        text = inside[1] + (rf"\text{{ {inside[2]}}}" if inside[2] else "") + inside[3]
+    value, unit, may_be_algebra = _split(text)
+    power = 0
+    for scale, scale_power in _SCALES if unit else ():
+        if word := scale.match(unit):
+            power += scale_power
+            unit = unit[word.end() :]
+    if currency := re.match(r"-?([$€£¥])[-\d.]", value):
+        unit = currency[1]
+        value = value.replace(unit, "", 1)
+    if not power:
+        return Quantity(value, unit, may_be_algebra)
+    if (number := _number(value)) is not None:
+        return Quantity(str(number * Fraction(10) ** power), unit)
+    return Quantity(rf"({value.rpartition('=')[2]}) \cdot 10^{{{power}}}", unit)
+
+
+def unit_at(text: str, position: int) -> str:
+    """The words after a number in a sentence, which may be its unit, as `\\text{ ...}`, or else nothing."""
+    words = _UNIT_IN_TEXT.match(text[position : position + 100].partition("\n")[0])
+    unit = _plain_unit(words[1]) if words else ""
+    unit = re.split(rf"(?i){languages.OR}|\band\b|(?<![m^-])\d", unit)[0].strip()
+    return rf"\text{{ {unit}}}" if unit else ""
+
+
+def _number(text: str) -> Fraction | None:
+    text = _POWER_OF_TEN.sub(lambda power: f"e{power[1] or power[2]}", text)
     text = re.sub(r"^(-?)10\^\{?(-?\d{1,3})\}?$", r"\g<1>1e\2", text).replace("./", "/")
     text = re.sub(r"^(-?)\\[dt]?frac(?:\{(\d+)\}\{(\d+)\}|(\d)(\d))$", r"\1\2\4/\3\5", text)
     if not re.fullmatch(NUMBER, text):
@@ -93,18 +161,39 @@ def plain_number(text: str) -> Fraction | None:
     return Fraction(top) / divisor if divisor else None
 
 
-def _without_units(text: str) -> str:
-    """The 9.8 of `9.8 \\text{ m/s}^2` and of `\\text{9.8 m/s}`."""
-    if inside := re.fullmatch(rf"{_STYLE}\{{ ?({NUMBER})(?: ([^{{}}\d]*))?\}}(.*)", text):
-        text = inside[1] + (rf"\text{{ {inside[2]}}}" if inside[2] else "") + inside[3]
-    first = re.search(rf"{_SPACE}*+(?:\^\{{?\\circ\}}?|°|\\mu)?{_SPACE}*+{_STYLE}\{{", text)
-    if not first or not _UNITS.fullmatch(text, first.start()):
-        return text
-    units = re.sub(r"\^\{?-?\d|(?<=m)[23]\b", "", text[first.start() :])
-    # Neither a second candidate, as in "72 or 73", nor the constants e and i, is a unit.
-    if OR.search(units) or re.search(r"\d|\{[ei]\}", units):
-        return text
-    return text[: first.start()]
+def _split(text: str) -> Quantity:
+    """Splits off the longest end that has the form of a unit."""
+    for start in _UNIT_START.finditer(text):
+        value, end = text[: start.start()], text[start.start() :]
+        if not _UNIT.fullmatch(text, start.start()) or value.count("{") != value.count("}"):
+            continue
+        value = value.replace(f"{end},", ",")  # each item of a list may have it
+        unit = _plain_unit(end)
+        if OR.search(unit) or re.search(r"\d", re.sub(r"\^-?\d|(?<=m)[23]\b", "", unit)):
+            break  # a second candidate, as in "72 or 73"
+        if start["styled"] or _WORD.match(re.sub(rf"^{SPACE}+", " ", end)):
+            return Quantity(value, unit)
+        has_variable = re.search(r"[A-Za-z]", re.sub(r"\\[A-Za-z]+|\de-?\d", "", value.rpartition("=")[2]))
+        if has_variable or _ends_in_variable(value, end, unit):
+            continue
+        return Quantity(value, unit, may_be_algebra=True)
+    return Quantity(text)
+
+
+def _ends_in_variable(value: str, end: str, unit: str) -> bool:
+    """One letter is a unit in 5m and in `\\sqrt{2} m`, and a variable in 5x, 4+3m and `2\\pi h`."""
+    if not re.fullmatch(r"[^\W\d](?:\^\d)?", unit):
+        return False
+    if _number(value.rpartition("=")[2].strip()) is not None:
+        return unit[0] not in UNIT_LETTERS + "Ω" and end[0] == unit[0]
+    return end[0] == unit[0] or bool(re.search(r"\\pi$|.[-+]", value))
+
+
+def _plain_unit(latex: str) -> str:
+    unit = re.sub(r"\^\{?\\circ|\\degree", "°", latex).replace(r"\Omega", "Ω")
+    unit = re.sub(rf"\\mu{SPACE}*+(?:{STYLE}\{{ ?)?", "μ", unit)
+    unit = re.sub(rf"{STYLE}|\\cdot|{SPACE}", " ", unit)
+    return " ".join(re.sub(r"[{}]", "", unit).split())
 
 
 def trimmed(text: str) -> str:

@@ -23,7 +23,22 @@ MARKUP = r"\boxed{ \boxed \fbox{ { } \ $ $$ \( \) \[ \] #### <answer> </answer> 
 TEXT = "\\frac \\text{ 1 0 234 , . - / ^ % e or = * x answer \N{ARABIC-INDIC DIGIT THREE} \N{SUPERSCRIPT TWO}"
 PIECES = [*MARKUP.split(), *TEXT.split(), "\N{VULGAR FRACTION ONE HALF}", "\N{EN DASH}", " ", "\n"]
 PIECES += ["\nAnswer: ", "the answer is ", "(B)", "\\boxed{\\phantom{", "<|channel>", "<|end|>", "\\,"]
-PIECES += ["\nWait, "]
+PIECES += [
+    "\nWait, ",
+    "√",
+    "√(",
+    "π",
+    "万",
+    "十",
+    "或",
+    "答案是",
+    " million",
+    " km",
+    "(",
+    " + ",
+    "\\le ",
+    "°",
+]
 soup = st.lists(st.sampled_from(PIECES), max_size=20).map("".join)
 numbers = st.integers(-(10**9), 10**9)
 
@@ -34,7 +49,7 @@ numbers = st.integers(-(10**9), 10**9)
         ("She sells 48/2 = <<48/2=24>>24 clips.\n#### 1,072", "1,072"),
         ("9 * 2 = $<<9*2=18>>18 a day.\nA: 18", "18"),
         (r"First $\boxed{1}$, and so $\boxed{\frac{1}{2}}.$", r"\frac{1}{2}"),
-        ("72 eggs", "72"),
+        ("72 eggs", r"72\text{ eggs}"),
         (r"$2\sqrt{3}$", r"2\sqrt{3}"),
         (r"\frac{270}7\text{ degrees}", r"\frac{270}7\text{ degrees}"),
         ("x = 1 or x = 2", "x = 1 or x = 2"),

@@ -1,0 +1,170 @@
+"""Compares two formulas with math-verify. It is slow to import and can run for ever: use it in a worker."""
+
+import contextlib
+import logging
+import re
+from dataclasses import replace
+from typing import Any
+
+import math_verify
+import sympy
+from sympy.core.evalf import PrecisionExhausted
+from sympy.core.relational import Relational
+
+from forge_rl.rewards import units
+from forge_rl.rewards.notation import Quantity, quantity
+
+# It warns that its own timeouts are off. They are signals, which a long power never yields to.
+logging.getLogger("math_verify").setLevel(logging.ERROR)
+
+# Its other extractor hands text to sympy's parse_expr, which is `eval`.
+_LATEX = math_verify.LatexExtractionConfig(boxed_match_priority=0)
+# It would drop the t of 4+3t as a unit, and would compare no units.
+_LATEX = replace(_LATEX, normalization_config=replace(_LATEX.normalization_config, units=False))
+_MOST_DIGITS = 5000
+# In LaTeX, 1e-5 is e minus 5.
+_EXPONENT = re.compile(r"(?<![^\s(\[{,=])(-?[\d.]+)[eE]([-+]?\d{1,3})(?=\s*(?:$|[,)\]]))")
+_REPEATING = re.compile(r"(\d*)\.(\d*)\\(?:overline|bar) ?(?:\{(\d+)\}|(\d))")
+
+
+def equal(answer: str, gold: str) -> bool:
+    """Whether an answer has the gold answer's value, in the gold answer's unit if both give one."""
+    given, wanted = _quantity(answer), _quantity(gold)
+    may_be_algebra = given.may_be_algebra or wanted.may_be_algebra
+    if may_be_algebra and not (given.unit and wanted.unit) and _same_value(answer, gold):
+        return True  # 2m is also m + m
+    factor = units.conversion(given.unit, wanted.unit)
+    if factor is None:
+        return False
+    factors = [factor]
+    if given.value.endswith("%") != wanted.value.endswith("%"):
+        factors.append(factor / 100 if given.value.endswith("%") else factor * 100)
+    value, target = given.value.removesuffix("%"), wanted.value.removesuffix("%")
+    return any(_same_value(_times(value, each), target) for each in factors)
+
+
+def _quantity(text: str) -> Quantity:
+    """The letters of 2xy are part of the value, and those of 2 km are not."""
+    reading = quantity(text)
+    return Quantity(text) if reading.may_be_algebra and not units.is_unit(reading.unit) else reading
+
+
+def _times(value: str, factor: Any) -> str:
+    return value if factor == 1 else rf"({value.rpartition('=')[2]}) \cdot {sympy.latex(factor)}"
+
+
+def _same_value(answer: str, gold: str) -> bool:
+    given, wanted = _parse(answer), _parse(gold)
+    if not given or not wanted:
+        return False
+    if isinstance(given[0], str) or isinstance(wanted[0], str):  # it could not be parsed
+        return bool(given[-1] == wanted[-1])
+    if isinstance(wanted[0], sympy.Union) and _is_list_of_inequalities(given[0]):
+        given[0] = sympy.Union(*(inequality.as_set() for inequality in given[0].args))
+    if isinstance(given[0], sympy.Union) and _is_list_of_inequalities(wanted[0]):
+        wanted[0] = sympy.Union(*(inequality.as_set() for inequality in wanted[0].args))
+    return _verify(given[0], wanted[0]) and _same_claims(given[0], wanted[0])
+
+
+def _is_list_of_inequalities(formula: Any) -> bool:
+    """As `x < 1 or x > 2` is parsed."""
+    if not isinstance(formula, sympy.FiniteSet) or len(formula.free_symbols) != 1:
+        return False
+    return all(isinstance(each, Relational) and not each.is_Equality for each in formula.args)
+
+
+def _parse(text: str) -> list[Any]:
+    """The formula, if it can be parsed, and then its normalised text."""
+    text = re.sub(r"(?<![\d,.])\d{1,3}(?:,\d{3})+(?=\)? ?\\cdot)", lambda n: n[0].replace(",", ""), text)
+    text = _EXPONENT.sub(r"\1 \\cdot 10^{\2}", text.replace("$", "").replace("**", "^"))
+    text = _REPEATING.sub(_as_fraction, text)
+    text = re.sub(r"(?<![\\A-Za-z])(?=(?:ln|log|exp|sin|cos|tan)\b)", r"\\", text)
+    boxed = "\\boxed{" + re.sub(r"(?<!\\)%", r"\\%", text) + "}"
+    return list(math_verify.parse(boxed, [_LATEX], extraction_mode="first_match", parsing_timeout=None))
+
+
+def _as_fraction(decimal: re.Match[str]) -> str:
+    value = sympy.Rational(f"{decimal[1] or 0}.{decimal[2]}0")
+    period = decimal[3] or decimal[4]
+    value += sympy.Rational(int(period), (10 ** len(period) - 1) * 10 ** len(decimal[2]))
+    return rf"\frac{{{value.p}}}{{{value.q}}}"
+
+
+def _verify(answer: Any, gold: Any) -> bool:
+    """math-verify's tolerances are absolute, so they are scaled to the smallest and the largest number."""
+    answer, gold = _with_imaginary_unit(answer), _with_imaginary_unit(gold)
+    exponents = [0, *_exponents(answer), *_exponents(gold)]
+    zeros = min(max(0, -min(exponents) - 3), _MOST_DIGITS)
+    digits = min(max(0, max(exponents) - 6), _MOST_DIGITS)
+    if zeros or digits:  # a float's own error would now show
+        answer, gold = _exact(answer), _exact(gold)
+    return bool(
+        math_verify.verify(
+            gold,
+            answer,
+            float_rounding=6 + zeros,
+            numeric_precision=15 + zeros + digits,
+            allow_set_relation_comp=_is_range(answer, gold),
+            timeout_seconds=None,
+        )
+    )
+
+
+def _with_imaginary_unit(formula: Any) -> Any:
+    if not isinstance(formula, sympy.Expr):
+        return formula
+    return formula.xreplace({symbol: sympy.I for symbol in formula.free_symbols if symbol.name == "i"})
+
+
+def _exact(formula: Any) -> Any:
+    """Decimals become fractions, unless the decimal is all of it, and so may be a rounded value."""
+    if not isinstance(formula, sympy.Expr) or formula.is_Float:
+        return formula
+    return formula.xreplace({each: sympy.Rational(str(each)) for each in formula.atoms(sympy.Float)})
+
+
+def _exponents(formula: Any) -> list[int]:
+    """The power of ten of each part that is a number other than 0."""
+    exponents = []
+    for root in formula if isinstance(formula, sympy.MatrixBase) else [formula]:
+        for part in sympy.preorder_traversal(root):
+            if isinstance(part, sympy.Expr) and part.is_number:
+                with contextlib.suppress(PrecisionExhausted, TypeError, ValueError, ZeroDivisionError):
+                    size = abs(part.evalf(5, strict=True))
+                    if size.is_Float and size:
+                        exponents.append(int(sympy.floor(sympy.log(size) / sympy.log(10.0))))
+    return exponents
+
+
+def _is_range(answer: Any, gold: Any) -> bool:
+    """Whether an inequality such as x > 2 is compared with an interval."""
+    return isinstance(gold, sympy.Interval | sympy.Union) and not answer.has(sympy.Eq)
+
+
+def _same_claims(answer: Any, gold: Any) -> bool:
+    """math-verify compares relations by their solutions, by which all true equations are one."""
+    if isinstance(answer, sympy.Eq) and isinstance(gold, sympy.Expr) and not answer.free_symbols:
+        return answer.has(sympy.Float) or _verify(answer.lhs, answer.rhs)  # 2^3 = 72 is not 72
+    if not (isinstance(answer, Relational) and isinstance(gold, Relational)):
+        return _constant_sides(answer) == _constant_sides(gold) or not gold.has(Relational)
+    if _is_solved(gold):
+        return _is_solved(answer)  # 2x + 1 = 5 repeats the question whose answer is x = 2
+    if not all(isinstance(side, sympy.Expr) for side in [*answer.args, *gold.args]):
+        return True
+    given, wanted = sympy.simplify(answer.lhs - answer.rhs), sympy.simplify(gold.lhs - gold.rhs)
+    if not (given.free_symbols and wanted.free_symbols):
+        return any(all(map(_verify, sides, gold.args)) for sides in (answer.args, answer.args[::-1]))
+    if sympy.simplify(given / wanted).is_number:
+        return True
+    return given.free_symbols == wanted.free_symbols and bool(sympy.solve(wanted))
+
+
+def _is_solved(relation: Any) -> bool:
+    """Whether it has a variable alone on one side, and a number on the other."""
+    return any(one.is_Symbol and other.is_number for one, other in (relation.args, relation.args[::-1]))
+
+
+def _constant_sides(formula: Any) -> set[Any]:
+    """The values that a chain or a list of relations without variables compares, as 1 < 2 < 3 does."""
+    relations = [] if formula.free_symbols else formula.atoms(Relational)
+    return {side.doit() for relation in relations for side in relation.args}
