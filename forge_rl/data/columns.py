@@ -2,11 +2,12 @@
 
 import difflib
 import logging
+import operator
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from forge_rl.config.interpolation import map_texts
+from forge_rl.config.nested import map_texts
 from forge_rl.config.sections import DataConfig
 from forge_rl.data import choices, conversations
 from forge_rl.data.cells import ABSENT, as_text, lookup, steps, structure
@@ -237,23 +238,47 @@ class Columns:
             raise SetupError(f"{place} has the column {added[0]!r}, which the first row lacks. Add it there.")
         if not self.inputs:
             self.inputs = inputs
-            self._warn_of_slips(place, renamed)
+            self._check_slips(place, renamed)
             if self.data.choices_field is None:
                 self._check_unnamed_choices(place, renamed)
 
-    def _warn_of_slips(self, place: str, row: Row) -> None:
-        data, key = self.data, self.key
-        if data.answer_field != "answer" and not self.needs_answer and self._gold(place, row) is ABSENT:
-            log.warning("%s.answer_field: no column %r, so rewards see no answer", key, data.answer_field)
-        if data.prompt_template is None:
+    def _refuse(self, message: str, field: str) -> None:
+        """Refuses a likely slip. A stored run that began with it goes on, with a warning."""
+        if self.rules.refuses_doubtful_rows:
+            raise SetupError(message, f"{self.key}.{field}")
+        log.warning("%s.%s: %s", self.key, field, message)
+
+    def _check_slips(self, place: str, row: Row) -> None:
+        field = self.data.answer_field
+        if field != "answer" and not self.needs_answer and self._gold(place, row) is ABSENT:
+            self._refuse(
+                f"{place}: no column {field!r}, so rewards would see no answer. {_list_columns(row)} "
+                "Name one of these, or set `answer_field: answer` for rows that have none.",
+                "answer_field",
+            )
+        if self.data.prompt_template is None:
             return
-        if data.answer_field in self.inputs:
-            log.warning("%s.prompt_template: {%s} shows the model the answer", key, data.answer_field)
-        if not self._shows(data.prompt_field) and (data.prompt_field != "prompt" or "prompt" in row):
-            log.warning("%s.prompt_template leaves out the prompt's column, {%s}", key, data.prompt_field)
+        for slip, message in self._template_slips(row):
+            if slip not in self.data.allow:
+                self._refuse(
+                    f"{message} If you mean it, add `{slip}` to `{self.key}.allow`.", "prompt_template"
+                )
+
+    def _template_slips(self, row: Row) -> Iterator[tuple[str, str]]:
+        """Each likely slip, by its name in `allow`, with its cause and remedy."""
+        data = self.data
+        gold = steps(
+            VERL_ANSWER if data.answer_field == "answer" and "answer" not in row else data.answer_field
+        )
         for name in self.placeholders:
-            if name not in self.inputs and (close := difflib.get_close_matches(steps(name)[0], row, 1, 0.8)):
-                log.warning("%s.prompt_template: {%s} is no column; did you mean {%s}?", key, name, close[0])
+            path = steps(name)
+            if name in self.inputs and all(map(operator.eq, path, gold)):
+                remedy = "Take it out. For an empty box, write \\boxed{}."
+                yield "answer_in_prompt", f"{{{name}}} shows the model the answer. {remedy}"
+            elif path[0] not in row and (close := difflib.get_close_matches(path[0], row, 1, 0.8)):
+                yield "literal_braces", f"{{{name}}} is no column; did you mean {{{close[0]}}}?"
+        if data.prompt_field in row and not self._shows(data.prompt_field):
+            yield "unused_prompt", f"It leaves out the prompt's column. Put {{{data.prompt_field}}} in it."
 
     def _check_unnamed_choices(self, place: str, row: Row) -> None:
         """A model answers a multiple-choice question with a letter, which an index would never match."""
@@ -272,8 +297,17 @@ class Columns:
                 if self.needs_answer and self.rules.refuses_ambiguous_answers:
                     raise SetupError(message, f"{self.key}.choices_field")
                 log.warning(message)
-            elif not self._shows(column):
-                log.warning("%s: the prompt leaves out the column %r. %s", place, column, remedy)
+            if not self._shows(column) and self._lacks_choices(place, row, options):
+                self._refuse(
+                    f"{place}: the prompt leaves out the column {column!r}. {remedy}", "choices_field"
+                )
+
+    def _lacks_choices(self, place: str, row: Row, options: dict[str, str]) -> bool:
+        """Whether the row has a prompt, and that does not list the choices itself."""
+        values = [lookup(place, row, name) for name in self.inputs]
+        prompt = " ".join(as_text(value) for value in values if value is not ABSENT)
+        prompt += self.data.prompt_template or ""
+        return bool(prompt) and not all(text in prompt for text in options.values())
 
 
 def _is_placeholder(place: str, row: Row, name: str) -> bool:

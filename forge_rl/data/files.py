@@ -123,8 +123,7 @@ def _table_rows(path: Path, encoding: str, wanted: set[str], data: DataConfig, r
         rows = spreadsheets.without_totals(sheet, read_again if rules.checks_totals else None)
         if sheet.delimiter == ";" and data.decimal_mark is None and rules.refuses_ambiguous_answers:
             rows = spreadsheets.refuse_ambiguous_points(rows, data.answer_field)
-        knows_mark = data.decimal_mark is not None
-        for place, row in spreadsheets.warn_of_changed_values(rows, wanted, sheet.delimiter, knows_mark):
+        for place, row in spreadsheets.check_changed_values(rows, wanted, sheet.delimiter, data, rules):
             row.pop("", None)  # a column without a name, such as pandas' index
             yield place, row
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from forge_rl.config.interpolation import map_texts
+from forge_rl.config.nested import map_texts
 from forge_rl.config.sections import DataConfig
 from forge_rl.data import conversations
 from forge_rl.data.cells import ABSENT, as_text, lookup

@@ -7,6 +7,8 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from fractions import Fraction
 
+from forge_rl.config.sections import DataConfig
+from forge_rl.data.row_rules import RowRules
 from forge_rl.data.rows import Row, Rows, fold
 from forge_rl.errors import SetupError
 
@@ -14,14 +16,16 @@ log = logging.getLogger(__name__)
 
 _TOTAL = re.compile(r"(?:(?:grand |sub)?totals?|sum):?", re.IGNORECASE)
 _MONTH = "(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)"
-_COMMA = "its comma may be a decimal one, which `math` does not read. If so, set `decimal_mark: ','`"
+_COMMA = "its comma may be a decimal one. If so, set `decimal_mark: ','`, and if not, `decimal_mark: '.'`"
 _REFORMATTED = {
     _COMMA: r"-?\d[\d.\s]*,(?:\d\d?|\d{4,})|-?\d+\.\d{3},\d+|-?0,\d+",
     "it may be a fraction that a spreadsheet made a date. If so, format the column as text": (
-        rf"\d\d?-{_MONTH}|{_MONTH}-\d\d"
+        rf"\d\d?-{_MONTH}(?:-\d\d)?|{_MONTH}-\d\d"
     ),
     "a spreadsheet may have rounded it. If so, format the column as text": r"-?\d\.\d+E\+[1-9]\d",
-    "it may be an accountant's negative number. If so, put the minus first": r"\(\d+(?:\.\d+)?\)|\d[\d,.]*-",
+    "it may be an accountant's negative number. If so, put the minus first": (
+        r"[$€£]?\([$€£]?\d+(?:,\d{3})*(?:\.\d+)?\)|\d[\d,.]*-"
+    ),
 }
 _THOUSANDS = re.compile(r"-?[1-9]\d{0,2}(?:\.\d{3})+")
 _DECIMAL_POINT = re.compile(r"-?\d*\.\d+")
@@ -33,10 +37,15 @@ def with_decimal_point(text: str) -> str:
     return re.sub(r"[.\s]", "", text).replace(",", ".") if _COMMA_STYLE.fullmatch(text) else text
 
 
-def warn_of_changed_values(rows: Rows, wanted: set[str], delimiter: str, knows_mark: bool) -> Rows:
-    """Passes the rows on, and points out the first of each kind of doubtful value in the `wanted` columns."""
+def check_changed_values(
+    rows: Rows, wanted: set[str], delimiter: str, data: DataConfig, rules: RowRules
+) -> Rows:
+    """Passes the rows on, and refuses an answer that a spreadsheet may have changed.
+
+    In the other `wanted` columns, it points out the first such value of each kind.
+    """
     doubts = dict(_REFORMATTED)
-    if knows_mark:
+    if data.decimal_mark is not None:
         del doubts[_COMMA]
     elif delimiter == ";":
         doubts[_COMMA] = r"-?[\d.\s]+,\d+"
@@ -47,11 +56,21 @@ def warn_of_changed_values(rows: Rows, wanted: set[str], delimiter: str, knows_m
         if used is None:
             used = [name for name in row if fold(name) in wanted]
         for name in used:
-            if found := doubtful.fullmatch(row.get(name, "")):
-                doubt = list(doubts)[(found.lastindex or 0) - 1]
-                if doubt not in warned:
-                    warned.add(doubt)
-                    log.warning("%s: %s %r is kept as text, but %s", place, name, row[name], doubt)
+            found = doubtful.fullmatch(row.get(name, ""))
+            if not found:
+                continue
+            doubt = list(doubts)[(found.lastindex or 0) - 1]
+            is_answer = fold(name) == fold(data.answer_field)
+            if is_answer and "spreadsheet_answers" in data.allow:
+                continue
+            if is_answer and rules.refuses_doubtful_rows:
+                raise SetupError(
+                    f"{place}: the answer is {row[name]!r}, and {doubt}. To keep such answers as they are, "
+                    "add `spreadsheet_answers` to `data.allow`."
+                )
+            if doubt not in warned:
+                warned.add(doubt)
+                log.warning("%s: %s %r is kept as text, but %s", place, name, row[name], doubt)
         yield place, row
 
 

@@ -103,7 +103,8 @@ _RETRACTION = re.compile(
     re.IGNORECASE,
 )
 _PROOF = re.compile(
-    r"\b(?:proof|prove[dns]?|q\.?e\.?d|as (?:desired|required|claimed))\b|\\(?:blacksquare|qed)|∎|证明|证毕|得证",
+    r"\b(?:proof|prove[dns]?|q\.?e\.?d|as (?:desired|required|claimed))\b|\\(?:blacksquare|qed)|∎"
+    r"|证明|证毕|得证",
     re.IGNORECASE,
 )
 # "3 apples and 5 oranges", but not the sum "3 and 5 make 8 eggs".

@@ -1,6 +1,7 @@
 """A transformers sequence classifier as a reward."""
 
 import logging
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -13,7 +14,8 @@ from forge_rl.config import RewardConfig
 from forge_rl.errors import SetupError
 from forge_rl.models import loading
 from forge_rl.models.architecture import block_kinds, blocks_of
-from forge_rl.records import Message, Sample
+from forge_rl.records import Sample
+from forge_rl.rewards.model_text import TextEncoder
 from forge_rl.system.hardware import upload
 
 log = logging.getLogger(__name__)
@@ -75,6 +77,7 @@ class RewardModel:
         name, key = str(spec.config.model), f"{spec.key}.model"
         self._tokenizer: Any = loading.load_tokenizer(name, key)
         self._tokenizer.truncation_side = "left"  # the end is what is being judged
+        self._text = TextEncoder(self._tokenizer, spec.key)
         self._model = loading.load_model(
             name, device, dtype, transformers.AutoModelForSequenceClassification, key
         )
@@ -90,6 +93,7 @@ class RewardModel:
                 self._run([[0]], length)
 
     def score(self, samples: Sequence[Sample]) -> list[float]:
+        """NaN, which counts as a failed call, is the score of a text that the model cannot read whole."""
         encoded = [self._encode(sample) for sample in samples]
         scores: dict[int, float] = {}
         for length in self._lengths:
@@ -98,35 +102,25 @@ class RewardModel:
             for start in range(0, len(fitting), size := self._batch_size(length)):
                 batch = fitting[start : start + size]
                 scores |= zip(batch, self._run([encoded[i] for i in batch], length), strict=False)
-        return [scores[i] for i in range(len(samples))]
+        return [scores.get(i, math.nan) for i in range(len(samples))]
 
     def _encode(self, sample: Sample) -> list[int]:
-        tokenizer, limit = self._tokenizer, self._lengths[-1] - 1
-        only_completion = self._spec.config.args.get("text") == "completion"
-        chat = bool(tokenizer.chat_template) and not only_completion
-        text = sample.completion if only_completion else sample.prompt + sample.completion
-        if chat:
-            text = self._render(sample.messages)
-        ids: list[int] = tokenizer(text, add_special_tokens=not chat, verbose=False)["input_ids"]
-        if len(ids) > limit:
-            if not self._warned:
-                log.warning(
-                    f"{self._spec.key}: the model reads only the last {limit} tokens of a longer text."
-                )
+        args, limit = self._spec.config.args, self._lengths[-1] - 1
+        may_cut = "max_tokens" in args
+        if args.get("text") == "completion":
+            ids = self._text.plain(sample.completion, limit if may_cut else None)
+        elif not self._tokenizer.chat_template:
+            ids = self._text.plain(sample.prompt + sample.completion, limit if may_cut else None)
+        else:
+            ids = self._text.conversation(sample.messages)
+            ids = ids[-limit:] if may_cut else ids
+        if len(ids) > limit and not self._warned:
             self._warned = True
-            ids = tokenizer(text, add_special_tokens=not chat, truncation=True, max_length=limit)["input_ids"]
-        return ids or [tokenizer.eos_token_id or 0]
-
-    def _render(self, messages: list[Message]) -> str:
-        try:
-            return str(self._tokenizer.apply_chat_template(messages, tokenize=False))
-        except Exception as error:  # A template is the model's own code, and may raise anything.
-            roles = ", ".join(message["role"] for message in messages)
-            raise SetupError(
-                f"Its chat template cannot take a conversation ({roles}): {error}. Set args.text to "
-                "`completion`, or change the messages.",
-                self._spec.key,
-            ) from error
+            log.warning(
+                f"{self._spec.key}: a text has {len(ids):,} tokens, and the model reads {limit:,}, so such a "
+                "call fails. Use a model with a longer context, or set args.max_tokens to score a text's end."
+            )
+        return ids or [self._tokenizer.eos_token_id or 0]
 
     def _batch_size(self, length: int) -> int:
         return max(1, BATCH_TOKENS[self._device.type] // length)

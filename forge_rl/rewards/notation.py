@@ -38,7 +38,8 @@ _UNIT_START = re.compile(
 )
 # Greek letters are variables, and other scripts are words.
 _WORD = re.compile(
-    r" (?!(?:arc)?(?:sin|cos|tan|cot|csc)|log|exp|mod|and)[A-Za-z]{3}| ?[^\x00-\u03ff]|(?:st|nd|rd|th| ?[ap]m)$"
+    r" (?!(?:arc)?(?:sin|cos|tan|cot|csc)|log|exp|mod|and)[A-Za-z]{3}"
+    r"| ?[^\x00-\u03ff]|(?:st|nd|rd|th| ?[ap]m)$"
 )
 UNIT_LETTERS = "mgshLlNJWVKA"  # straight after a number, any other letter is a variable
 _SCALES = [

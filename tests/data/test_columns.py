@@ -47,7 +47,10 @@ def test_answers_are_optional_and_may_be_nested(read, write, caplog):
     assert read(path, needs_answer=False)[0].answer is None
     assert read(path, answer_field="info.gold")[0].answer == "0"
     assert not caplog.text
-    read(path, needs_answer=False, answer_field="gold")
+    with pytest.raises(SetupError, match="no column 'gold'") as caught:
+        read(path, needs_answer=False, answer_field="gold")
+    assert caught.value.key == "data.answer_field"
+    read(path, needs_answer=False, answer_field="gold", run_format=2)
     assert "no column 'gold'" in caplog.text
 
 
@@ -73,16 +76,33 @@ def test_a_template_column_must_be_in_every_row(load, write, order):
 
 
 @pytest.mark.parametrize(
-    ("template", "warning"),
+    ("template", "cause", "slip"),
     [
-        (r"{prompt} \boxed{answer}", "shows the model the answer"),
-        ("{prompt} {contxt}", "did you mean {context}?"),
-        ("{context}", "leaves out the prompt's column"),
+        (r"{prompt} \boxed{answer}", "shows the model the answer", "answer_in_prompt"),
+        ("{prompt} {answer.0}", "shows the model the answer", "answer_in_prompt"),
+        ("{prompt} {contxt}", "did you mean {context}", "literal_braces"),
+        ("{context}", "leaves out the prompt's column", "unused_prompt"),
     ],
 )
-def test_a_likely_slip_in_a_template_is_pointed_out(load, write, caplog, template, warning):
-    load(write([{"prompt": "q", "context": "c", "answer": "1"}]), prompt_template=template)
-    assert warning in caplog.text
+def test_a_likely_slip_in_a_template_is_refused_unless_meant_or_stored(
+    load, write, caplog, template, cause, slip
+):
+    path = write([{"prompt": "q", "context": "c", "answer": ["1"]}])
+    with pytest.raises(SetupError, match=f"{cause}.* add `{slip}` to `data.allow`") as caught:
+        load(path, prompt_template=template)
+    assert caught.value.key == "data.prompt_template"
+    assert len(load(path, prompt_template=template, allow=[slip])) == 1
+    assert not caplog.text
+    load(path, prompt_template=template, run_format=2)
+    assert cause in caplog.text
+
+
+@pytest.mark.parametrize("placeholder", ["{reward_model}", "{reward_model.ground_truth}"])
+def test_a_template_may_not_show_a_nested_answer(load, write, placeholder):
+    path = write([{"prompt": "q", "reward_model": {"ground_truth": "1", "style": "rule"}}])
+    with pytest.raises(SetupError, match="shows the model the answer"):
+        load(path, prompt_template="{prompt} " + placeholder)
+    assert len(load(path, prompt_template="{prompt} {reward_model.style}")) == 1
 
 
 def test_empty_prompts_and_answers_are_dropped_with_a_count(read, write, caplog):

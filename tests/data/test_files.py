@@ -1,3 +1,4 @@
+import contextlib
 import csv
 import gzip
 import io
@@ -129,16 +130,20 @@ def test_only_the_last_row_can_be_totals(read, write, caplog):
         (",", "02-Jan", "date"),
         (",", "1.23457E+15", "rounded"),
         (",", "(3)", "negative"),
+        (",", "($1,200.50)", "negative"),
         (",", "3-", "negative"),
         (",", "1,125", None),
         (",", "(3,4)", None),
     ],
 )
-def test_a_value_that_a_spreadsheet_may_have_changed_is_kept_and_pointed_out(
+def test_a_value_that_a_spreadsheet_may_have_changed_is_refused_as_an_answer(
     read, write, caplog, delimiter, answer, doubt
 ):
     path = write(f"prompt{delimiter}answer\n" + f'q{delimiter}"{answer}"\n' * 2, "data.csv")
-    assert [prompt.answer for prompt in read(path)] == [answer] * 2
+    with pytest.raises(SetupError, match=f":2: the answer .*{doubt}") if doubt else contextlib.nullcontext():
+        read(path)
+    assert [prompt.answer for prompt in read(path, allow=["spreadsheet_answers"])] == [answer] * 2
+    assert [prompt.answer for prompt in read(path, run_format=2)] == [answer] * 2
     warnings = [message for message in caplog.messages if "kept as text" in message]
     assert [":2: answer" in message and doubt in message for message in warnings] == [True] * bool(doubt)
 

@@ -204,8 +204,12 @@ def test_an_index_as_gold_is_refused_with_the_key_that_reads_it(read, save, capl
     with pytest.raises(SetupError, match="Set `choices_field: choices`"):
         read(save([MMLU]), prompt_template="{question} {choices}")
     assert read(save([MMLU]), prompt_template="{question} {choices}", choices_field=False)[0].answer == "1"
-    read(save([ARC]), prompt_field="question")
+    with pytest.raises(SetupError, match="the prompt leaves out the column 'choices'"):
+        read(save([ARC]), prompt_field="question")
+    read(save([ARC]), prompt_field="question", run_format=2)
     assert "the prompt leaves out the column 'choices'" in caplog.text
+    listed = {"prompt": "A. oak B. pear", "choices": ["oak", "pear"], "answer": "B"}
+    assert read(save([listed]))[0].text == "A. oak B. pear"
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,4 @@
+import math
 import random
 
 import pytest
@@ -55,14 +56,21 @@ def test_it_reads_the_conversation_through_its_own_template_or_the_completion_al
     assert found == pytest.approx(alone(folder, "b").tolist(), abs=1e-4)
 
 
-def test_a_label_gives_its_probability_and_a_long_text_loses_its_start(tmp_path, caplog):
+def test_a_label_gives_its_probability_and_max_tokens_keeps_the_end_of_a_text(tmp_path):
     folder = tiny.save_classifier(tmp_path, "distilbert", num_labels=3)
     (found,) = build(folder, label="LABEL_2", max_tokens=8)[0].score([sample("0123456789", "abc")])
     assert found == pytest.approx(alone(folder, "6789abc").softmax(0)[2].item(), abs=1e-4)
-    assert "only the last 7 tokens" in caplog.text
     for args in ({}, {"label": "good"}):
         with pytest.raises(SetupError, match=r"Set args.label to one of \['LABEL_0'"):
             build(folder, **args)
+
+
+def test_by_default_a_text_that_the_model_cannot_read_whole_has_no_score(tmp_path, caplog):
+    folder = tiny.save_classifier(tmp_path, "qwen3")
+    long, short = build(folder)[0].score([sample("Q:", "a" * 300), sample("Q:", "a")])
+    assert math.isnan(long)
+    assert short == pytest.approx(alone(folder, "Q:a").item(), abs=1e-4)
+    assert "a text has 302 tokens, and the model reads 255" in caplog.text
 
 
 def test_a_language_model_is_refused(folder_of):
