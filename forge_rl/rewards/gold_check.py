@@ -15,7 +15,7 @@ from forge_rl.rewards.notation import NUMBER
 _ENDS_IN_MARKED_NUMBER = re.compile(rf"(?:^|#### |\nA: |nswer is:? ){NUMBER}[.\s]*\Z")
 _FULL_BOX = re.compile(r"\\boxed\{[^}\w]*+\w[^}]*+\}")
 _WORD = re.compile(r"(?<![\\A-Za-z])[A-Za-z]{3}|[^\x00-\u03ff]|\\boxed|\\fbox")
-_PLACEHOLDER = re.compile(r"(?i)nan|null|n/a|not ?found|unknown|\?+|-+")
+_PLACEHOLDER = re.compile(r"(?i)nan|null|n/a|not ?found|\?+|-+")
 _MAPPING = re.compile(r"""\{\s*["'][^"']*["']\s*:""")
 
 

@@ -89,7 +89,7 @@ def _in_digits(numeral: str) -> str:
             continue
         place = int(unicodedata.numeric(part))
         smaller = [term for term in terms if term < place] + ([Decimal(digits)] if digits else [])
-        terms = [term for term in terms if term >= place] + [sum(smaller or [1], Decimal()) * place]
+        terms = [term for term in terms if term >= place] + [sum(smaller or [Decimal(1)], Decimal()) * place]
         digits = ""
     rest = Decimal(digits or 0) * (place // 10 if len(digits) == 1 else 1)  # 3万5 is short for 3万5千
     return f"{sum(terms, rest).normalize():f}"
