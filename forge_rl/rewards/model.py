@@ -77,7 +77,7 @@ class RewardModel:
         name, key = str(spec.config.model), f"{spec.key}.model"
         self._tokenizer: Any = loading.load_tokenizer(name, key)
         self._tokenizer.truncation_side = "left"  # the end is what is being judged
-        self._text = TextEncoder(self._tokenizer, spec.key)
+        self._text = TextEncoder(self._tokenizer)
         self._model = loading.load_model(
             name, device, dtype, transformers.AutoModelForSequenceClassification, key
         )
@@ -94,11 +94,18 @@ class RewardModel:
 
     def score(self, samples: Sequence[Sample]) -> list[float]:
         """NaN, which counts as a failed call, is the score of a text that the model cannot read whole."""
-        encoded = [self._encode(sample) for sample in samples]
+        encoded = {}
+        for i, sample in enumerate(samples):
+            try:
+                encoded[i] = self._encode(sample)
+            except ValueError as error:
+                if not self._warned:
+                    log.warning("%s: a call of the reward model fails, as %s.", self._spec.key, error)
+                self._warned = True
         scores: dict[int, float] = {}
         for length in self._lengths:
             # With no padding at all, transformers would drop the mask, and that is another graph.
-            fitting = [i for i, ids in enumerate(encoded) if len(ids) < length and i not in scores]
+            fitting = [i for i, ids in encoded.items() if len(ids) < length and i not in scores]
             for start in range(0, len(fitting), size := self._batch_size(length)):
                 batch = fitting[start : start + size]
                 scores |= zip(batch, self._run([encoded[i] for i in batch], length), strict=False)
@@ -114,11 +121,10 @@ class RewardModel:
         else:
             ids = self._text.conversation(sample.messages)
             ids = ids[-limit:] if may_cut else ids
-        if len(ids) > limit and not self._warned:
-            self._warned = True
-            log.warning(
-                f"{self._spec.key}: a text has {len(ids):,} tokens, and the model reads {limit:,}, so such a "
-                "call fails. Use a model with a longer context, or set args.max_tokens to score a text's end."
+        if len(ids) > limit:
+            raise ValueError(
+                f"a text has {len(ids):,} tokens, and the model reads {limit:,}. Use a model with a longer "
+                "context, or set args.max_tokens to score the end of a text"
             )
         return ids or [self._tokenizer.eos_token_id or 0]
 

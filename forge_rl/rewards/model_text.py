@@ -5,21 +5,23 @@ import uuid
 from typing import Any
 
 from forge_rl.config.nested import map_texts
-from forge_rl.errors import SetupError
 from forge_rl.records import Message
 
 
 class TextEncoder:
-    """Only the chat template and the tokenizer write markup. In a message, the same characters stay text."""
+    """Only the chat template and the tokenizer write markup. In a message, the same characters stay text.
 
-    def __init__(self, tokenizer: Any, key: str) -> None:
+    A text that cannot be tokenised raises `ValueError`.
+    """
+
+    def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
-        self._key = key
         # Text is tokenised separately on each side of this mark, so a token that it cuts stays text.
         self._cut = uuid.uuid4().hex
 
     def plain(self, text: str, limit: int | None) -> list[int]:
         """The ids of a text without a template, cut to `limit` if there is one."""
+        text.encode()  # on half a character, the tokenizer would raise a TypeError that names no cause
         encoded = self._tokenizer(
             text, split_special_tokens=True, truncation=limit is not None, max_length=limit, verbose=False
         )
@@ -28,7 +30,9 @@ class TextEncoder:
     def conversation(self, messages: list[Message]) -> list[int]:
         """The ids of the messages in the model's chat template."""
         quoted = [map_texts(message, self._quoted) | {"role": message["role"]} for message in messages]
-        pieces = self._render(quoted).split(self._cut)
+        rendered = self._render(quoted)
+        rendered.encode()  # as in `plain`
+        pieces = rendered.split(self._cut)
         encoded = self._tokenizer(pieces, add_special_tokens=False, verbose=False)["input_ids"]
         return [token for ids in encoded for token in ids]
 
@@ -43,7 +47,7 @@ class TextEncoder:
         turns = [{"role": role, "content": self._cut} for role in ("user", "assistant") * 2]
         try:
             separators = self._render(turns).split(self._cut)[1:3]
-        except SetupError:  # it takes only one exchange
+        except ValueError:  # it takes only one exchange
             separators = self._render(turns[:2]).split(self._cut)[1:]
         tokens = [
             token.content
@@ -62,8 +66,7 @@ class TextEncoder:
             return str(self._tokenizer.apply_chat_template(messages, tokenize=False))
         except Exception as error:  # A template is the model's own code, and may raise anything.
             roles = ", ".join(message["role"] for message in messages)
-            raise SetupError(
-                f"Its chat template cannot take a conversation ({roles}): {error}. Set args.text to "
-                "`completion`, or change the messages.",
-                self._key,
+            raise ValueError(
+                f"its chat template cannot take a conversation ({roles}): {error}. Set args.text to "
+                "`completion`, or change the messages"
             ) from error

@@ -58,7 +58,7 @@ def test_every_task_scores_its_own_answers_as_it_does_without_us():
         for entry, stored in zip(dataset, json.loads(gym._Generator(name, settings)(range(2))), strict=True):
             row = {"prompt": stored["question"], **stored, "reasoning_gym": {"name": name, "args": settings}}
             ours = reasoning_gym(
-                Sample(prompt="", completion=f"<answer>{stored['answer']}</answer>", row=row)
+                Sample(prompt="", completion="", response=f"<answer>{stored['answer']}</answer>", row=row)
             )
             if ours != dataset.score_answer(str(entry["answer"]).strip(), entry):
                 differing.append(name)

@@ -339,13 +339,17 @@ def test_a_completion_runs_no_code(frame, tmp_path):
     ],
 )
 def test_exact(completion, answer, right):
-    assert builtin.exact(Sample(prompt="", completion=completion, answer=answer)) is right
+    assert (
+        builtin.exact(Sample(prompt="", completion=completion, response=completion, answer=answer)) is right
+    )
 
 
 @pytest.mark.parametrize("row", [{"answer": [3, 7]}, {"reward_model": {"ground_truth": [3, 7]}}])
 def test_numbers_are_alternatives_where_the_row_holds_a_list_and_an_interval_where_it_holds_text(row):
-    assert builtin.math(Sample(prompt="", completion="7", answer="[3, 7]", row=row))
-    assert not builtin.exact(Sample(prompt="", completion="7", answer="[3, 7]", row={"answer": "[3, 7]"}))
+    assert builtin.math(Sample(prompt="", completion="7", response="7", answer="[3, 7]", row=row))
+    assert not builtin.exact(
+        Sample(prompt="", completion="7", response="7", answer="[3, 7]", row={"answer": "[3, 7]"})
+    )
 
 
 @pytest.mark.parametrize("text", [r"No <think> tag here: \boxed{42}", r"\boxed{42}, and no </think> tag"])

@@ -23,7 +23,7 @@ def build(folder, compile=False, **args):
 
 def sample(prompt, completion):
     messages = [{"role": "user", "content": prompt}, {"role": "assistant", "content": completion}]
-    return Sample(prompt=prompt, completion=completion, messages=messages)
+    return Sample(prompt=prompt, completion=completion, response=completion, messages=messages)
 
 
 @torch.no_grad()
@@ -71,6 +71,16 @@ def test_by_default_a_text_that_the_model_cannot_read_whole_has_no_score(tmp_pat
     assert math.isnan(long)
     assert short == pytest.approx(alone(folder, "Q:a").item(), abs=1e-4)
     assert "a text has 302 tokens, and the model reads 255" in caplog.text
+
+
+@pytest.mark.parametrize(("reply", "cause"), [("bad", "chat template cannot take"), ("\ud83d", "surrogates")])
+def test_a_reply_that_cannot_be_tokenised_fails_alone(tmp_path, caplog, reply, cause):
+    template = "{{ raise_exception('no') if messages[-1].content == 'bad' else messages[-1].content }}"
+    folder = tiny.save_classifier(tmp_path, "qwen3", template=template)
+    failed, scored = build(folder)[0].score([sample("Q:", reply), sample("Q:", "a")])
+    assert math.isnan(failed)
+    assert scored == pytest.approx(alone(folder, "a").item(), abs=1e-4)
+    assert cause in caplog.text
 
 
 def test_a_language_model_is_refused(folder_of):

@@ -301,7 +301,7 @@ def test_candidates_in_any_language_earn_nothing(word, frame):
 
 
 def cut_off(text, answer="72"):
-    return Sample(prompt="", completion=text, answer=answer, truncated=True)
+    return Sample(prompt="", completion=text, response=text.strip(), answer=answer, truncated=True)
 
 
 @pytest.mark.parametrize(
