@@ -150,11 +150,16 @@ def _declare_commands(commands: "argparse._SubParsersAction[argparse.ArgumentPar
     )
     add("--output", metavar="FOLDER", help="Where the results go. The default is evals/<recipe>/<time>.")
     add(
+        "--pass-reward",
+        metavar="NAME",
+        help="The reward that decides whether a completion passes. The default is the first.",
+    )
+    add(
         "--pass-threshold",
         type=float,
         metavar="X",
         default=1.0,
-        help="For pass@k, a completion passes if its first reward is at least this. The default is 1.",
+        help="For pass@k, a completion passes if that reward is at least this. The default is 1.",
     )
 
     add = command(_report, "Draw runs on one HTML page, even while they train.", "runs/sums")
@@ -256,7 +261,7 @@ def _eval(arguments: Namespace) -> int:
 
     from forge_rl.commands.evaluate.command import evaluate_model
 
-    print(literal(evaluate_model(config, arguments.output, arguments.pass_threshold)))
+    print(literal(evaluate_model(config, arguments.output, arguments.pass_threshold, arguments.pass_reward)))
     return 0
 
 

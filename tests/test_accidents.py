@@ -122,7 +122,11 @@ def test_a_hang_up_saves_but_for_nohup(inherited, status, make, tmp_path, monkey
 def test_weights_that_are_not_finite_are_never_saved(steps, every, make, tmp_path):
     with pytest.raises(RunError, match=r"not finite.*trainer\.lr"):
         forge_rl.train(
-            make(steps=steps, trainer={"lr": 1e39, "warmup_steps": 0}, checkpoint={"every": every})
+            make(
+                steps=steps,
+                trainer={"lr": 1e39, "warmup_steps": 0},
+                checkpoint={"every": every, "best": None},
+            )
         )
     assert not list((tmp_path / "run").rglob("*.safetensors"))
 
@@ -131,9 +135,9 @@ def test_a_small_disk_is_refused_at_the_start(make, tmp_path, monkeypatch):
     parameters, usage = tiny.model().num_parameters(), shutil.disk_usage(tmp_path)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=(2 * 12 + 2) * parameters))
     with pytest.raises(SetupError, match=r"MB free.*checkpoint\.keep"):
-        forge_rl.train(make(steps=3))
+        forge_rl.train(make(steps=3, checkpoint={"best": None}))
     assert not (tmp_path / "run").exists()
-    assert forge_rl.train(make(steps=3, checkpoint={"keep": 1})).metrics["step"] == 3
+    assert forge_rl.train(make(steps=3, checkpoint={"keep": 1, "best": None})).metrics["step"] == 3
 
 
 @pytest.mark.parametrize("staleness", [0, 1])
@@ -234,6 +238,39 @@ def test_a_secret_is_in_no_file_and_no_message(folder_of, tmp_path, monkeypatch,
     assert list(tmp_path.glob("run/wandb/*/*.wandb"))
     texts = [shown.encode(), *(path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())]
     assert not any(KEY.encode() in text or ROTATED.encode() in text for text in texts)
+
+
+@pytest.mark.reports
+def test_literal_credentials_and_those_that_an_error_quotes_are_in_no_file_and_no_message(
+    folder_of, tmp_path, monkeypatch, capfd
+):
+    pytest.importorskip("mlflow")
+    (tmp_path / "mine.py").write_text(
+        "import os\ndef f(sample, **args):\n    os.environ['LOADED_TOKEN'] = 'made' + '-up-loaded'\n"
+        "    said = f\"{args} {os.environ['SEARCH_API_KEY']}\"\n"
+        "    if len(sample.completion) % 2:\n        raise ValueError(said, os.environ['LOADED_TOKEN'])\n"
+        "    return {'reward': 1.0, 'note': said}"
+    )
+    args = {"headers": {"Authorization": "Bearer made-up-header"}, "url": "http://h/?api_key=made-up-query"}
+    sections = {"steps": 1, "rewards": [{"function": "mine.py:f", "args": args}]}
+    sections["logging"] = {"wandb": {"mode": "offline"}, "samples": True, "mlflow": "./mlruns"}
+    (tmp_path / "r.yaml").write_text(json.dumps(tiny.recipe(folder_of(), **sections)))
+    (out := tmp_path / "out").mkdir()
+    monkeypatch.chdir(out)
+    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+    monkeypatch.setenv("SEARCH_API_KEY", "made-up-variable")
+    given = ["--config", "../r.yaml", "rewards.0.args.database=postgresql://me:made-up-password@h/db"]
+    monkeypatch.setattr("sys.argv", ["forge-rl", "train", *given])
+    assert main(["train", *given, "output_dir=run"]) == main(["train", *given, "--cfg", "job"]) == 0
+    assert main(["plan", *given, "--format=json"]) == 0
+    assert main(["train", "--config", "run/config.yaml"]) == 2
+    shown = "".join(capfd.readouterr())
+    assert "rewards.0.args.database: held a credential" in shown
+    files = {path: path.read_bytes() for path in out.rglob("*") if path.is_file()}
+    hidden_in = {path.suffix for path, content in files.items() if b"(hidden credential)" in content}
+    assert hidden_in >= {".yaml", ".json", ".jsonl", ".html", ".wandb", ".database"}
+    assert [path for path, content in files.items() if b"made-up" in content] == []
+    assert "made-up" not in shown
 
 
 def test_a_run_of_format_1_loses_its_secret_and_is_migrated(tmp_path, monkeypatch, capsys):

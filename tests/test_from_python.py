@@ -1,19 +1,24 @@
 """`forge_rl.train` with a dict, as a script or a notebook calls it."""
 
 import functools
+import gc
 import json
 import threading
+import weakref
+from contextlib import nullcontext
 from pathlib import Path
 
 import datasets
 import numpy as np
 import pytest
+import torch
 
 import forge_rl
 from forge_rl.cli import main
 from forge_rl.config.from_python import config_from
 from forge_rl.errors import SetupError
 from forge_rl.system import python_objects
+from forge_rl.training import sparse_attention
 from tests import tiny
 from tests.rollout.scripted import call, play, replies  # noqa: F401
 from tests.test_docs import ROOT
@@ -58,6 +63,28 @@ def test_rows_and_closures_train_as_files_do_and_resume_after_on_step_has_stoppe
         forge_rl.train(recipe("stopped", ROWS[1:]))
     whole = forge_rl.train(recipe("whole", datasets.Dataset.from_list(ROWS).with_format("torch"))).folder
     assert weights(folder) == weights(whole) != (Path(folder_of()) / "model.safetensors").read_bytes()
+
+
+@pytest.mark.parametrize("compile", [False, True])
+@pytest.mark.parametrize("interrupted", [False, True])
+def test_train_gives_back_its_tensors(compile, interrupted, folder_of, tmp_path, aot_eager):
+    def alive():
+        return [each for each in gc.get_objects() if type(each) in (torch.Tensor, torch.nn.Parameter)]
+
+    def on_step(metrics):
+        known = set(map(id, before))
+        made.extend(weakref.ref(each) for each in alive() if id(each) not in known and each.numel() > 1000)
+        if interrupted:
+            raise KeyboardInterrupt
+
+    recipe = tiny.recipe(folder_of(), compile, steps=1, output_dir=tmp_path)
+    before, made = alive(), []
+    with pytest.raises(KeyboardInterrupt) if interrupted else nullcontext() as caught:
+        forge_rl.train(recipe, on_step)
+    assert bool(caught) == interrupted  # so the error is still held, as a notebook holds it
+    assert made
+    sparse_attention._tiles_of.cache_clear()  # it never holds more than the masks of one row
+    assert [tensor().shape for tensor in made if tensor() is not None] == []
 
 
 def test_an_agent_may_be_a_closure(folder_of, tmp_path):

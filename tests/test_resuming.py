@@ -235,7 +235,7 @@ def test_a_signal_saves_though_a_library_hides_it(swallowed, recipe, tmp_path, m
 
 
 def test_training_goes_on_during_a_write_and_a_signal_waits_for_it(recipe, tmp_path, monkeypatch):
-    trained, config = threading.Event(), recipe(checkpoint={"every": 2})
+    trained, config = threading.Event(), recipe(checkpoint={"every": 2, "best": None})
     with monkeypatch.context() as patch:
         failing(
             patch, ModelWriter, "save", 1, lambda: trained.wait(60) or pytest.fail("training stood still")

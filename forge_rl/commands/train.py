@@ -5,6 +5,7 @@ import os
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -50,6 +51,7 @@ from forge_rl.runs.unseen import warn_of_seen_rows
 from forge_rl.sizing.size import ModelSize
 from forge_rl.system import python_objects
 from forge_rl.system.hardware import Hardware, select_device
+from forge_rl.system.releasing import releasing_memory
 from forge_rl.system.timers import Timers
 from forge_rl.weights.starting_point import whole_model, with_whole_teacher
 from forge_rl.weights.sync import TimedSync
@@ -78,7 +80,12 @@ def train(
         config = load_config(config)
     if on_step is not None and not callable(on_step):
         raise SetupError("on_step must be a function that takes a step's metrics, such as `print`.")
-    with explained(config), python_objects.giving(objects):
+    with python_objects.giving(objects):
+        return releasing_memory(partial(_train_in_its_folder, config, on_step))
+
+
+def _train_in_its_folder(config: Config, on_step: OnStep | None) -> RunResult:
+    with explained(config):
         describe_training(config)
         if config.output_dir is None and slurm.job_id():
             for folder in slurm.folders_to_try(config):
@@ -209,7 +216,8 @@ def _say_how_to_resume(folder: Path) -> None:
 
 def _as_begun(config: Config, identity: Identity) -> Config:
     """With the run's commit and precision. Chosen afresh, either could give another policy."""
-    config = pin_model(config.model_copy(update={"model": whole_model(config.model)}), identity.commit)
+    model = whole_model(config.model)
+    config = pin_model(config.model_copy(update={"model": model}), identity.commit)
     config = with_whole_teacher(config)
     if config.trainer.precision != "auto":
         return config

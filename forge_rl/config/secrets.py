@@ -82,8 +82,7 @@ class Secrets:
                 for secret in quoted & self._found:
                     if isinstance(value, str) and at(concealed, key) == literal(value):
                         at(concealed, key[:-1])[key[-1]] = literal(value).replace(secret, marks[secret])
-        concealed = self.redact(concealed)
-        return concealed
+        return dict(self.redact(concealed))
 
     def conceal_for_loading(self, recipe: dict[str, Any], escape: Callable[[str], str]) -> dict[str, Any]:
         """The same, with each expression that gave a credential, so that the environment gives it again."""

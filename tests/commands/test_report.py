@@ -457,3 +457,10 @@ def test_a_browser_shows_it_with_no_console_error_and_no_request(hostile, tmp_pa
     page = Page(html)
     assert "default-src 'none'" in page.root.find(".//meta[@http-equiv]").get("content")
     check_that_text_stayed_text(page)
+
+
+def test_a_completion_shows_its_penalties_and_why_a_reward_failed(begun):
+    row = rollout(1, "a", 0, penalties={"overlong": 0.25}, failures={"mine": "raised KeyError"})
+    text = page_of(begun(metrics=[{"step": 1}], rollouts=[row])).text
+    assert "overlong penalty 0.25" in text
+    assert "mine failed raised KeyError" in text
