@@ -3,6 +3,7 @@
 from array import array
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import compress, groupby
 from typing import Any, NamedTuple
 
 from forge_rl.models.thinking import split_thinking
@@ -83,6 +84,16 @@ class TokenArrays:
         return sum(span.length for span in self.spans if span.version is not None)
 
     @property
+    def turn_lengths(self) -> list[int]:
+        """The number of sampled tokens in each turn of the model. Context divides two turns."""
+        runs = groupby(self.spans, key=lambda span: span.version is not None)
+        return [sum(span.length for span in run) for is_sampled, run in runs if is_sampled]
+
+    def sampled_ids(self) -> list[int]:
+        is_sampled = (span.version is not None for span in self.spans for _ in range(span.length))
+        return list(compress(self.ids, is_sampled))
+
+    @property
     def versions(self) -> list[int]:
         """The versions that have sampled any of the tokens, oldest first."""
         return sorted({span.version for span in self.spans if span.version is not None})
@@ -121,6 +132,8 @@ class Completion:
     # Only for an episode:
     turn_rewards: tuple[float, ...] = ()  # one for each call of the environment's `step`
     failure: str | None = None  # how the environment or the agent failed
+    outage: bool = False  # whether it failed because a service was down
+    turn_times: tuple[int, ...] = ()  # for each call of an agent, the length of the chain of calls up to it
     opening: Opening | None = None  # which `tokens` and `turns` follow, in place of the group's prompt
     branches: tuple["Completion", ...] = ()  # an agent's other conversations, each with an opening
     environment_state: Mapping[str, Any] | None = None  # the attributes of an environment written for TRL
@@ -139,10 +152,18 @@ class Completion:
         """The group's prompt, as this completion got it."""
         return prompt if self.opening is None else replace(prompt, **self.opening._asdict())
 
+    def sampled_ids(self) -> list[int]:
+        """Returns the tokens that the model sampled, one branch after another."""
+        return [token for each in (self, *self.branches) for token in each.tokens.sampled_ids()]
+
+    def conversations(self, prompt: Prompt) -> list["Completion"]:
+        """Returns this branch and the others that hold sampled tokens. Timing has no part in their order."""
+        sampled = [each for each in (self, *self.branches) if each.tokens.sampled]
+        return sorted(sampled, key=lambda each: (each.as_prompted(prompt).token_ids, each.tokens.ids))
+
     def sequences(self, prompt: Prompt) -> list[tuple[tuple[int, ...], TokenArrays]]:
-        """Each conversation's prompt, and what follows it. Timing has no part in their order."""
-        pairs = [(each.as_prompted(prompt).token_ids, each.tokens) for each in (self, *self.branches)]
-        return sorted((pair for pair in pairs if pair[1].sampled), key=lambda pair: (pair[0], pair[1].ids))
+        """Returns each conversation's prompt, and what follows it."""
+        return [(each.as_prompted(prompt).token_ids, each.tokens) for each in self.conversations(prompt)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -217,8 +238,10 @@ class Score:
 
     total: float | None  # the weighted sum; None when no term is left, and the completion is unscored
     terms: Mapping[str, float | None] = field(default_factory=dict)  # by reward name, before weighting
-    failed: frozenset[str] = frozenset()  # rewards whose call raised, timed out or gave no number
+    failed: Mapping[str, str] = field(default_factory=dict)  # how each failed call failed, by reward name
     extras: Mapping[str, float | str] = field(default_factory=dict)  # further results, as `<reward>/<key>`
+    ranks_last: bool = False  # for a failure that the completion may have caused
+    is_left_out: bool = False  # of its group, for a failure that says nothing about it. It then has no total
 
 
 @dataclass(frozen=True)
@@ -270,6 +293,7 @@ class TrainingGroup(ScoredGroup):
     kept: bool = True  # by dynamic sampling
     log_ratios: LogRatios | None = None  # for an algorithm with its KL term in the reward
     token_advantages: "tuple[array[float], ...] | None" = None  # for one whose tokens each have their own
+    penalties: tuple[Mapping[str, float], ...] = ()  # what was taken from each completion's reward, by name
 
     @classmethod
     def unscored(cls, group: Group, advantages: Iterable[float | None]) -> "TrainingGroup":

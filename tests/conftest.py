@@ -4,7 +4,9 @@ import logging
 import os
 import sys
 import tempfile
+import time
 from pathlib import Path
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import pytest
@@ -123,3 +125,14 @@ def private_ray():
 
     with ray_session(None, 8):
         yield
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """Time as the retries of rewards see it. Their waits move `now`, and take no real time."""
+    clock = SimpleNamespace(now=0.0, time=time.time)
+    clock.monotonic = lambda: clock.now
+    clock.sleep = lambda seconds: setattr(clock, "now", clock.now + seconds)
+    for module in "plugins.failures", "rewards.reward", "rewards.judge":
+        monkeypatch.setattr(f"forge_rl.{module}.time", clock)
+    return clock

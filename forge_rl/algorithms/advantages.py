@@ -42,9 +42,12 @@ def divisors(config: AlgorithmConfig, rewards: Rewards) -> list[float]:
     )
 
 
-def penalties_before(penalties: Tensor) -> Tensor:
-    """What a token's return does not owe: A_t = r - sum over s >= t of the penalties (REINFORCE++)."""
-    return penalties.cumsum(0) - penalties
+def penalties_before(penalties: Tensor, order: Tensor) -> Tensor:
+    """What a token's return does not owe: A_t = r - sum over s >= t of the penalties (REINFORCE++).
+
+    `order` has the tokens' indices in the order of time.
+    """
+    return torch.empty_like(penalties).index_copy(0, order, penalties[order].cumsum(0)) - penalties
 
 
 def whitened(config: AlgorithmConfig, advantages: Sequence[Tensor]) -> list[Tensor]:

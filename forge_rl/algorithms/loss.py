@@ -29,13 +29,18 @@ class Tokens(NamedTuple):
 PolicyLoss = Callable[[Tokens], Tensor]
 
 
-def token_losses(config: AlgorithmConfig, tokens: Tokens, own: PolicyLoss | None = None) -> Tensor:
+def token_losses(
+    config: AlgorithmConfig,
+    tokens: Tokens,
+    own: PolicyLoss | None = None,
+    episode_means: Tensor | None = None,
+) -> Tensor:
     """w policy_loss + kl_coef KL - entropy_coef entropy.
 
     No paper has w = min(pi_old / pi_sampler, max_importance_weight). The tokens came from the generator,
     whose probabilities differ from the trainer's by rounding, top-p and lag.
     """
-    loss = policy_loss(config, tokens) if own is None else own(tokens)
+    loss = policy_loss(config, tokens, episode_means) if own is None else own(tokens)
     if config.max_importance_weight is not None:
         weight = _exp(tokens.old_logprobs - tokens.sampler_logprobs)
         loss = loss * weight.clamp(max=config.max_importance_weight)
@@ -45,23 +50,31 @@ def token_losses(config: AlgorithmConfig, tokens: Tokens, own: PolicyLoss | None
     return loss - config.entropy_coef * tokens.entropy if config.entropy_coef else loss
 
 
-def policy_loss(config: AlgorithmConfig, tokens: Tokens) -> Tensor:
+def policy_loss(config: AlgorithmConfig, tokens: Tokens, episode_means: Tensor | None = None) -> Tensor:
     """One of two uses of the ratio r:
 
     -min(r A, clip(r) A)       PPO and GRPO: a token that has moved far enough gets no gradient
     -clip(r) A log pi          CISPO, with no gradient through r: every token keeps one, of bounded weight
     """
-    ratio, clipped = ratios(config, tokens)
+    ratio, clipped = ratios(config, tokens, episode_means)
     if config.clip == "weight":
         return -clipped.detach() * tokens.advantages * tokens.logprobs
     return -torch.minimum(ratio * tokens.advantages, clipped * tokens.advantages)
 
 
-def ratios(config: AlgorithmConfig, tokens: Tokens) -> tuple[Tensor, Tensor]:
-    """r = pi / pi_old, or its geometric mean over the completion (GSPO); and r clipped."""
+def ratios(
+    config: AlgorithmConfig, tokens: Tokens, episode_means: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """r = pi / pi_old, or its geometric mean over the completion (GSPO); and r clipped.
+
+    An agent's episode may have branches in several rows. `episode_means` then has the mean log-ratio of each
+    token's whole episode. That gives r its value, and each branch brings its own share of the gradient.
+    """
     log_ratio = tokens.logprobs - tokens.old_logprobs
     if config.ratio == "sequence":
         log_ratio = _mean_by_completion(log_ratio, tokens.completions)
+        if episode_means is not None:
+            log_ratio = episode_means + (log_ratio - log_ratio.detach())
     ratio = _exp(log_ratio)
     return ratio, ratio.clamp(1 - config.clip_low, 1 + config.clip_high)
 

@@ -21,8 +21,11 @@ class Objective(Protocol):
     def weights(self, lengths: Tensor) -> Tensor:
         """The weight of one token of each completion of an update, from their lengths."""
 
-    def terms(self, tokens: Tokens, margins: Tensor | None) -> dict[str, Tensor]:
-        """For each token: its `loss`, which is then weighted, and what else the metrics need the sum of."""
+    def terms(self, tokens: Tokens, across_rows: Tensor | None) -> dict[str, Tensor]:
+        """For each token: its `loss`, which is then weighted, and what else the metrics need the sum of.
+
+        `across_rows` is what the loss needs to know of a pair or an episode that lies in several rows.
+        """
 
     def metrics(self, sums: Mapping[str, float]) -> Metrics:
         """`sums` also has the number of `tokens`."""
@@ -50,11 +53,11 @@ class PolicyGradient:
     def weights(self, lengths: Tensor) -> Tensor:
         return loss_weights(self._config, lengths, self._max_new_tokens)
 
-    def terms(self, tokens: Tokens, margins: Tensor | None) -> dict[str, Tensor]:
+    def terms(self, tokens: Tokens, across_rows: Tensor | None) -> dict[str, Tensor]:
         terms = {
-            "loss": token_losses(self._config, tokens, self._own),
+            "loss": token_losses(self._config, tokens, self._own, across_rows),
             "rollout/logprob_gap": (tokens.old_logprobs - tokens.sampler_logprobs).abs(),
-            "clip_fraction": torch.ne(*ratios(self._config, tokens)),
+            "clip_fraction": torch.ne(*ratios(self._config, tokens, across_rows)),
         }
         if tokens.reference_logprobs is not None:
             terms["kl"] = kl_estimate(tokens.logprobs.detach() - tokens.reference_logprobs)
@@ -77,11 +80,11 @@ class Distillation(PolicyGradient):
         super().__init__(config, max_new_tokens)
         self.uses_reference, self.is_zero_without_advantage = True, False
 
-    def terms(self, tokens: Tokens, margins: Tensor | None) -> dict[str, Tensor]:
+    def terms(self, tokens: Tokens, across_rows: Tensor | None) -> dict[str, Tensor]:
         teacher = tokens.reference_logprobs
         assert teacher is not None
         advantages = tokens.advantages + self._config.teacher_coef * (teacher - tokens.sampler_logprobs)
-        terms = super().terms(tokens._replace(advantages=advantages, reference_logprobs=None), margins)
+        terms = super().terms(tokens._replace(advantages=advantages, reference_logprobs=None), across_rows)
         return terms | {"distill/kl": tokens.logprobs.detach() - teacher}
 
 
@@ -93,7 +96,7 @@ class Imitation:
     def weights(self, lengths: Tensor) -> Tensor:
         return torch.ones(len(lengths)) / lengths.sum()
 
-    def terms(self, tokens: Tokens, margins: Tensor | None) -> dict[str, Tensor]:
+    def terms(self, tokens: Tokens, across_rows: Tensor | None) -> dict[str, Tensor]:
         return {"loss": -tokens.logprobs}
 
     def metrics(self, sums: Mapping[str, float]) -> Metrics:
@@ -117,15 +120,15 @@ class Preference:
     def weights(self, lengths: Tensor) -> Tensor:
         return torch.full((len(lengths),), 2 / len(lengths))
 
-    def terms(self, tokens: Tokens, margins: Tensor | None) -> dict[str, Tensor]:
-        """`margins` has the whole margin of each token's pair, if any pair lies in several rows."""
+    def terms(self, tokens: Tokens, across_rows: Tensor | None) -> dict[str, Tensor]:
+        """`across_rows` has the whole margin of each token's pair, if any pair lies in several rows."""
         assert tokens.reference_logprobs is not None
 
         def pair_sum(values: Tensor) -> Tensor:
             return torch.zeros_like(values).index_add(0, tokens.completions, values)[tokens.completions]
 
         signed = tokens.advantages * (tokens.logprobs - tokens.reference_logprobs)
-        margin = self._beta * (pair_sum(signed.detach()) if margins is None else margins)
+        margin = self._beta * (pair_sum(signed.detach()) if across_rows is None else across_rows)
         # The chosen reply's tokens share their pair's values, so that each pair counts once.
         chosen = (tokens.advantages > 0).float()
         share = chosen / pair_sum(chosen).clamp(min=1)

@@ -15,7 +15,7 @@ Faults = Iterator[tuple[Key, str]]
 
 SECOND_SWITCH = "is a second compile switch. Remove it, and use the top-level `compile: true` or `false`."
 ROW_MULTIPLE = 128  # FlexAttention's block
-RESERVED_LABELS = ("mean", "std", "equal_groups", "errors", "outages", "unscored")
+RESERVED_LABELS = ("mean", "std", "equal_groups", "errors", "left_out", "unscored")
 # A rule that blames the first key also reads the second, and says nothing true while that is invalid.
 ALSO_READS = {
     "trainer.minibatches": "rollout.prompts_per_step",

@@ -41,6 +41,8 @@ class Task:
         if config.episodes is not None:
             player = Agents if config.episodes.agent else Episodes
             self._episodes = cleanup.enter_context(player(config, tokenizer, now))
+            if rules.refuses_doubtful_rows:
+                self._episodes.refuse_unused_reward()
         tools = self._episodes.tools if self._episodes else []
         rows = embedding_rows(self._model_config)
         check_gold = gold_check(config.rewards)
@@ -50,6 +52,11 @@ class Task:
         self.longest_prompt = max(self.prompts.longest, self._episodes.prompt_room if self._episodes else 0)
         epochs = config.data.epochs
         self.steps = config.steps if epochs is None else self.prompts.steps_for(epochs)
+
+    def try_judges(self) -> None:
+        """Refuses a judge that does not answer. Call it before any model loads."""
+        if any(reward.judge for reward in self._config.rewards):
+            self._rewards.try_judges(self.prompts.batch(1)[0])
 
     def sampler(self, generator: Generator) -> Sampler:
         sampling = load_sampling(self._config, self._model_config)

@@ -7,8 +7,9 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
-from forge_rl.plugins.process import CallError, CallTimeout, Worker
-from forge_rl.plugins.tasks import Exchange, Failure
+from forge_rl.plugins.failures import CallError, CallTimeout
+from forge_rl.plugins.process import Worker
+from forge_rl.plugins.tasks import Exchange
 from forge_rl.plugins.watchdog import GRACE
 
 
@@ -31,7 +32,10 @@ class Overlapped:
 
     def __init__(self, worker: Worker, limit: int, timeout: float, retry_alone: bool = True) -> None:
         """With `retry_alone`, each `Suspect` is made again by itself, so that a crash fails one call."""
-        self._worker, self._limit, self._timeout, self._retry_alone = worker, limit, timeout, retry_alone
+        self._worker = worker
+        self._limit = limit
+        self.timeout = timeout
+        self._retry_alone = retry_alone
         self._waiting, self._running = deque[_Call](), dict[int, _Call]()
         self._numbers, self._changed, self._closed = itertools.count(), threading.Condition(), False
         self._is_one_alone = False  # the call that was started last
@@ -72,8 +76,8 @@ class Overlapped:
             try:
                 # The worker first tries to interrupt a call that hangs, and then to clean up after it.
                 ended = self._worker.call(
-                    Exchange(starting, running, self._timeout),
-                    self._timeout + 2 * GRACE,
+                    Exchange(starting, running, self.timeout),
+                    self.timeout + 2 * GRACE,
                     self._has_work_to_start,
                 )
             except CallError as error:
@@ -83,8 +87,7 @@ class Overlapped:
                 while self._running:
                     self._running.popitem()[1].result.set_exception(error)
             else:
-                for number, value in ended.items():
-                    outcome = value.as_error() if isinstance(value, Failure) else value
+                for number, outcome in ended.items():
                     self._running.pop(number).result.set_result(outcome)
 
     def _admit(self) -> dict[int, Any] | None:
@@ -106,7 +109,7 @@ class Overlapped:
         """A call has ended the process, or could not be interrupted."""
         self._worker.stop()
         if isinstance(error, CallTimeout):
-            error = CallTimeout(f"was killed at its timeout of {self._timeout:g} s")
+            error = CallTimeout(f"was killed at its timeout of {self.timeout:g} s")
         calls, self._running, self.has_background_tasks = list(self._running.values()), {}, False
         if len(calls) > 1 and self._retry_alone:
             with self._changed:

@@ -14,7 +14,10 @@ from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection, Pipe
 from typing import Any, Literal, NamedTuple
 
+import psutil
+
 from forge_rl.errors import RunError
+from forge_rl.plugins.failures import CallError, CallTimeout
 from forge_rl.plugins.sources import Sources, given_functions
 
 _LOAD_SECONDS = 600.0  # a file may download a model when it is imported
@@ -22,6 +25,8 @@ _BOOT = "import sys; sys.path[:] = sys.argv[3:]; from forge_rl.plugins.worker im
 
 caller: Connection | None = None  # in a worker, the line to the process that started it
 _pauses: list[None] = []  # in a worker, one for each `off_the_clock` that is open
+_is_answering = threading.Event()  # in a worker, whether the caller is waiting for a reply
+_sending = threading.Lock()
 
 
 class Request(NamedTuple):
@@ -39,35 +44,39 @@ class Reply(NamedTuple):
     sources: Sources | None = None  # those that the worker read for it
 
 
-class CallError(Exception):
-    """A call gave no result. `summary` ends the sentence "The function ...", alike for like failures."""
-
-    def __init__(self, summary: str, detail: str = "") -> None:
-        super().__init__(f"{summary}:\n{detail}" if detail else summary)
-        self.summary = summary
-        self.detail = detail
-
-
-class CallTimeout(CallError):
-    """A call gave no result in time."""
-
-
 class LoadError(RunError):
     """A worker could not load its function."""
+
+
+def begin_answering() -> None:
+    """In a worker, notes that a request has come."""
+    _is_answering.set()
+
+
+def tell_caller(reply: Reply) -> None:
+    """In a worker, sends a reply from any thread.
+
+    Between two requests nothing is sent, as the caller would take a readable line for the worker's death.
+    """
+    if caller is None:
+        return
+    with _sending:
+        if _is_answering.is_set():
+            if reply.kind in ("done", "error"):
+                _is_answering.clear()
+            caller.send(reply)
 
 
 @contextlib.contextmanager
 def off_the_clock() -> Iterator[None]:
     """In a worker, keeps one-off loading from counting against the timeout of the call that needs it."""
-    if caller:
-        caller.send(Reply("pause"))
+    tell_caller(Reply("pause"))
     _pauses.append(None)
     try:
         yield
     finally:
         _pauses.pop()
-        if caller:
-            caller.send(Reply("resume"))
+        tell_caller(Reply("resume"))
 
 
 def is_off_the_clock() -> bool:
@@ -76,8 +85,7 @@ def is_off_the_clock() -> bool:
 
 def restart_the_clock() -> None:
     """In a worker whose request holds many calls, says that they are making progress."""
-    if caller:
-        caller.send(Reply("restart"))
+    tell_caller(Reply("restart"))
 
 
 class Worker:
@@ -129,6 +137,16 @@ class Worker:
         if self._process is None or self._line.poll():
             self.start()
         return self._request(message, timeout, is_hurried)
+
+    def memory(self) -> int:
+        """Returns the bytes that the running worker holds, with its children."""
+        assert self._process is not None
+        guard = psutil.Process(self._process.pid)
+        total = guard.memory_info().rss
+        for child in guard.children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                total += child.memory_info().rss
+        return int(total)
 
     def nudge(self) -> None:
         """Tells a request that is only waiting that the next one is ready."""
@@ -188,7 +206,7 @@ class Worker:
             self.sources.setdefault(key, source)
             self._process_has.add(key)
         if reply.kind == "error":
-            raise CallError(*reply.value)
+            raise reply.value
         return reply.value
 
     def _reply(self, timeout: float) -> Reply:
@@ -208,5 +226,4 @@ class Worker:
                 seconds = timeout
                 continue
             pauses = max(0, pauses + (1 if reply.kind == "pause" else -1))
-            if caller:
-                caller.send(reply)  # its clock is running too
+            tell_caller(reply)  # its clock is running too

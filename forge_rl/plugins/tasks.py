@@ -13,8 +13,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from forge_rl.plugins import process
+from forge_rl.plugins.failures import CallError, CallTimeout, failure_of
 from forge_rl.plugins.functions import own_traceback
-from forge_rl.plugins.process import CallError, CallTimeout
 from forge_rl.plugins.watchdog import Interrupted, Watchdog
 from forge_rl.plugins.worker import call, event_loop
 
@@ -25,15 +25,6 @@ class Exchange(NamedTuple):
     starting: dict[int, Any]  # messages, by the numbers of their calls
     running: dict[int, bool]  # the earlier calls, and whether each one's timeout starts afresh
     timeout: float
-
-
-class Failure(NamedTuple):
-    summary: str
-    detail: str = ""
-    timed_out: bool = False
-
-    def as_error(self) -> CallError:
-        return (CallTimeout if self.timed_out else CallError)(self.summary, self.detail)
 
 
 @dataclass
@@ -53,7 +44,7 @@ class Tasks:
         self._watchdog = Watchdog(self._loop, before_kill)
 
     def exchange(self, request: Exchange) -> dict[int, Any]:
-        """The results of the calls that have ended. That of one that failed is a `Failure`."""
+        """The results of the calls that have ended. That of one that failed is a `CallError`."""
         if request.running.keys() - self._running.keys() - dict(self._queued).keys():
             raise CallError("ended its process")  # between two exchanges, and this is a new one
         self._timeout, began = request.timeout, time.monotonic()
@@ -107,15 +98,13 @@ class Tasks:
         except BaseException as error:  # sys.exit() would end the loop, and with it every other call
             return self._failure(error)
 
-    def _failure(self, error: BaseException) -> Failure:
+    def _failure(self, error: BaseException) -> CallError:
         if isinstance(cause := error.__cause__ if isinstance(error, CallError) else error, Interrupted):
             return self._timed_out(own_traceback(cause))
-        if isinstance(error, CallError):
-            return Failure(error.summary, error.detail)
-        return Failure(f"raised {type(error).__name__}", own_traceback(error))
+        return error if isinstance(error, CallError) else failure_of(error)
 
-    def _timed_out(self, where: str = "") -> Failure:
-        return Failure(f"was stopped at its timeout of {self._timeout:g} s", where, timed_out=True)
+    def _timed_out(self, where: str = "") -> CallError:
+        return CallTimeout(f"was stopped at its timeout of {self._timeout:g} s", where, reason="")
 
 
 def then(result: Any, read: Callable[[Any], Any]) -> Any:

@@ -1,12 +1,14 @@
 """What runs in a worker's process. The other end is process.py."""
 
 import contextlib
+import ctypes
 import functools
 import inspect
 import os
 import select
 import signal
 import sys
+import time
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING, Any
@@ -15,10 +17,13 @@ import psutil
 
 from forge_rl.errors import SetupError
 from forge_rl.plugins import process, sources
-from forge_rl.plugins.functions import own_traceback
+from forge_rl.plugins.failures import CallError, failure_of
 
 if TYPE_CHECKING:
     import asyncio
+
+_PR_SET_CHILD_SUBREAPER = 36
+_KILL_SECONDS = 5.0  # a process that is stuck in the kernel cannot be hurried
 
 
 def main() -> None:
@@ -26,6 +31,8 @@ def main() -> None:
     line, parent = Connection(int(sys.argv[1])), int(sys.argv[2])
     del sys.argv[1:]
     os.set_inheritable(line.fileno(), False)
+    if sys.platform == "linux":  # the guard then adopts the children of a server that has crashed
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     if server := os.fork():
         line.close()
         _guard(server, parent)
@@ -39,18 +46,34 @@ def main() -> None:
 
 
 def _guard(server: int, parent: int) -> None:
-    """Kills the server and its children once the parent writes to stdin or dies."""
+    """Kills the server and all its descendants once it ends, or the parent writes to stdin or dies."""
+    statuses: dict[int, int] = {}
     # A fork of the parent can hold the pipe open after its death.
-    while os.getppid() == parent and not select.select([0], [], [], 0.5)[0]:
-        pass
-    # The tree has children that left the process group; the group has those whose own parent is gone.
-    for child in psutil.Process().children(recursive=True):
-        with contextlib.suppress(psutil.Error):
-            child.kill()
+    while os.getppid() == parent and server not in statuses and not select.select([0], [], [], 0.5)[0]:
+        statuses = _reap()
+    # Where orphans are not adopted, the process group has those that stayed in it.
+    descendants = psutil.Process().children(recursive=True)
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.killpg(server, signal.SIGKILL)
-    status = os.waitstatus_to_exitcode(os.waitpid(server, 0)[1])
+    deadline = time.monotonic() + _KILL_SECONDS
+    while descendants and time.monotonic() < deadline:  # one may have forked since they were listed
+        for descendant in descendants:
+            with contextlib.suppress(psutil.Error):
+                descendant.kill()
+        time.sleep(0.002)
+        statuses |= _reap()
+        descendants = psutil.Process().children(recursive=True)
+    status = statuses.get(server, -signal.SIGKILL)
     os._exit(status if status >= 0 else 128 - status)
+
+
+def _reap() -> dict[int, int]:
+    """Collects the children that have ended, and returns their exit statuses by process id."""
+    statuses = {}
+    with contextlib.suppress(ChildProcessError):
+        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            statuses[ended[0]] = os.waitstatus_to_exitcode(ended[1])
+    return statuses
 
 
 def _hang_up() -> None:
@@ -78,14 +101,15 @@ def _serve(line: Connection) -> None:
         request: process.Request | None = line.recv()
         if request is None:  # a nudge, which has done its work by making the line readable
             continue
+        process.begin_answering()
         sources.pinned.update(request.sources)
         known = set(sources.pinned)
         try:
             reply = process.Reply("done", request.number, answer(request.message))
-        except process.CallError as error:
-            reply = process.Reply("error", request.number, (error.summary, error.detail))
+        except CallError as error:
+            reply = process.Reply("error", request.number, error)
         read = {key: source for key, source in sources.pinned.copy().items() if key not in known}
-        line.send(reply._replace(sources=read))
+        process.tell_caller(reply._replace(sources=read))
 
 
 def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -100,7 +124,7 @@ def begin(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         with _forks_end_here():
             return function(*args, **kwargs)
     except BaseException as error:  # sys.exit() and a cancelled task are failures like any other
-        raise process.CallError(f"raised {type(error).__name__}", own_traceback(error)) from error
+        raise failure_of(error) from error
 
 
 @contextlib.contextmanager

@@ -5,9 +5,10 @@ from concurrent.futures import Future
 from typing import Any, Protocol
 
 from forge_rl.config.sections import RewardConfig
+from forge_rl.plugins.failures import CallError
 from forge_rl.plugins.overlap import Overlapped
 from forge_rl.plugins.pool import Pool
-from forge_rl.plugins.process import CallError, Worker
+from forge_rl.plugins.process import Worker
 from forge_rl.rewards import calling, peers
 
 
@@ -15,7 +16,7 @@ class Caller(Protocol):
     def start(self, key: str) -> None:
         """`key` is the reward's place in the recipe."""
 
-    def submit(self, message: Any) -> Future[Any]:
+    def submit(self, message: Any, timeout: float) -> Future[Any]:
         """The future gives the result, or else the `CallError`. Any thread may call this."""
 
     def close(self) -> None: ...
@@ -50,20 +51,22 @@ class FunctionCaller:
         else:
             self._pool.start(key, workers[1:])
 
-    def submit(self, message: Any) -> Future[Any]:
+    def submit(self, message: Any, timeout: float) -> Future[Any]:
         if self._overlapped:
+            # Its calls share one limit, and an evaluation's groups may be of another size than training's.
+            self._overlapped.timeout = max(self._overlapped.timeout, timeout)
             return self._overlapped.submit(message)
-        return self._pool.threads.submit(self._call, message)
+        return self._pool.threads.submit(self._call, message, timeout)
 
     def close(self) -> None:
         if self._overlapped:
             self._overlapped.close()
         self._pool.close()
 
-    def _call(self, message: Any) -> Any:
+    def _call(self, message: Any, timeout: float) -> Any:
         worker = self._idle.get()
         try:
-            return worker.call(message, self._config.timeout)
+            return worker.call(message, timeout)
         except CallError as error:
             return error
         finally:

@@ -10,8 +10,8 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from forge_rl.plugins.failures import CallError
 from forge_rl.plugins.functions import brief, check_call, load
-from forge_rl.plugins.process import CallError
 from forge_rl.plugins.tasks import Exchange, Tasks
 from forge_rl.plugins.worker import call
 from forge_rl.records import Completion, Prompt, Sample
@@ -35,6 +35,8 @@ class Term(NamedTuple):
 
 Outcome = Term | CallError
 IS_ASYNC = "is it async?"
+# A reward may follow from a number that the policy wrote. The square of a larger one overflows fp32.
+LARGEST_REWARD = 1e15
 
 
 class Own:
@@ -95,6 +97,8 @@ def number_of(result: Any) -> float | None:
     number = as_float(result)
     if number is None or not math.isfinite(number):
         raise CallError("returned neither a finite number nor None", brief(result))
+    if abs(number) > LARGEST_REWARD:
+        raise CallError(f"returned a number beyond {LARGEST_REWARD:g}, too large to train on", brief(result))
     return number
 
 

@@ -10,8 +10,8 @@ from types import SimpleNamespace
 from typing import Any
 
 from forge_rl.errors import SetupError
+from forge_rl.plugins.failures import CallError
 from forge_rl.plugins.functions import brief, check_call, load, taken_by
-from forge_rl.plugins.process import CallError
 from forge_rl.plugins.worker import call
 from forge_rl.records import Message
 from forge_rl.rewards.calling import Item, Outcome, Term, as_float, extras_of, number_of, term_of
@@ -72,7 +72,7 @@ class Trl:
         arguments |= {
             "prompts": [prompt for prompt, _ in pairs],
             "completions": [completion for _, completion in pairs],
-            "completion_ids": [item.completion.tokens.ids.tolist() for item in items],
+            "completion_ids": [item.completion.sampled_ids() for item in items],
             "trainer_state": SimpleNamespace(
                 global_step=items[0].completion.version or 0, max_steps=items[0].steps
             ),

@@ -10,33 +10,39 @@ from typing import Any
 
 from forge_rl.config.sections import RewardConfig
 from forge_rl.errors import RunError
-from forge_rl.plugins.process import CallError, LoadError
+from forge_rl.plugins.failures import Backoff, CallError, CallTimeout, Outage, ServiceError
+from forge_rl.plugins.process import LoadError
 from forge_rl.records import ScoringModel
+from forge_rl.rewards import judge
 from forge_rl.rewards.callers import Caller, FunctionCaller
 from forge_rl.rewards.calling import Item, Outcome, Term
-from forge_rl.rewards.judge import Judge
 
 log = logging.getLogger(__name__)
 
 Calls = list[Future[Any]]
 Pending = Callable[[], list[Outcome]]  # waits for calls that have been started
 
-FIRST_WAIT, LONGEST_WAIT = 1.0, 60.0  # seconds before a retry; each wait is twice the one before
+# A whole batch first gets only this share of `timeout` for each further completion, so that one which hangs
+# is found in minutes and not in hours.
+_FIRST_BATCH_SHARE = 0.1
 
 
 class Reward:
     def __init__(self, config: RewardConfig) -> None:
         self.config = config
-        self.caller: Caller = Judge(config) if config.judge else FunctionCaller(config)
+        self.caller: Caller = judge.Judge(config) if config.judge else FunctionCaller(config)
         self._shown: set[str] = set()
+        self._batch_share = _FIRST_BATCH_SHARE
 
     def start(self, items: Sequence[Item]) -> Calls:
         """For one group. A reward model and a TRL function take a whole batch, so they wait for `finish`."""
-        if self.config.model or self.config.style == "trl":
+        config = self.config
+        if config.model or config.style == "trl":
             return []
-        if self.config.style == "group":
-            return [self.caller.submit([item.sample for item in items])]
-        return [self.caller.submit(item if self.config.style == "verl" else item.sample) for item in items]
+        if config.style == "group":
+            return [self.caller.submit([item.sample for item in items], config.timeout * len(items))]
+        messages = items if config.style == "verl" else [item.sample for item in items]
+        return [self.caller.submit(message, config.timeout) for message in messages]
 
     def finish(
         self, groups: Sequence[Sequence[Item]], calls: Calls, models: Mapping[str, ScoringModel]
@@ -47,7 +53,7 @@ class Reward:
         if self.config.model:
             return lambda: self._with_model(models[self.config.label], items)
         if self.config.style == "trl":
-            whole = self.caller.submit(items)
+            whole = self._submit_batch(items, self._batch_share)
             return lambda: self._finish_batch(items, self._result(whole))
         return lambda: self._finish_calls(
             groups if self.config.style == "group" else [[i] for i in items], calls
@@ -57,16 +63,15 @@ class Reward:
         if not outcomes or not all(isinstance(outcome, CallError) for outcome in outcomes):
             return
         if self.config.judge:
-            remedy = (
-                "Check that the judge's server is up, and check its `url`, which usually ends in /v1, its "
-                "`model` and its `api_key`. Raise `timeout` if it is slow."
-            )
+            remedy = judge.REMEDY
+        elif isinstance(outcomes[0], Outage):
+            remedy = "Resume once its service is back. To wait longer for it, raise its `outage_timeout`."
         elif not has_answers and "None" in str(outcomes[0]):
             remedy = "These rows have no answer. If it needs one, name the column in data.answer_field."
         else:
             remedy = (
                 "Correct the function or its data, raise its `timeout` if it is slow, or its `retries` if it "
-                "asks a service that can be down."
+                "fails now and then."
             )
         raise RunError(
             f"All {len(outcomes)} calls of reward `{self.config.label}` failed, so it teaches nothing. "
@@ -78,10 +83,21 @@ class Reward:
             if isinstance(error, CallError):
                 self._warn_once(
                     error.summary,
-                    f"A call of reward `{self.config.label}` failed and gets `on_error` "
-                    f"({self.config.on_error}). More failures like it are only counted, in reward/errors. "
-                    f"It {error}",
+                    f"A call of reward `{self.config.label}` failed, {self._consequence(error)}. More "
+                    f"failures like it are only counted, in reward/errors. It {error}",
                 )
+
+    def leaves_out(self, error: CallError) -> bool:
+        """Returns whether this failure takes its completion out of its group."""
+        on_error = self.config.on_error
+        return on_error == "skip" or (on_error == "auto" and isinstance(error, ServiceError))
+
+    def _consequence(self, error: CallError) -> str:
+        if not isinstance(self.config.on_error, str):
+            return f"and scores its `on_error` of {self.config.on_error:g}"
+        if not self.config.weight:
+            return "and has no score"
+        return "so its completion is left out" if self.leaves_out(error) else "so its completion ranks last"
 
     def _with_model(self, model: ScoringModel, items: Sequence[Item]) -> list[Outcome]:
         return self._retried(
@@ -94,30 +110,30 @@ class Reward:
         def again(failed: Sequence[int]) -> list[Any]:
             return [self._result(call) for call in [call for i in failed for call in self.start(parts[i])]]
 
-        results = [self._result(call) for call in calls]
-        if not self.config.judge:  # which makes its own retries
-            results = self._retried(results, again)
+        results = self._retried([self._result(call) for call in calls], again)
         pairs = zip(parts, results, strict=True)
         return [each for part, result in pairs for each in _for_each(part, result)]
 
     def _retried(self, results: list[Any], again: Callable[[Sequence[int]], list[Any]]) -> list[Any]:
-        """The failed calls wait together, so an outage costs each wait once and not once a completion."""
-        for retry in range(self.config.retries):
-            failed = [i for i, result in enumerate(results) if isinstance(result, CallError)]
+        """Makes failed calls again. They wait together, so each wait is paid once and not once a call."""
+        backoff = Backoff(self.config.outage_timeout, self.config.retries)
+        while True:
+            failed = [
+                i for i, each in enumerate(results) if isinstance(each, CallError) and backoff.allows(each)
+            ]
             if not failed:
-                break
-            self._back_off(retry, results[failed[0]])
+                return results
+            self._wait(backoff, [results[i] for i in failed])
             for i, result in zip(failed, again(failed), strict=True):
+                if not isinstance(result, CallError):
+                    backoff.note_progress()
                 results[i] = result
-        return results
 
     def _finish_batch(self, items: Sequence[Item], result: list[Outcome] | CallError) -> list[Outcome]:
         """A TRL function scores the whole batch in one call."""
-        for retry in range(self.config.retries):
-            if not isinstance(result, CallError):
-                break
-            self._back_off(retry, result)
-            result = self._call(items)
+        result = self._retried(
+            [result], lambda _: [self._result(self._submit_batch(items, self._batch_share))]
+        )[0]
         if not isinstance(result, CallError):
             return result
         self._warn_once(
@@ -138,37 +154,43 @@ class Reward:
         if not passed:
             return alone
         rest = [items[i] for i in passed]
-        together = self._call(rest)
+        together = self._result(self._submit_batch(rest))
         if isinstance(together, CallError):
-            # The batch may be too large for the timeout. The lone scores will do if company changes none.
+            # The batch may be too large. Use the single scores if they do not depend on the batch.
             if _values(self._in_batches(rest, size=2)) == _values([alone[i] for i in passed]):
                 return alone
             return [failure] * len(items)
+        if isinstance(failure, CallTimeout) and len(rest) == len(items):  # it is slow, and nothing hangs
+            self._batch_share = 1.0
         rescored = dict(zip(passed, together, strict=True))
         return [rescored.get(i, outcome) for i, outcome in enumerate(alone)]
 
     def _in_batches(self, items: Sequence[Item], size: int) -> list[Outcome]:
         batches = [items[start : start + size] for start in range(0, len(items), size)]
-        calls = [self.caller.submit(batch) for batch in batches]
+        calls = [self._submit_batch(batch) for batch in batches]
         pairs = zip(batches, calls, strict=True)
         return [each for batch, call in pairs for each in _for_each(batch, self._result(call))]
 
-    def _back_off(self, retry: int, error: CallError) -> None:
-        seconds = min(FIRST_WAIT * 2 ** min(retry, 30), LONGEST_WAIT)
-        self._warn_once(
-            f"retry {retry} {error.summary}",
-            f"Reward `{self.config.label}` {error.summary}. Retry {retry + 1} of {self.config.retries} "
-            f"follows in {seconds:g} s.",
+    def _submit_batch(self, items: Sequence[Item], share: float = 1.0) -> Future[Any]:
+        """Starts a call that has `timeout` for its first completion, and `share` of that for each other."""
+        return self.caller.submit(items, self.config.timeout * (1 + share * (len(items) - 1)))
+
+    def _wait(self, backoff: Backoff, errors: Sequence[CallError]) -> None:
+        config = self.config
+        error = errors[0]
+        extent = (
+            f"for {config.outage_timeout:g} s" if isinstance(error, Outage) else f"{config.retries} times"
         )
-        time.sleep(seconds)
+        self._warn_once(
+            f"retry {error.summary}",
+            f"A call of reward `{config.label}` {error.message}. It is tried again, at most {extent}.",
+        )
+        time.sleep(backoff.next_wait(*errors))
 
     def _warn_once(self, kind: str, message: str) -> None:
         if kind not in self._shown:
             self._shown.add(kind)
             log.warning(message)
-
-    def _call(self, message: object) -> Any:
-        return self._result(self.caller.submit(message))
 
     def _result(self, call: Future[Any]) -> Any:
         """The function's result, or else the `CallError`."""

@@ -1,16 +1,15 @@
 """Scoring groups with a recipe's rewards."""
 
-import math
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import islice, repeat
 from statistics import fmean, stdev
 from typing import NamedTuple, Self
 
 from forge_rl.config.sections import RewardConfig
-from forge_rl.plugins.process import CallError
-from forge_rl.records import Group, Metrics, Score, ScoredGroup, ScoringModel
+from forge_rl.records import Group, Metrics, Prompt, ScoredGroup, ScoringModel
 from forge_rl.rewards.builtin import NEED_ANSWER
-from forge_rl.rewards.calling import Item, Outcome, Term
+from forge_rl.rewards.calling import Item
+from forge_rl.rewards.combining import combine
+from forge_rl.rewards.judge import Judge
 from forge_rl.rewards.reward import Calls, Reward
 
 
@@ -26,6 +25,12 @@ class Rewards:
         except BaseException:
             self.close()
             raise
+
+    def try_judges(self, prompt: Prompt) -> None:
+        """Makes one call of each judge about this prompt, and refuses a judge that does not answer."""
+        for reward in self.each:
+            if isinstance(reward.caller, Judge):
+                reward.caller.try_out(prompt)
 
     def close(self) -> None:
         for reward in self.each:
@@ -60,8 +65,7 @@ class Scorer:
     def finish(self, scorings: Sequence[Scoring], must_score: bool = True) -> list[ScoredGroup]:
         """Wait for a batch's calls, and make those that take it whole. An interruption closes the rewards.
 
-        With `must_score`, a reward whose every call fails ends the run. Any other failure gets `on_error`,
-        and is counted.
+        With `must_score`, a reward whose every call fails ends the run.
         """
         groups, rewards = [scoring.group for scoring in scorings], self._rewards.each
         items = [scoring.items for scoring in scorings]
@@ -79,35 +83,10 @@ class Scorer:
             if must_score:
                 reward.refuse_total_failure(reward_outcomes, has_answers)
             reward.show_failures(reward_outcomes)
-        scores = map(self._combine, zip(*outcomes, strict=True)) if rewards else repeat(Score(None))
-        return [
-            ScoredGroup(g.prompt, g.completions, tuple(islice(scores, len(g.completions)))) for g in groups
-        ]
+        return combine(rewards, groups, outcomes)
 
     def score(self, groups: Sequence[Group], must_score: bool = True) -> list[ScoredGroup]:
         return self.finish([self.start(group) for group in groups], must_score)
-
-    def _combine(self, outcomes: Sequence[Outcome]) -> Score:
-        terms: dict[str, float | None] = {}
-        extras: dict[str, float | str] = {}
-        weighted, failed = [], set()
-        for reward, outcome in zip(self._rewards.each, outcomes, strict=True):
-            config = reward.config
-            if isinstance(outcome, CallError):
-                failed.add(config.label)
-                outcome = Term(
-                    None
-                    if config.on_error == "skip"
-                    else 0.0
-                    if config.on_error == "auto"
-                    else config.on_error,
-                    {},
-                )
-            terms[config.label] = outcome.value
-            extras |= {f"{config.label}/{key}": value for key, value in outcome.extras.items()}
-            if outcome.value is not None:
-                weighted.append(config.weight * outcome.value)
-        return Score(math.fsum(weighted) if weighted else None, terms, frozenset(failed), extras)
 
 
 def reward_metrics(groups: Sequence[ScoredGroup]) -> Metrics:
@@ -120,6 +99,7 @@ def reward_metrics(groups: Sequence[ScoredGroup]) -> Metrics:
                 columns.setdefault(name, []).append(value)
     return {f"reward/{name}": fmean(values) for name, values in columns.items()} | {
         "reward/unscored": sum(score.total is None for score in scores),
+        "reward/left_out": sum(score.is_left_out for score in scores),
         "reward/errors": sum(len(score.failed) for score in scores),
     }
 

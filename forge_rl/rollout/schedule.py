@@ -97,8 +97,7 @@ class Rollouts:
     def metrics(self, batch: Sequence[TrainingGroup], step: int) -> Metrics:
         metrics = rollout_metrics(batch, step)
         if rewards := self._config.rewards:
-            # In this order, a reward that is named `std` keeps its metric.
-            metrics = spread_metrics(batch, rewards) | reward_metrics(batch) | metrics
+            metrics = reward_metrics(batch) | spread_metrics(batch, rewards) | metrics
         if self._config.episodes is not None:
             sampling = self._sampler.busy_seconds - self._busy_before
             metrics["time/tools"] = max(0.0, self._timers.metrics()["time/generate"] - sampling)

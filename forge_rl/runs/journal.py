@@ -33,7 +33,7 @@ def append_rollouts(folder: Path, step: int, groups: Sequence[ScoredGroup], reda
 def write_evaluation(path: Path, sets: Mapping[str, Sequence[ScoredGroup]], redact: Redact) -> None:
     """Rollouts without what only training has. Their `source` is the set."""
     rows = (
-        {key: value for key, value in row.items() if key not in ("step", "advantage", "version")}
+        {key: value for key, value in row.items() if key not in ("step", "advantage", "penalties", "version")}
         | {"source": name}
         for name, groups in sets.items()
         for index, group in enumerate(groups)
@@ -80,6 +80,9 @@ def _whole_rows(path: Path) -> Iterator[tuple[dict[str, Any], int]]:
 def rollout_rows(step: int, index: int, group: ScoredGroup) -> list[dict[str, Any]]:
     """One row per completion of the step's `index`th group, in values that any JSON reader accepts."""
     advantages = group.advantages if isinstance(group, TrainingGroup) else [None] * len(group.completions)
+    penalties: Sequence[Mapping[str, float]] = [{}] * len(group.completions)
+    if isinstance(group, TrainingGroup) and group.penalties:
+        penalties = group.penalties
     rows = [
         {
             "step": step,
@@ -90,6 +93,7 @@ def rollout_rows(step: int, index: int, group: ScoredGroup) -> list[dict[str, An
             "reward": score.total,
             "rewards": score.terms,
             "failed": sorted(score.failed),
+            "penalties": penalty,
             "advantage": advantage,
             "tokens": completion.sampled,
             "truncated": completion.truncated,
@@ -99,7 +103,10 @@ def rollout_rows(step: int, index: int, group: ScoredGroup) -> list[dict[str, An
         | ({"opening": list(group.prompt.messages)} if len(group.prompt.messages) > 1 else {})
         | _conversation(completion)
         | ({"extras": score.extras} if score.extras else {})
-        for completion, score, advantage in zip(group.completions, group.scores, advantages, strict=True)
+        | ({"failures": score.failed} if score.failed else {})
+        for completion, score, advantage, penalty in zip(
+            group.completions, group.scores, advantages, penalties, strict=True
+        )
     ]
     return [_strict(row) for row in rows]
 
@@ -127,8 +134,8 @@ def _append(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
 def _strict(value: Any) -> Any:
     """Strict readers, such as Arrow's, refuse a whole file for one NaN or one lone surrogate."""
     if isinstance(value, Mapping):
-        return {key: _strict(item) for key, item in value.items()}
-    if isinstance(value, list):
+        return {_strict(key): _strict(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
         return [_strict(item) for item in value]
     if isinstance(value, str):
         return _SURROGATE.sub("\ufffd", value)

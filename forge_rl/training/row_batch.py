@@ -60,7 +60,9 @@ class RowBatch:
     completions: Tensor  # or pairs, counted from 0 within the row
     reference_logprobs: Tensor | None = None
     old_logprobs: Tensor | None = None
-    margins: Tensor | None = None  # of each token's pair, where pairs lie in several rows
+    episodes: Tensor | None = None  # each token's completion in the update, where any has several branches
+    episode_count: int = 0
+    across_rows: Tensor | None = None  # each token's pair's margin, or its episode's mean log-ratio
     flops: float = 0.0  # that the step needs for it, padding apart
 
     @classmethod

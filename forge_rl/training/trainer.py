@@ -81,7 +81,8 @@ class Trainer:
         with scope.warm_up(), layout.keeping_gathered(self.policy, self._gathered_blocks):
             self.policy(row)[0].sum().backward()
             self.optimizer.zero_grad()
-            if config.minibatches > 1 or algorithm.kl_in_reward or evaluates or self._may_split_pairs:
+            needs_ratios = config.minibatches > 1 or (config.epochs > 1 and algorithm.ratio == "sequence")
+            if needs_ratios or algorithm.kl_in_reward or evaluates or self._may_split_pairs:
                 _logprobs(self.policy, row)
 
         self.reference: Model | None = None
@@ -169,6 +170,9 @@ class Trainer:
                     row, flat[targets.places(row)], weights, self._layout.device, objective.compares_pairs
                 )
             )
+            if self._algorithm.ratio == "sequence" and len(targets.owners) > len(targets.lengths):
+                batches[-1].episodes = upload(targets.owners[row.samples], self._layout.device)
+                batches[-1].episode_count = len(targets.lengths)
             if packed is not None:
                 batches[-1].flops = self._flops.of_row(
                     row, self._config.epochs, objective.uses_reference and not self._teacher
@@ -189,6 +193,8 @@ class Trainer:
     def backward(self, minibatch: Sequence[RowBatch]) -> list[Sums]:
         """Add up the gradient of one update. Returns the sums of this rank's rows, for the metrics."""
         sums = []
+        if any(batch.episodes is not None and batch.old_logprobs is not None for batch in minibatch):
+            self._add_episode_means(minibatch)
         with self._layout.keeping_gathered(self.policy, self._gathered_blocks):
             for batch in minibatch:
                 self._layout.before_row(self.policy, last=batch is minibatch[-1])
@@ -205,7 +211,7 @@ class Trainer:
             batch.old_logprobs = now  # until the first update, the policy is the old policy
         old, sampler = batch.old_logprobs, batch.row.sampler_logprobs
         tokens = Tokens(logprobs, old, sampler, reference, batch.advantages, entropy, batch.completions)
-        terms = self._objective.terms(tokens, batch.margins)
+        terms = self._objective.terms(tokens, batch.across_rows)
         loss = (terms.pop("loss") * batch.loss_weights).sum()
         terms |= {"tokens": torch.ones_like(now), "entropy": entropy}
         sums = (torch.stack(list(terms.values())).detach() * (batch.loss_weights > 0)).sum(1)
@@ -229,7 +235,21 @@ class Trainer:
             margins.index_add_(0, batch.row.samples // 2, signed)
         margins = self._layout.sum(margins)
         for batch in batches:
-            batch.margins = margins[batch.row.samples // 2]
+            batch.across_rows = margins[batch.row.samples // 2]
+
+    def _add_episode_means(self, batches: Sequence[RowBatch]) -> None:
+        """Finds each episode's mean log-ratio over all its branches, which costs a further forward pass."""
+        sums = torch.zeros(2, batches[0].episode_count, device=self._layout.device)
+        rows = [batch.row for batch in batches]
+        for batch, logprobs in zip(batches, self._logprobs_of(self.policy, rows), strict=True):
+            assert batch.episodes is not None and batch.old_logprobs is not None
+            is_real = (batch.loss_weights > 0).float()
+            sums.index_add_(
+                1, batch.episodes, torch.stack([(logprobs - batch.old_logprobs) * is_real, is_real])
+            )
+        log_ratios, counts = self._layout.sum(sums)
+        for batch in batches:
+            batch.across_rows = (log_ratios / counts.clamp(min=1))[batch.episodes]
 
     def _logprobs_of(self, model: Model, rows: Sequence[PackedRow]) -> list[Tensor]:
         # With LoRA, the reference is a method that runs the policy's modules.

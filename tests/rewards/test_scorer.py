@@ -80,6 +80,7 @@ def test_terms_are_weighted_and_summed():
         "reward/exact": 0.5,
         "reward/form": 0.25,
         "reward/unscored": 0,
+        "reward/left_out": 0,
         "reward/errors": 0,
     }
 
@@ -89,9 +90,9 @@ def test_none_omits_a_term(function):
         assert not scorer._rewards.needs_answer
         some, none = scorer.score([group("1", "None", "False"), group("None", "None")])
     assert [score.total for score in some.scores] == [1, None, 0]
-    counts = {"reward/unscored": 1, "reward/errors": 0}
+    counts = {"reward/unscored": 1, "reward/left_out": 0, "reward/errors": 0}
     assert reward_metrics([some]) == {"reward/mean": 0.5, "reward/reward": 0.5} | counts
-    assert reward_metrics([none]) == {"reward/unscored": 2, "reward/errors": 0}
+    assert reward_metrics([none]) == {"reward/unscored": 2, "reward/left_out": 0, "reward/errors": 0}
 
 
 @pytest.mark.parametrize(("on_error", "term", "total"), [(-1, -1, -2), ("skip", None, None)])
@@ -99,8 +100,8 @@ def test_failures_get_on_error_and_are_counted(function, on_error, term, total):
     bad = ["float('nan')", "-1e999", "10**400", "'1'", "[1]", "1j", "1/0", "sys.exit(0)", "os._exit(3)"]
     with tiny.scorer([function(EVALUATE, on_error=on_error, weight=2)]) as scorer:
         groups = scorer.score([group(*bad, "0.95")])
-    failure = Score(total, {"reward": term}, frozenset({"reward"}))
-    assert groups[0].scores == (failure,) * 9 + (Score(1.9, {"reward": 0.95}),)
+    found = [(score.total, score.terms["reward"], list(score.failed)) for score in groups[0].scores]
+    assert found == [(total, term, ["reward"])] * 9 + [(1.9, 0.95, [])]
     assert reward_metrics(groups)["reward/errors"] == 9
 
 
@@ -160,7 +161,7 @@ def test_failed_calls_are_retried_together_after_longer_and_longer_waits(functio
         assert reward_metrics([some])["reward/errors"] == 0
         (hopeless,) = scorer.score([group("9", "8")])
     assert [score.total for score in hopeless.scores] == [-1, 9]
-    assert waits[2:] == [1, 2, 4, 8, 16, 32, 60, 60]
+    assert waits[2:] == [1, 2, 4, 8, 15, 15, 15, 15]
 
 
 @pytest.mark.parametrize(
@@ -294,7 +295,7 @@ def test_one_bad_call_among_overlapping_ones_fails_alone(fault, function):
 
 @pytest.mark.parametrize("kind", ["def", "async def"])
 def test_a_group_is_ranked_whole_and_fails_whole(kind, function, monkeypatch):
-    monkeypatch.setattr("forge_rl.rewards.reward.FIRST_WAIT", 0)
+    monkeypatch.setattr("forge_rl.plugins.failures.FIRST_WAIT", 0)
     source = f"""
         import pathlib
         {kind} reward(samples):

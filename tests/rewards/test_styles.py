@@ -97,10 +97,10 @@ def test_the_wrong_style_is_found_at_start_up(scores, style, words):
 
 @pytest.mark.parametrize("retries", [0, 1])
 def test_a_ranking_that_raises_once_still_ranks_the_whole_batch(scores, caplog, monkeypatch, retries):
-    monkeypatch.setattr("forge_rl.rewards.reward.FIRST_WAIT", 0.01)
+    monkeypatch.setattr("forge_rl.plugins.failures.FIRST_WAIT", 0.01)
     source = "calls = []" + RANKING.format("calls.append(1); assert len(calls) > 1")
     assert scores(source, "trl", "cab", settings={"retries": retries}) == [3, 1, 2]
-    assert ("Retry 1 of 1" if retries else "A batch of reward `f` failed") in caplog.text
+    assert ("It is tried again" if retries else "A batch of reward `f` failed") in caplog.text
 
 
 def test_a_ranking_leaves_out_only_the_completion_that_fails_it(scored):
@@ -234,3 +234,15 @@ def test_a_bad_result_is_never_cut_inside_a_secret(scored, monkeypatch, caplog, 
     shown = secrets.redact(f"{caught.value} {caplog.text}")
     assert ("not shown" if "280" in result else "${oc.env:KEY}") in shown
     assert key[:6] not in shown and key[-6:] not in shown
+
+
+@pytest.mark.parametrize("style", ["trl", "group"])
+@pytest.mark.parametrize("count", [4, 16])
+def test_a_calls_timeout_grows_with_its_completions(scores, style, count):
+    source = """
+import time
+def f(completions, **_):
+    time.sleep(0.6 * (len(completions) > 2))
+    return list(range(len(completions)))
+"""
+    assert scores(source, style, "a" * count, settings={"timeout": 0.4}) == list(range(count))

@@ -9,9 +9,9 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from forge_rl.config import Config
-from forge_rl.config.interpolation import map_texts
+from forge_rl.config.nested import map_texts
 from forge_rl.errors import SetupError
-from forge_rl.records import Completion, Slice, TokenArrays
+from forge_rl.records import Completion, Message, Slice, TokenArrays
 from forge_rl.rollout.agents.protocol import ChatRequest, Choice, Refusal, assistant_message
 from forge_rl.rollout.agents.tree import Call, CallTree, Context
 from forge_rl.rollout.episodes.chat import Chat
@@ -43,6 +43,7 @@ class Conversation:
         self._tasks: dict[int, asyncio.Task[tuple[Call, Choice]]] = {}  # by seed
         self._claimed: set[int] = set()  # the seeds whose replies the agent has got, or is waiting for
         self._last: Call | None = None  # whose reply it got last
+        self._time = 0  # the latest of the replies that it has got
         self._paused: set[int] = set()
         self._is_sampling, self._has_called = False, False
         self._next_slice, self._changed = asyncio.Event(), asyncio.Event()
@@ -57,9 +58,7 @@ class Conversation:
             )
         seeds = []
         try:
-            chat, context = self._context(request)
-            for _ in range(request.n or 1):
-                seeds.append(self._claim(request, chat, context))
+            seeds = self._claim(request, *self._context(request))
             self._has_called = True  # not for a refusal, or an agent that retries one would never time out
             answered = [await asyncio.shield(self._tasks[seed]) for seed in seeds]
         except BaseException as error:
@@ -70,6 +69,7 @@ class Conversation:
                 self._setting.warn_once(error.code, f"An agent's call was refused: {error}")
             raise
         self._last = answered[0][0]
+        self._time = max(self._time, self._last.time)
         return [choice for _, choice in answered]
 
     def is_calling(self) -> bool:
@@ -106,8 +106,14 @@ class Conversation:
             main, branches=others, errors=self._errors, truncated=main.truncated or self._cut_short
         )
 
+    def _messages(self, request: ChatRequest) -> list[Message]:
+        """Returns the request's messages without credentials, which a tool's error may have quoted."""
+        messages: list[Message] = self._setting.config.origin.secrets.redact(request.conversation())
+        return messages
+
     def _context(self, request: ChatRequest) -> tuple[Chat, Context]:
-        messages, tools = request.conversation(), request.schemas()
+        messages = self._messages(request)
+        tools = request.schemas()
         try:
             chat = self._setting.chats.of(replace(self._rollout.prompt, tools=()), tools)
         except SetupError as error:
@@ -126,8 +132,11 @@ class Conversation:
             raise Refusal(400, "invalid_messages", "These messages hold no text. Send some.", "messages")
         return chat, Context(None, ids, messages)
 
-    def _claim(self, request: ChatRequest, chat: Chat, context: Context) -> int:
-        """Starts the call, and returns its seed. That follows from its content, and how often it was made."""
+    def _claim(self, request: ChatRequest, chat: Chat, context: Context) -> list[int]:
+        """Starts all of a request's `n` calls or none, and returns their seeds.
+
+        A seed follows from the call's content, and from how often the episode has made that call.
+        """
         config, ids = self._setting.config, context.ids()
         if len(ids) >= self._setting.context:
             raise Refusal(
@@ -145,20 +154,26 @@ class Conversation:
             request.tool_choice == "none",
             request.parallel_tool_calls,
         )
-        seeds = (seed_of(config.seed, *self._rollout.place, content, n) for n in itertools.count())
-        seed = next(seed for seed in seeds if seed not in self._claimed)
-        if seed not in self._tasks:
-            assert config.episodes is not None
-            if len(self._tasks) == config.episodes.max_turns:
-                message = f"This episode has made its {len(self._tasks)} calls. Raise episodes.max_turns."
-                raise Refusal(400, "too_many_calls", message)
-            self._tasks[seed] = asyncio.create_task(self._call(request, chat, context, seed))
+        candidates = (seed_of(config.seed, *self._rollout.place, content, n) for n in itertools.count())
+        unclaimed = (seed for seed in candidates if seed not in self._claimed)
+        seeds = list(itertools.islice(unclaimed, request.n or 1))
+        new = [seed for seed in seeds if seed not in self._tasks]
+        assert config.episodes is not None
+        if len(self._tasks) + len(new) > config.episodes.max_turns:
+            message = (
+                f"This episode has made {len(self._tasks)} of its {config.episodes.max_turns} calls, and "
+                f"asks for {len(new)} more. Raise episodes.max_turns."
+            )
+            raise Refusal(400, "too_many_calls", message)
+        time = 1 + max(self._time, context.parent.time if context.parent else 0)
+        for seed in new:
+            self._tasks[seed] = asyncio.create_task(self._call(request, chat, context, seed, time))
             self._tasks[seed].add_done_callback(lambda _: self._changed.set())
-        self._claimed.add(seed)
-        return seed
+        self._claimed.update(seeds)
+        return seeds
 
     async def _call(
-        self, request: ChatRequest, chat: Chat, context: Context, seed: int
+        self, request: ChatRequest, chat: Chat, context: Context, seed: int, time: int
     ) -> tuple[Call, Choice]:
         ids, stop = context.ids(), tuple(request.stop or ())
         most = min(self._setting.config.rollout.max_new_tokens, self._setting.context - len(ids))
@@ -179,8 +194,10 @@ class Conversation:
         content = _before_any(stop, chat.before_calls(turn_ids, turn.prefix) if calls else _said(turn))
         made = {"tool_calls": [call.in_message() for call in calls]} if calls else {}
         turns = ({"role": "assistant", "content": turn.text} | made,)
-        call = Call(context, replace(turn, turns=turns, truncated=turn.truncated and limit == most), seed)
-        seen = [*request.conversation(), {"role": "assistant", "content": content} | made]
+        call = Call(
+            context, replace(turn, turns=turns, truncated=turn.truncated and limit == most), seed, time
+        )
+        seen = [*self._messages(request), {"role": "assistant", "content": content} | made]
         self._tree.add(call, seen, request.schemas())
         # Mistral's templates take only ids of nine letters and digits.
         named = [(f"{seed_of(seed, n):09x}"[:9], each.name, each.arguments) for n, each in enumerate(calls)]

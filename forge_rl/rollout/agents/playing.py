@@ -8,10 +8,11 @@ from datetime import datetime
 from typing import Any, NamedTuple
 
 from forge_rl.config import Config
-from forge_rl.plugins.process import CallError
+from forge_rl.plugins.failures import Backoff, CallError
 from forge_rl.records import Completion, Episode, Member, Slice, Unfinished
 from forge_rl.rollout.agents.conversation import Conversation, Setting
 from forge_rl.rollout.agents.endpoint import Endpoint
+from forge_rl.rollout.agents.places import Place, Places
 from forge_rl.rollout.agents.protocol import MODEL
 from forge_rl.rollout.agents.serving import AgentServer
 from forge_rl.rollout.episodes.player import Player
@@ -34,30 +35,51 @@ class Agents(Player):
         super().__init__(AgentServer, config, tokenizer, now)
         self._context = self.prompt_room + config.rollout.max_new_tokens
         self._endpoint: Endpoint | None = None
-        self._paused: dict[tuple[str, int, int], _Run] = {}  # whose calls wait for the next slice
-        self._vacancies = asyncio.Semaphore(self._config.concurrency)
+        self._paused: dict[Place, _Run] = {}  # whose calls wait for the next slice
+        self._places = Places(self._config.concurrency)
         log.info(f"A call of the agent may have {self._context:,} tokens, with its reply.")
+        rollout = config.rollout
+        wanted = 2 * rollout.prompts_per_step * rollout.group_size * (rollout.max_staleness - 1)
+        if rollout.partial and self._config.concurrency < wanted:
+            log.info(
+                f"Of the episodes, {self._config.concurrency // 2} can be paused at once, and the others "
+                f"begin later. With episodes.concurrency={wanted}, all can."
+            )
 
     async def play(self, turns: Turns, rollout: Rollout, state: Unfinished) -> Member:
+        may_pause = rollout.allowance < self._recipe.rollout.max_new_tokens
+        if not await self._places.enter(rollout.place, may_pause):
+            return state
         if self._endpoint is None:
             self._endpoint = Endpoint(self._context)
             await self._endpoint.start()
-        async with self._vacancies:
-            run = self._paused.pop(rollout.place, None) or self._start(turns, rollout, state.calls, Seat())
-            for restarts_left in reversed(range(MAX_RESTARTS)):
-                await run.conversation.go_on(rollout, run.agent)
-                if not run.agent.done():
-                    self._paused[rollout.place] = run
-                    return Unfinished(calls=dict(run.conversation.sampled))
-                episode = run.conversation.end()
-                if not (isinstance(run.agent.result(), WorkerLost) and restarts_left):
+        run = self._paused.pop(rollout.place, None) or self._start(turns, rollout, state.calls, Seat())
+        backoff = Backoff(self._config.outage_timeout)
+        lost_workers = 0
+        while True:
+            await run.conversation.go_on(rollout, run.agent)
+            if not run.agent.done():
+                self._paused[rollout.place] = run
+                self._places.pause(rollout.place)
+                return Unfinished(calls=dict(run.conversation.sampled))
+            episode = run.conversation.end()
+            outcome = run.agent.result()
+            if isinstance(outcome, WorkerLost):
+                lost_workers += 1
+                if lost_workers == MAX_RESTARTS:
                     break
-                run = self._start(turns, rollout, run.conversation.sampled, run.seat)
+            elif not await self._waits_out(outcome, backoff):
+                break
+            run = self._start(turns, rollout, run.conversation.sampled, run.seat)
         self._pool.leave(run.seat)
-        return self._with_outcome(episode, run.agent.result())
+        self._places.leave(rollout.place)
+        return self._with_outcome(episode, outcome)
 
     async def stop(self) -> None:
-        endpoint, self._endpoint, self._paused = self._endpoint, None, {}
+        endpoint = self._endpoint
+        self._endpoint = None
+        self._paused = {}
+        self._places = Places(self._config.concurrency)
         if endpoint is not None:
             await endpoint.stop()
 

@@ -5,11 +5,12 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, Literal, NamedTuple
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, Json, ValidationError
+from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, Json, ValidationError
 
 from forge_rl.records import Message
 
 MODEL = "policy"
+_ROLES = {"developer": "system", "function": "tool"}  # as chat templates call them
 # These say nothing about what is sampled.
 _HARMLESS = {"metadata", "prompt_cache_key", "safety_identifier", "service_tier", "store", "user"}
 # At these values, a parameter asks for what happens anyway.
@@ -46,14 +47,25 @@ class Refusal(Exception):
 def _as_text(content: Any) -> Any:
     if not isinstance(content, list):
         return "" if content is None else content
-    if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
+    texts: list[Any] = [isinstance(part, dict) and part.get("text", part.get("refusal")) for part in content]
+    if not all(isinstance(text, str) for text in texts):
         raise ValueError("only text can be sent to this model")
-    return "".join(part["text"] for part in content)
+    return "".join(texts)
+
+
+def _refuse_functions(functions: Any) -> None:
+    if functions:
+        raise ValueError("this older form is not served. Send them as `tools`")
 
 
 class _Function(BaseModel):
     name: str
-    arguments: Annotated[Json[dict[str, Any]], BeforeValidator(lambda text: text or "{}")]
+    # Arguments that are no JSON object stay text, as the API allows.
+    arguments: Annotated[
+        Json[dict[str, Any]] | str,
+        Field(union_mode="left_to_right"),
+        BeforeValidator(lambda text: text or "{}"),
+    ]
 
 
 class _ToolCall(BaseModel):
@@ -62,9 +74,13 @@ class _ToolCall(BaseModel):
 
 
 class _Message(BaseModel):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: Annotated[str, BeforeValidator(_as_text)] = ""
-    reasoning_content: str | None = None
+    name: str | None = None
+    reasoning_content: str | None = Field(
+        None, validation_alias=AliasChoices("reasoning_content", "reasoning")
+    )
+    function_call: _Function | None = None
     tool_calls: list[_ToolCall] | None = None
     tool_call_id: str = ""
 
@@ -102,6 +118,7 @@ class ChatRequest(BaseModel):
     seed: int | None = None
     stream: bool | None = None
     stream_options: _StreamOptions | None = None
+    functions: Annotated[None, BeforeValidator(_refuse_functions)] = None
 
     @classmethod
     def parse(cls, body: bytes) -> "ChatRequest":
@@ -116,14 +133,18 @@ class ChatRequest(BaseModel):
         """In the form that chat templates take."""
         messages, names = list[Message](), dict[str, str]()
         for each in self.messages:
-            message: Message = {"role": each.role.replace("developer", "system"), "content": each.content}
+            message: Message = {"role": _ROLES.get(each.role, each.role), "content": each.content}
+            if each.name:
+                message["name"] = each.name
             if each.reasoning_content:
                 message["reasoning_content"] = each.reasoning_content
-            if each.tool_calls:
-                message["tool_calls"] = [call.model_dump() | {"type": "function"} for call in each.tool_calls]
-                names |= {call.id: call.function.name for call in each.tool_calls}
-            if each.role == "tool":
-                message |= {"name": names.get(each.tool_call_id, ""), "tool_call_id": each.tool_call_id}
+            calls = [_ToolCall(function=each.function_call)] if each.function_call else each.tool_calls
+            if calls:
+                message["tool_calls"] = [call.model_dump() | {"type": "function"} for call in calls]
+                names |= {call.id: call.function.name for call in calls}
+            if message["role"] == "tool":
+                name = names.get(each.tool_call_id, each.name or "")
+                message |= {"name": name, "tool_call_id": each.tool_call_id}
             messages.append(message)
         return messages
 
@@ -153,7 +174,11 @@ class Choice(NamedTuple):
 
 def assistant_message(content: str, reasoning: str, calls: Sequence[tuple[str, str, Any]]) -> Message:
     """`calls` have an id, a name and arguments."""
-    message: Message = {"role": "assistant", "content": (content or None) if calls else content}
+    message: Message = {
+        "role": "assistant",
+        "content": (content or None) if calls else content,
+        "refusal": None,
+    }
     if reasoning:
         message["reasoning_content"] = reasoning
     if calls:

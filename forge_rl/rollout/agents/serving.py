@@ -8,8 +8,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from forge_rl.config import EpisodesConfig
+from forge_rl.plugins.failures import CallError
 from forge_rl.plugins.functions import brief, check_call, load
-from forge_rl.plugins.process import CallError
 from forge_rl.plugins.tasks import Exchange, Tasks
 from forge_rl.plugins.worker import begin, event_loop
 from forge_rl.records import Episode

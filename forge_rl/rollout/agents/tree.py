@@ -54,6 +54,7 @@ class Call:
     context: Context
     turn: Completion  # whose `turns` is the model's one message
     seed: int
+    time: int  # one more than that of the latest reply that the agent had when it made this call
     children: list["Call"] = field(default_factory=list)
 
 
@@ -92,7 +93,11 @@ class CallTree:
             messages = calls[0].context.messages()
             asked = text or next((each["content"] for each in messages if each["role"] == "user"), "")
             opening = Opening(tuple(calls[0].context.ids()), asked, tuple(messages))
-            yield calls, replace(calls[-1].turn, tokens=tokens, turns=tuple(turns), opening=opening)
+            times = tuple(call.time for call in calls)
+            yield (
+                calls,
+                replace(calls[-1].turn, tokens=tokens, turns=tuple(turns), opening=opening, turn_times=times),
+            )
 
 
 def _digests(messages: Sequence[Message], tools: Any) -> Iterator[bytes]:

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import math
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
@@ -14,6 +15,8 @@ from forge_rl.rollout.episodes.call_formats import CALL_FORMATS, CallFormat
 from forge_rl.rollout.replies import any_of, thought_formats
 
 KEY = "episodes.response_template"
+MAX_DEPTH = 64
+_HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")
 _PARSER_ERRORS = (ValueError, TypeError, KeyError, AttributeError, RecursionError)
 
 
@@ -162,8 +165,8 @@ class CallReader:
             message = self._tokenizer.parse_response(response, template, prefix=prompt, tools=self._tools)
             calls = [call for each in _listed(message.get("tool_calls") or []) for call in _listed(each)]
             return [self._call(call.get("function", call)) for call in calls]
-        except _PARSER_ERRORS as error:
-            return [ToolCall("", {}, str(error).partition("\n")[0])]
+        except Exception as error:  # nothing that the policy writes may end the run
+            return [ToolCall("", {}, str(error).partition("\n")[0] or type(error).__name__)]
 
     def _as_json(self, turn: Turn) -> list[ToolCall]:
         text = self._outside_thoughts(turn.prefix + self._tokenizer.decode(list(turn.token_ids)))
@@ -185,7 +188,8 @@ class CallReader:
         if isinstance(value, dict) and isinstance(value.get("name"), str):
             arguments = value.get(self._arguments_key, value.get("arguments", {}))
             if isinstance(arguments, dict):
-                return ToolCall(value["name"], arguments)
+                fault = _unusable([value["name"], arguments])
+                return ToolCall("", {}, fault) if fault else ToolCall(value["name"], arguments)
         return ToolCall(
             "", {}, f'it must be an object with a "name", and an object of "{self._arguments_key}"'
         )
@@ -200,6 +204,20 @@ class CallReader:
     def _outside_thoughts(self, text: str) -> str:
         """A call that the model only thinks of is not made."""
         return split_thinking(text, self._thought_formats).response
+
+
+def _unusable(values: list[Any]) -> str | None:
+    """Returns why a call's values cannot be passed on, stored and sent back to the model, if they cannot."""
+    for _ in range(MAX_DEPTH):
+        if any(isinstance(value, str) and _HALF_A_CHARACTER.search(value) for value in values):
+            return "it holds half of a character"
+        if any(isinstance(value, float) and not math.isfinite(value) for value in values):
+            return "it holds a number that is not finite"
+        mappings = [[*value, *value.values()] for value in values if isinstance(value, dict)]
+        values = [item for each in [*mappings, *values] if isinstance(each, list) for item in each]
+        if not values:
+            return None
+    return f"its arguments are nested over {MAX_DEPTH} levels deep"
 
 
 def _listed(value: Any) -> list[Any]:

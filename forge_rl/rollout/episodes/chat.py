@@ -9,7 +9,7 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from forge_rl.config.interpolation import map_texts
+from forge_rl.config.nested import map_texts
 from forge_rl.data.tokens import adds_bos, with_one_bos, with_prefill
 from forge_rl.errors import SetupError
 from forge_rl.models.vocabulary import check_embedded

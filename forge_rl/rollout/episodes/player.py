@@ -1,5 +1,6 @@
 """What environments and agents have in common: their workers, their seeds, and what follows a failure."""
 
+import asyncio
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -9,7 +10,7 @@ from typing import Any, Self
 from forge_rl.config import Config, EpisodesConfig
 from forge_rl.errors import RunError, SetupError
 from forge_rl.models import loading
-from forge_rl.plugins.process import CallError
+from forge_rl.plugins.failures import Backoff, CallError, Outage
 from forge_rl.records import Completion, Member, TokenArrays, Unfinished
 from forge_rl.rollout.episodes.chats import Chats
 from forge_rl.rollout.episodes.pool import EpisodePool
@@ -33,6 +34,8 @@ class Player(ABC):
         self._recipe, self._config = config, config.episodes
         self._subject = "agent" if config.episodes.agent else "environment"
         self._pool = EpisodePool(server, config.episodes)
+        # What users' code says reaches the model, the judge and the checkpoints.
+        self._redact = config.origin.secrets.redact
         self._failure: CallError | None = None  # the latest
         self._shown: set[str] = set()
         model_config = loading.load_model_config(config.model)
@@ -66,11 +69,23 @@ class Player(ABC):
         if self._description.problem:
             raise SetupError(self._description.problem, "episodes")
 
+    def refuse_unused_reward(self) -> None:
+        """Refuses an environment of TRL's whose `get_reward`, which TRL trains on, would be unused."""
+        is_used = any(reward.builtin == "environment" for reward in self._recipe.rewards)
+        if self._config.style == "trl" and self._description.gives_reward and not is_used:
+            raise SetupError(
+                "It has a `get_reward` that no reward uses. Add `builtin: environment` to `rewards`, with "
+                "`weight: 0` if you only want to watch it.",
+                "episodes.environment",
+            )
+
     def refuse_total_failure(self, episodes: Sequence[Member]) -> None:
         if self._failure and episodes and all(map(_has_failed, episodes)):
+            remedy = "Correct it, or raise episodes.timeout if it is slow."
+            if isinstance(self._failure, Outage):
+                remedy = "Resume once its service is back. To wait longer, raise episodes.outage_timeout."
             raise RunError(
-                f"The {self._subject} failed in all {len(episodes)} episodes. Correct it, or raise "
-                f"episodes.timeout if it is slow. It {self._failure}"
+                f"The {self._subject} failed in all {len(episodes)} episodes. {remedy} It {self._failure}"
             )
 
     def refuse_outage(self, before: Sequence[Member], after: Sequence[Member], least: int) -> None:
@@ -88,8 +103,24 @@ class Player(ABC):
         self._failure = failure
         message = f"The {self._subject} ended an episode, which episodes/failed counts. It {failure}"
         self._warn_once(failure.summary, message)
-        cause = f"the {self._subject} {failure.summary}"
-        return {"environment_reward": None, "errors": episode.errors + 1, "failure": cause}
+        return {
+            "environment_reward": None,
+            "errors": episode.errors + 1,
+            "failure": self._redact(f"the {self._subject} {failure.message}"),
+            "outage": isinstance(failure, Outage),
+        }
+
+    async def _waits_out(self, outcome: object, backoff: Backoff) -> bool:
+        """Waits if the outcome is an outage that may still pass, and returns whether to try again."""
+        if not (isinstance(outcome, Outage) and backoff.allows(outcome)):
+            return False
+        self._warn_once(
+            f"outage {outcome.summary}",
+            f"The {self._subject} {outcome.message}. Its episode is tried again, for at most "
+            f"{self._config.outage_timeout:g} s.",
+        )
+        await asyncio.sleep(backoff.next_wait(outcome))
+        return True
 
     def _warn_once(self, kind: str, message: str) -> None:
         if kind not in self._shown:

@@ -11,7 +11,7 @@ from typing import Any
 
 from forge_rl.config import Config
 from forge_rl.errors import SetupError
-from forge_rl.plugins.process import CallError
+from forge_rl.plugins.failures import Backoff, CallError, Outage
 from forge_rl.records import Completion, Member, Message, Opening, Prompt, TokenArrays, Unfinished
 from forge_rl.rollout.episodes.calls import ToolCall
 from forge_rl.rollout.episodes.chat import Chat
@@ -64,15 +64,13 @@ class Episodes(Player):
             raise SetupError(
                 "It has no `get_reward` for `builtin: environment` to give.", "episodes.environment"
             )
-        if self._config.style == "trl" and description.gives_reward and not used:
-            self._warn_once(
-                "unused", "To train on the environment's `get_reward`, add `builtin: environment`."
-            )
 
     async def play(self, turns: Turns, rollout: Rollout, state: Unfinished) -> Member:
         own_seed = seed_of(self._recipe.seed, *rollout.place, "environment") % 2**32
         reset_with = rollout.prompt.row, self._task_seed(rollout), own_seed
-        session = self._paused.pop(rollout.place, None) or Session(self._pool, reset_with, state.history)
+        session = self._paused.pop(rollout.place, None) or Session(
+            self._pool, reset_with, state.history, self._redact
+        )
         episode = _Episode(rollout, session, UNPLAYED)
         try:
             if (paused := await self._attempts(turns, episode, state)) is not None:
@@ -107,7 +105,7 @@ class Episodes(Player):
     async def _take_turns(self, turns: Turns, episode: _Episode, begun: TokenArrays) -> TokenArrays | None:
         """Sample, act, and sample again. If the allowance ends first, returns the turn's tokens so far."""
         if self._config.environment and not episode.session.history:
-            self._open(episode, (await episode.session.call("reset"))["observation"])
+            self._open(episode, (await self._call(episode, "reset"))["observation"])
         rollout = episode.rollout
         if episode.so_far.opening:
             rollout = replace(rollout, prompt=episode.prompt, prompt_ids=array("i", episode.prompt.token_ids))
@@ -125,9 +123,20 @@ class Episodes(Player):
                 break
             begun = TokenArrays()
         if self._config.style == "trl":
-            result = await episode.session.call("finish")
+            result = await self._call(episode, "finish")
             episode.update(environment_reward=result["reward"], environment_state=result["state"])
         return None
+
+    async def _call(self, episode: _Episode, method: str, *arguments: Any) -> Any:
+        """Calls the episode's environment. After an outage, a new one is brought to the same point."""
+        backoff = Backoff(self._config.outage_timeout)
+        while True:
+            try:
+                return await episode.session.call(method, *arguments)
+            except Outage as outage:
+                if not await self._waits_out(outage, backoff):
+                    raise
+                await episode.session.drop_environment()
 
     def _open(self, episode: _Episode, observation: str | list[Message] | None) -> None:
         """The prompt is made again if the environment adds an observation or tools to it."""
@@ -172,7 +181,7 @@ class Episodes(Player):
         """No reply ends the episode."""
         if not self._config.environment or self._config.style == "trl":
             return []
-        reply, reward = await episode.session.call("step", episode.so_far.text)
+        reply, reward = await self._call(episode, "step", episode.so_far.text)
         rewards = (*episode.so_far.turn_rewards, reward)
         episode.update(turn_rewards=rewards, environment_reward=sum(rewards))
         return [] if reply is None else [{"role": "user", "content": reply}]
@@ -182,7 +191,7 @@ class Episodes(Player):
         if call.fault:
             result = {"error": f"call cannot be read: {call.fault}", "detail": ""}
         elif episode.own_tools and not shared:
-            result = await episode.session.call("use_tool", call.name, call.arguments)
+            result = await self._call(episode, "use_tool", call.name, call.arguments)
         else:
             result = await self._use_shared_tool(call)
         if "error" not in result:
@@ -202,7 +211,7 @@ class Episodes(Player):
                 while True:
                     with suppress(WorkerLost):
                         message = "use_shared_tool", None, call.name, call.arguments
-                        return dict(json.loads(await self._pool.call(seat, message)))
+                        return dict(self._redact(json.loads(await self._pool.call(seat, message))))
             except CallError as error:
                 return {"error": error.summary, "detail": f"It {error}"}
             finally:
@@ -212,7 +221,10 @@ class Episodes(Player):
         """Says whether the replies leave room for another turn."""
         chat, limit = self._chat(episode), self._config.max_reply_tokens
         replies = [reply | {"content": chat.as_reply(reply["content"], limit)} for reply in replies]
-        ids = chat.between(replies, episode.so_far.tokens.ids[-1])
+        try:
+            ids = chat.between(replies, episode.so_far.tokens.ids[-1])
+        except Exception as error:  # a template may raise anything, and a reply may quote the policy
+            raise CallError("gave a reply that the chat template cannot take", str(error)) from None
         if len(episode.so_far.tokens) + len(ids) >= self._recipe.rollout.max_new_tokens:
             episode.update(truncated=True)
             return False

@@ -6,15 +6,19 @@ from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import psutil
+
 from forge_rl.config import EpisodesConfig
+from forge_rl.plugins.failures import CallError, CallTimeout
 from forge_rl.plugins.overlap import Overlapped, Suspect
 from forge_rl.plugins.pool import Pool
-from forge_rl.plugins.process import CallError, CallTimeout, Worker
+from forge_rl.plugins.process import Worker
 from forge_rl.plugins.sources import given_functions
 
 DESCRIBE = "describe"  # the one message to a worker that is no `Exchange`
 MAX_RESTARTS = 12  # of one episode, whose workers keep dying
-_QUARANTINES = 4  # workers among which the suspects of one crash are divided
+_FEWEST_QUARANTINES = 4  # workers among which the suspects of one crash are divided
+_MOST_QUARANTINES = 64
 
 
 class WorkerLost(Exception):
@@ -25,6 +29,7 @@ class WorkerLost(Exception):
 class _Host:
     worker: Worker
     calls: Overlapped
+    vacancies: asyncio.Semaphore
     episodes: int = 0
 
 
@@ -43,6 +48,10 @@ class EpisodePool:
         self._overlaps = False
         self._hosts: list[_Host] = []  # that take new episodes
         self._all: set[_Host] = set()
+        # An agent's call is its whole episode, and its player bounds those.
+        self._most_calls = 2**31 if config.agent else config.concurrency
+        self._vacancies = asyncio.Semaphore(self._most_calls)  # also of quarantined and replaced workers
+        self._quarantine_count = _FEWEST_QUARANTINES
         self._quarantines = WeakKeyDictionary[CallError, dict[int, _Host]]()
 
     def start(self) -> Any:
@@ -52,6 +61,9 @@ class EpisodePool:
             pool.start("episodes", pool.workers[:1])
             description = pool.workers[0].call(DESCRIBE, 60)
             self._overlaps = description.overlaps
+            # A worker grows as it works, and the run needs memory too.
+            fitting = psutil.virtual_memory().available // (4 * pool.workers[0].memory())
+            self._quarantine_count = min(max(fitting, _FEWEST_QUARANTINES), _MOST_QUARANTINES)
             if not self._overlaps:
                 pool.start("episodes", pool.workers[1:])
         except BaseException:
@@ -69,7 +81,8 @@ class EpisodePool:
         """Raises `CallError` or `WorkerLost`. The timeout starts afresh whenever `is_excused` says so."""
         host = seat.host or self._sit(seat, min(self._hosts, key=lambda host: host.episodes))
         host.calls.has_background_tasks = self._overlaps  # such as those that keep a connection open
-        result = await asyncio.wrap_future(host.calls.submit(message, is_excused))
+        async with host.vacancies, self._vacancies:  # in this order, no call holds up another worker's
+            result = await asyncio.wrap_future(host.calls.submit(message, is_excused))
         if isinstance(result, Suspect):
             self._quarantine(seat, result)
             raise WorkerLost
@@ -91,9 +104,12 @@ class EpisodePool:
                 self._close(host)
 
     def _quarantine(self, seat: Seat, suspect: Suspect) -> None:
-        """The suspects are divided at each crash, until the one that causes it is alone."""
+        """Gives each suspect a worker of its own, so that the next crash shows which one causes it.
+
+        Where they are too many for that, they share workers, and are divided again at that crash.
+        """
         self.leave(seat)
-        hosts, part = self._quarantines.setdefault(suspect.crash, {}), suspect.place % _QUARANTINES
+        hosts, part = self._quarantines.setdefault(suspect.crash, {}), suspect.place % self._quarantine_count
         if hosts.get(part) not in self._all:
             hosts[part] = self._host(self._worker())
         self._sit(seat, hosts[part])
@@ -109,12 +125,10 @@ class EpisodePool:
         return worker
 
     def _host(self, worker: Worker) -> _Host:
-        limit = self._config.concurrency if self._overlaps else 1
-        if self._config.agent:  # whose paused episodes stay in flight. Its player bounds the others
-            limit = 2**31
-        self._all.add(
-            host := _Host(worker, Overlapped(worker, limit, self._config.timeout, retry_alone=False))
-        )
+        limit = self._most_calls if self._overlaps else 1
+        calls = Overlapped(worker, limit, self._config.timeout, retry_alone=False)
+        host = _Host(worker, calls, asyncio.Semaphore(limit))
+        self._all.add(host)
         return host
 
     def _close(self, host: _Host) -> None:

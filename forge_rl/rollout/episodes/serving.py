@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 from forge_rl.config import EpisodesConfig
 from forge_rl.errors import SetupError
+from forge_rl.plugins.failures import CallError
 from forge_rl.plugins.functions import brief, load
-from forge_rl.plugins.process import CallError
 from forge_rl.plugins.tasks import Exchange, Tasks, then
 from forge_rl.plugins.worker import begin
 from forge_rl.rollout.episodes.styles import OwnStyle, TrlStyle, is_finite

@@ -2,11 +2,11 @@
 
 import itertools
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
-from forge_rl.plugins.process import CallError
+from forge_rl.plugins.failures import CallError
 from forge_rl.records import EnvironmentCall
 from forge_rl.rollout.episodes.pool import MAX_RESTARTS, EpisodePool, Seat, WorkerLost
 
@@ -19,10 +19,15 @@ class Diverged(Exception):
 
 class Session:
     def __init__(
-        self, pool: EpisodePool, reset_with: tuple[Any, ...], history: Sequence[EnvironmentCall]
+        self,
+        pool: EpisodePool,
+        reset_with: tuple[Any, ...],
+        history: Sequence[EnvironmentCall],
+        redact: Callable[[Any], Any],
     ) -> None:
         """`reset_with` is kept out of the history, as a row may hold values that JSON cannot."""
         self._pool, self._reset_with, self.history = pool, reset_with, list(history)
+        self._redact = redact
         self._number, self._seat, self._is_open = next(_numbers), Seat(), False
 
     async def call(self, method: str, *arguments: Any) -> Any:
@@ -39,9 +44,13 @@ class Session:
 
     async def forget(self) -> None:
         """For a fresh start. The episode keeps its seat, which may be in quarantine."""
+        await self.drop_environment()
+        self.history = []
+
+    async def drop_environment(self) -> None:
+        """Closes the environment, so that the next call replays the history to a new one."""
         with suppress(CallError):
             await self._close_environment()
-        self.history = []
 
     async def close(self) -> None:
         try:
@@ -65,4 +74,4 @@ class Session:
         except WorkerLost:
             self._is_open = False
             raise
-        return json.loads(answer)
+        return self._redact(json.loads(answer))

@@ -2,17 +2,17 @@
 
 import inspect
 import json
-import math
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 from forge_rl.errors import SetupError
+from forge_rl.plugins.failures import CallError
 from forge_rl.plugins.functions import brief, check_call, load
-from forge_rl.plugins.process import CallError
 from forge_rl.plugins.tasks import then
 from forge_rl.plugins.worker import begin
-from forge_rl.rewards.calling import as_float
+from forge_rl.rewards.calling import LARGEST_REWARD, as_float
 from forge_rl.rollout.episodes.tools import as_json
 
 
@@ -43,17 +43,18 @@ class OwnStyle:
         return begin(environment.reset, row, seed)
 
     def tool_names(self, environment: Any) -> list[str]:
-        """Of an instance or of the class. An attribute `tools` that names no method means something else."""
+        """Returns the names that `tools` lists, of an instance or of the class."""
         names = getattr(environment, "tools", None)
-        if not isinstance(names, list | tuple):
+        if names is None or isinstance(names, property | cached_property):
             return []
+        form = "`tools` names the methods that the model may call. Give any other attribute another name."
+        if not isinstance(names, list | tuple):
+            raise SetupError(f"The environment's `tools` is {brief(names)}, which is no list. {form}")
         names = [name.__name__ if inspect.ismethod(name) else name for name in names]
-        unknown = [n for n in names if not (isinstance(n, str) and callable(getattr(environment, n, None)))]
-        if unknown and len(unknown) < len(names):
-            raise SetupError(
-                f"The environment's `tools` lists {brief(unknown[0])}, which is no method of it."
-            )
-        return [] if unknown else names
+        for name in names:
+            if not (isinstance(name, str) and callable(getattr(environment, name, None))):
+                raise SetupError(f"The environment's `tools` lists {brief(name)}, no method of it. {form}")
+        return list(names)
 
     def close(self, environment: Any, failed: bool) -> Any:
         return begin(environment.close) if hasattr(environment, "close") else None
@@ -96,7 +97,9 @@ class TrlStyle(OwnStyle):
 
 
 def is_finite(value: Any) -> bool:
-    return (number := as_float(value)) is not None and math.isfinite(number)
+    """Returns whether the value is a number that can be trained on."""
+    number = as_float(value)
+    return number is not None and abs(number) <= LARGEST_REWARD
 
 
 def _attributes(environment: Any) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from pydantic import TypeAdapter, ValidationError, validate_call
 from forge_rl.errors import SetupError
 from forge_rl.plugins.functions import own_traceback
 from forge_rl.plugins.process import off_the_clock
+from forge_rl.system.credentials import hide_in_error
 
 Tool = Callable[..., Any]
 
@@ -81,6 +82,9 @@ def as_json(result: Any) -> str:
 
 def _error(error: BaseException) -> dict[str, str]:
     if not isinstance(error, ValidationError):
-        return {"error": f"raised {type(error).__name__}: {error}", "detail": own_traceback(error)}
+        return {
+            "error": f"raised {type(error).__name__}: {hide_in_error(str(error))}",
+            "detail": own_traceback(error),
+        }
     faults = (f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in error.errors())
     return {"error": f"cannot take these arguments. {'; '.join(faults)}", "detail": ""}

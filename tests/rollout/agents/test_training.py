@@ -98,7 +98,7 @@ def test_real_clients_and_an_agent_library_train_on_policy(engine, cluster, tmp_
 
 def test_a_partial_run_with_random_delays_resumes_to_the_same_bits(tmp_path):
     (tmp_path / "in_turn.py").write_text(IN_TURN)
-    changes = {"episodes": {"agent": f"{tmp_path}/in_turn.py:run", "concurrency": 5}, "steps": 4}
+    changes = {"episodes": {"agent": f"{tmp_path}/in_turn.py:run", "concurrency": 13}, "steps": 4}
     whole, killed = (
         features.config("agent+partial", tmp_path, output_dir=str(tmp_path / name), **changes)
         for name in ("whole", "killed")
