@@ -12,7 +12,8 @@ from typing import Any
 
 from forge_rl.data.rows import Row
 from forge_rl.errors import SetupError
-from forge_rl.plugins.process import CallError, LoadError, Worker
+from forge_rl.plugins.failures import CallError
+from forge_rl.plugins.process import LoadError, Worker
 from forge_rl.plugins.worker import call
 from forge_rl.system.extras import require_extra
 

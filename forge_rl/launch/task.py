@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from contextlib import ExitStack
 from datetime import datetime
+from pathlib import Path
 
 from forge_rl.components import Generator
 from forge_rl.config import Config
@@ -20,13 +21,19 @@ from forge_rl.rollout.build import load_sampling
 from forge_rl.rollout.episodes.player import Player
 from forge_rl.rollout.episodes.playing import Episodes
 from forge_rl.rollout.sampler import Sampler
+from forge_rl.runs.unseen import seen_rows
 
 
 class Task:
     def __init__(
-        self, config: Config, cleanup: ExitStack, now: datetime | None = None, rules: RowRules = NEW_RUN
+        self,
+        config: Config,
+        cleanup: ExitStack,
+        now: datetime | None = None,
+        rules: RowRules = NEW_RUN,
+        trained_by: Path | None = None,
     ) -> None:
-        """`now` is a chat template's date."""
+        """`now` is a chat template's date, and `trained_by` a run whose training rows are not evaluated."""
         now = now or datetime.now()
         self._config, self._cleanup = config, cleanup
         self._rewards = cleanup.enter_context(Rewards(config.rewards))
@@ -46,8 +53,9 @@ class Task:
         tools = self._episodes.tools if self._episodes else []
         rows = embedding_rows(self._model_config)
         check_gold = gold_check(config.rewards)
+        seen = seen_rows(trained_by, config, tokenizer, tools)
         self.prompts = load_prompts(
-            config, tokenizer, self._rewards.needs_answer, tools, now, rules, rows, check_gold
+            config, tokenizer, self._rewards.needs_answer, tools, now, rules, rows, check_gold, seen
         )
         self.longest_prompt = max(self.prompts.longest, self._episodes.prompt_room if self._episodes else 0)
         epochs = config.data.epochs

@@ -11,8 +11,9 @@ from collections.abc import Callable, Sequence
 from fractions import Fraction
 
 from forge_rl.models.thinking import split_thinking
+from forge_rl.plugins.failures import CallError
 from forge_rl.plugins.functions import brief
-from forge_rl.plugins.process import CallError, Worker, off_the_clock
+from forge_rl.plugins.process import Worker, off_the_clock
 from forge_rl.plugins.worker import call
 from forge_rl.rewards.answers import ends_in_number, final_answers, gold_answer
 from forge_rl.rewards.gold import math_golds

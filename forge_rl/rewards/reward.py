@@ -216,4 +216,5 @@ def _model_outcomes(model: ScoringModel, items: Sequence[Item]) -> list[Outcome]
         turns = sample.messages[len(prompt.messages) :]
         turns = [{key: value for key, value in turn.items() if key != "tool_calls"} for turn in turns]
         samples.append(replace(sample, messages=[*prompt.messages, *turns]))
-    return [Term(s, {}) if math.isfinite(s) else CallError("gave no finite number") for s in model(samples)]
+    failure = CallError("gave no finite number, or could not read the text (see its `args.max_tokens`)")
+    return [Term(score, {}) if math.isfinite(score) else failure for score in model(samples)]

@@ -56,6 +56,10 @@ class Scorer:
         """`models` are the reward models by label, and `steps` is the length of the run."""
         self._rewards, self._models, self._steps = rewards, models, steps
 
+    @property
+    def configs(self) -> list[RewardConfig]:
+        return [reward.config for reward in self._rewards.each]
+
     def start(self, group: Group) -> Scoring:
         """Start the calls that need no other group. It does not block, and any thread may call it."""
         parts = zip(group.samples(), group.prompts(), group.completions, strict=True)
