@@ -59,7 +59,7 @@ def _scoring_specs(config: Config) -> list[str | None]:
 
 
 def _of_code(specs: list[str | None]) -> dict[str, str]:
-    found = {}
+    found: dict[str, str] = {}
     for spec in filter(None, specs):
         source = spec.rpartition(":")[0]
         if spec.startswith(python_objects.FUNCTION):

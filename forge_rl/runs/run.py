@@ -51,7 +51,8 @@ class Run:
                 self._identity.began = began.isoformat()
             self.checkpoint, self.progress = newest_whole(self.folder)
             self._check_steps()
-            self._trackers = trackers_for(config, self.folder, self.wandb_id, resumed=earlier is not None)
+            resumed = (self.folder / identity.FILE).exists()
+            self._trackers = trackers_for(config, self.folder, self.wandb_id, resumed)
             cleanup.push(self._finish_trackers)
             self._cleanup = cleanup.pop_all()
 
