@@ -6,12 +6,8 @@ from dataclasses import dataclass, field, replace
 from itertools import compress, groupby
 from typing import Any, NamedTuple
 
-from forge_rl.models.thinking import split_thinking
-
 Message = dict[str, Any]
 Metrics = dict[str, float]
-
-_UNSET = "<taken from the completion>"
 
 
 @dataclass(frozen=True)
@@ -125,9 +121,9 @@ class Completion:
     turns: tuple[Message, ...] = ()  # all that follows the prompt
     environment_reward: float | None = None  # summed over the turns, or what the agent returned
     errors: int = 0  # calls that were malformed or failed
-    # The parts of `text`. A completion from an older checkpoint has none, and is split by its text alone.
-    reasoning: str | None = None
-    response: str | None = None
+    # The parts of `text`:
+    reasoning: str = ""
+    response: str = ""
     prefix: str = ""  # the start of `text` that the prompt gave: a template's `<think>`, and the prefill
     # Only for an episode:
     turn_rewards: tuple[float, ...] = ()  # one for each call of the environment's `step`
@@ -218,15 +214,8 @@ class Sample:
     environment_reward: float | None = None
     turn_rewards: list[float] = field(default_factory=list)  # what the environment gave for each turn
     failure: str | None = None  # how the environment or the agent failed, if it did
-    reasoning: str = _UNSET  # the completion's thinking, without markers
-    response: str = _UNSET  # the rest of it; empty if a thought was cut off
-
-    def __post_init__(self) -> None:
-        if _UNSET in (self.reasoning, self.response):
-            parts = split_thinking(self.completion)
-            for name in ("reasoning", "response"):
-                if getattr(self, name) == _UNSET:
-                    object.__setattr__(self, name, getattr(parts, name))
+    reasoning: str = ""  # the completion's thinking, without markers
+    response: str  # the rest of it; empty if a thought was cut off
 
 
 ScoringModel = Callable[[Sequence[Sample]], list[float]]  # a reward model, wherever it runs
@@ -272,8 +261,8 @@ class Group:
                 environment_reward=completion.environment_reward,
                 turn_rewards=list(completion.turn_rewards),
                 failure=completion.failure,
-                reasoning=_UNSET if completion.reasoning is None else completion.reasoning,
-                response=_UNSET if completion.response is None else completion.response,
+                reasoning=completion.reasoning,
+                response=completion.response,
             )
             for prompt, completion in zip(self.prompts(), self.completions, strict=True)
         ]

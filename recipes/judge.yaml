@@ -11,6 +11,5 @@ rewards:
       api_key: ${oc.env:JUDGE_KEY,none}
       rubric: 1 if the response ends with the reference answer, and 0 if it does not.
     args: {temperature: 0}
-    on_error: skip
 
 eval: {limit: 50}

@@ -15,6 +15,7 @@ from forge_rl.compilation import Compiler
 from forge_rl.config import Config
 from forge_rl.launch.blueprint import Blueprint
 from forge_rl.launch.local import build_here
+from forge_rl.models.thinking import split_thinking
 from forge_rl.models.weights import full_tensor
 from forge_rl.records import Completion, Group, Prompt, Request, Span, TokenArrays, TrainingGroup
 from forge_rl.rewards.scorer import Rewards, Scorer
@@ -149,7 +150,10 @@ def tokens(ids, logprobs=None, loss_mask=None, version=0):
 
 
 def completion(token_ids, logprobs=None, loss_mask=None, text="", version=0):
-    return Completion(tokens(token_ids, logprobs, loss_mask, version), text, False)
+    reasoning, response, _ = split_thinking(text)
+    return Completion(
+        tokens(token_ids, logprobs, loss_mask, version), text, False, reasoning=reasoning, response=response
+    )
 
 
 def loss_mask(completion):

@@ -20,7 +20,7 @@ class Sampling:
     stop: tuple[str, ...]
     decode: Callable[[Sequence[int]], str]  # without special tokens; stop texts are looked for in it
     group_size: int = 1  # the usual number of completions for a prompt; it shapes no sample
-    reader: ReplyReader | None = None  # without one, a completion's text is what `decode` gives
+    reader: ReplyReader | None = None  # of a completion's text. An engine needs none
     batch_invariant: bool = False  # on a CPU, no bit of a sample may depend on the requests beside it
     sliced: bool = False  # completions come in slices, so those beside each other differ in length
     special_tokens: Mapping[str, int] = field(default_factory=dict)

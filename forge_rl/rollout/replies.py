@@ -19,8 +19,8 @@ class Reply(NamedTuple):
     """The fields of `Completion` that are text."""
 
     text: str
-    reasoning: str | None = None
-    response: str | None = None
+    reasoning: str
+    response: str
     prefix: str = ""
 
 

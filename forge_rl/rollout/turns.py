@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from forge_rl.components import Generator
 from forge_rl.records import Completion, Prompt, Request, Slice, TokenArrays
 from forge_rl.rollout.engine import Sampling
-from forge_rl.rollout.replies import Reply
 from forge_rl.system.seeds import seed_of
 from forge_rl.system.timers import Occupancy
 
@@ -79,8 +78,8 @@ class Turns:
         return _joined(begun, new, self._sampling.with_stops(stop)) if begun else new
 
     def read(self, prompt: Prompt, turn: Slice) -> Completion:
-        reader, ids = self._sampling.reader, turn.tokens.ids
-        reply = Reply(self._sampling.decode(ids)) if reader is None else reader.read(prompt, ids)
+        assert self._sampling.reader is not None
+        reply = self._sampling.reader.read(prompt, turn.tokens.ids)
         return Completion(turn.tokens, truncated=not turn.stopped, **reply._asdict())
 
 

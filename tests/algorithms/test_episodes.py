@@ -21,7 +21,7 @@ def conversation(turns, read=1, **fields):
     tokens = TokenArrays.given([1] * turns[0])
     for length in turns[1:]:
         tokens += TokenArrays.context([2] * read) + TokenArrays.given([1] * length)
-    return replace(Completion(tokens, "", False, reasoning="", response=""), **fields)
+    return replace(Completion(tokens, "", False), **fields)
 
 
 def trained(episodes, completions, rewards, log_ratios=None, **algorithm):

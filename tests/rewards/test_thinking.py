@@ -7,7 +7,7 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from forge_rl.config import RolloutConfig
-from forge_rl.records import Group, Prompt, Sample
+from forge_rl.records import Group, Prompt
 from forge_rl.rewards import builtin, math_equal
 from forge_rl.rollout.build import sampling_for
 from forge_rl.rollout.generator import Generator
@@ -179,12 +179,6 @@ def test_every_published_template_that_writes_a_thought_is_read():
             assert sampled(turn[: turn.index("7") + 1], tokenizer, prompt).response == "", path.name
             read.add(path.stem)
     assert read >= {"qwen3", "qwen3_5_think", "gemma4_v10", "gptoss", "glm5", "inkling", "muse_glimmer"}
-
-
-def test_a_sample_that_a_user_builds_is_split_too():
-    sample = Sample(prompt="Q", completion="<think>7</think> 42")
-    assert (sample.reasoning, sample.response) == ("7", "42")
-    assert Sample(prompt="Q", completion="a", response="").response == ""
 
 
 def test_a_completion_from_an_older_checkpoint_is_split_by_its_text(tmp_path):

@@ -202,7 +202,7 @@ class Conversation:
         # Mistral's templates take only ids of nine letters and digits.
         named = [(f"{seed_of(seed, n):09x}"[:9], each.name, each.arguments) for n, each in enumerate(calls)]
         reason = "tool_calls" if calls else "stop" if sampled.stopped else "length"
-        message = assistant_message(content, turn.reasoning or "", named)
+        message = assistant_message(content, turn.reasoning, named)
         return call, Choice(message, reason, len(ids), len(turn_ids), f"{seed:x}")
 
     async def _sample(self, context: Context, seed: int, limit: int, stop: tuple[str, ...]) -> Slice:
@@ -224,7 +224,7 @@ class Conversation:
 
 def _said(turn: Completion) -> str:
     """The response, with the white space around it, which may be a code's indent or part of a stop text."""
-    if turn.response is None or turn.text.strip() == turn.response:
+    if turn.text.strip() == turn.response:
         return turn.text
     return turn.response + turn.text[len(turn.text.rstrip()) :] if turn.response else ""
 
