@@ -32,7 +32,6 @@ trainer:
 
 eval:
   every: 50
-  limit: 500
   sets: {test: {split: test}}
 
 cluster:

@@ -29,5 +29,4 @@ trainer:
 
 eval:
   every: 50
-  limit: 500
   sets: {test: {split: test}}

@@ -1,6 +1,6 @@
 # yaml-language-server: $schema=../recipe.schema.json
 # Qwen3-32B on GSM8K. Hardware: 32 GPUs of 80 GB, on four nodes.
-# Start Ray on the nodes first: see docs/scaling.md.
+# `forge-rl submit` starts it on Slurm. For Kubernetes or a Ray cluster of your own, see docs/slurm.md.
 compile: true
 model: Qwen/Qwen3-32B
 steps: 300
@@ -32,7 +32,6 @@ trainer:
 
 eval:
   every: 50
-  limit: 500
   sets: {test: {split: test}}
 
 cluster:

@@ -150,6 +150,8 @@ def save(folder, name, wide=False, **changes):
             text["rope_scaling"]["mrope_section"] = [8, 4, 4]
         if name == "qwen3_vl_moe":  # square experts would not show which way round they are stored
             text["moe_intermediate_size"] = 96
+        if name == "lfm2":  # published keys, which only vLLM reads
+            text |= dict(num_attention_heads=2, conv_dim=64, block_dim=64, block_auto_adjust_ff_dim=False)
         if name == "granite4_h":
             text |= dict(mamba_d_state=16, num_attention_heads=2)
         if name.startswith("qwen3_5"):

@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from forge_rl.commands.doctor.command import trial
 from forge_rl.compilation import Compiler
 from forge_rl.launch.blueprint import Blueprint
 from forge_rl.rollout.embedded import torch_engine
@@ -133,6 +134,21 @@ def test_vllm_sleeps_and_wakes_with_its_graphs_valid(device, folder_of):
             free = torch.cuda.mem_get_info()[0]
             generator.sleep()
             assert torch.cuda.mem_get_info()[0] > free
+
+
+@pytest.mark.parametrize(
+    "device", [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=NEEDS_GPU)]
+)
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [("shared GPU", "read weights"), ("NCCL", "order of their ranks"), ("weight link", "sent weights")],
+)
+def test_processes_with_a_gpu_each_exchange_tensors(name, words, device, monkeypatch):
+    """With the setting of the allocator that torch advises whenever memory runs out."""
+    if device == "cuda" and name != "shared GPU" and torch.cuda.device_count() < 2:
+        pytest.skip("it takes two GPUs")
+    monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+    assert words in trial(name, torch.device(device))
 
 
 class NoValuesRead(TorchDispatchMode):

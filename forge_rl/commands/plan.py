@@ -63,7 +63,8 @@ def blueprint_for(config: Config, gpu_memory: str | None = None) -> Blueprint:
         hardware, engine = Hardware.of(select_device(config.device)), config.rollout.engine
         engine = choose_engine(config.rollout, hardware.device) if engine == "auto" else engine
     engine = engine if config.generates else "none"
-    config = pin_model(config.model_copy(update={"model": whole_model(config.model, merge=False)}))
+    model = whole_model(config.model, merge=False, revision=config.revision)
+    config = pin_model(config.model_copy(update={"model": model}))
     config = with_whole_teacher(config, merge=False)
     longest = prompt_room(config, loading.load_model_config(config.model))
     return Blueprint.draft(config, longest, engine, hardware)

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from forge_rl.config import Config
 from forge_rl.errors import SetupError
+from forge_rl.system.sockets import RAY_FOLDER_BYTES, SHORT_FOLDER
 
 CORES_PER_GPU = 8  # asked for by a job that takes part of a node
 _PORT, _JOIN_SECONDS = 6379, 600
@@ -22,6 +23,10 @@ _START_RAY = """\
 export RAY_AUTH_MODE=token RAY_USAGE_STATS_ENABLED=0
 RAY_AUTH_TOKEN=$({python} -c 'import secrets; print(secrets.token_hex(32))')
 export RAY_AUTH_TOKEN
+# Ray's sockets need a short path.
+if [ -z "$RAY_TMPDIR" ] && [ "$(printf %s "$TMPDIR" | wc -c)" -gt {limit} ]; then
+  export RAY_TMPDIR={short}
+fi
 address=$(hostname):{port}
 {ray} --head --port={port} --include-dashboard=false || exit
 srun --overlap --export=ALL --nodes={others} --ntasks={others} --exclude="$SLURMD_NODENAME" \\
@@ -89,8 +94,10 @@ def job_script(config: Config, job: Job) -> str:
     ray = ""
     if nodes > 1:
         words += ['"cluster.address=$address"', f"cluster.join_timeout={_JOIN_SECONDS}"]
-        start = f"{python} -m ray.scripts.scripts start" + f" --num-cpus={devices}" * (config.device == "cpu")
-        ray = _START_RAY.format(python=python, ray=start, port=_PORT, others=nodes - 1)
+        start = f"{python} -m ray.scripts.scripts start --num-cpus={devices}"  # Ray starts a Python for each
+        ray = _START_RAY.format(
+            python=python, ray=start, port=_PORT, others=nodes - 1, limit=RAY_FOLDER_BYTES, short=SHORT_FOLDER
+        )
     elif config.cluster and config.cluster.address:
         words += ["cluster.address=null", "cluster.join_timeout=0"]
     header = "".join(f"#SBATCH {_directive(option)}\n" for option in options)

@@ -10,12 +10,24 @@ from typing import Any, Self
 
 import torch
 import transformers
+from huggingface_hub import _CACHED_NO_EXIST, hf_hub_download, is_offline_mode, try_to_load_from_cache
+from huggingface_hub.errors import (
+    GatedRepoError,
+    HfHubHTTPError,
+    LocalEntryNotFoundError,
+    RemoteEntryNotFoundError,
+)
+from huggingface_hub.utils import httpx
 from safetensors import SafetensorError
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
-from transformers.utils.hub import cached_file
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, WEIGHTS_INDEX_NAME, WEIGHTS_NAME
 
 from forge_rl.errors import SetupError
 from forge_rl.models.multimodal import is_multimodal, remove_towers
+
+# In the order in which transformers looks for them.
+_WEIGHT_FILES = SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME, WEIGHTS_NAME, WEIGHTS_INDEX_NAME
+_TOKENIZER_FILES = "tokenizer_config.json", "tokenizer.json", "special_tokens_map.json", "chat_template.jinja"
 
 
 class ModelName(str):
@@ -34,10 +46,33 @@ def commit_of(name: str) -> str | None:
     return name.commit if isinstance(name, ModelName) else None
 
 
-def file_of(name: str, file: str) -> str | None:
-    """The path of one of a model's files, which is downloaded if need be. None if it has no such file."""
-    with reading(name):
-        return cached_file(name, file, revision=commit_of(name), _raise_exceptions_for_missing_entries=False)
+def file_of(name: str, file: str, key: str = "model") -> str | None:
+    """Return the path of one of a model's files, downloading it if need be. None if it has no such file.
+
+    A file is missing only if the hub says so, now or earlier. With HF_HUB_OFFLINE, the cache is all there is.
+    """
+    with reading(name, key):
+        if Path(name).is_dir():
+            return str(Path(name, file)) if Path(name, file).is_file() else None
+        if try_to_load_from_cache(name, file, revision=commit_of(name)) is _CACHED_NO_EXIST:
+            return None
+        try:
+            return hf_hub_download(name, file, revision=commit_of(name))
+        except RemoteEntryNotFoundError:
+            return None
+        except LocalEntryNotFoundError:
+            if is_offline_mode():
+                return None
+            raise
+
+
+def weights_file(name: str, key: str = "model") -> Path:
+    """Return the file that holds a model's weights, or the index of its several files."""
+    for file in _WEIGHT_FILES:
+        if path := file_of(name, file, key):
+            return Path(path)
+    with reading(name, key):
+        raise FileNotFoundError(f"it has no weights, such as {SAFE_WEIGHTS_NAME}.")
 
 
 def load_model_config(name: str) -> PreTrainedConfig:
@@ -110,6 +145,8 @@ def _ropes(config: PreTrainedConfig, kind: str) -> list[dict[str, Any]]:
 
 
 def load_tokenizer(name: str, key: str = "model") -> PreTrainedTokenizerBase:
+    for file in _TOKENIZER_FILES:  # transformers would go on without those that an outage keeps from it
+        file_of(name, file, key)
     with reading(name, key):
         tokenizer: PreTrainedTokenizerBase = transformers.AutoTokenizer.from_pretrained(
             name, revision=commit_of(name), trust_remote_code=False
@@ -129,6 +166,7 @@ def load_model(
 ) -> PreTrainedModel:
     """It stays in eval mode for good, which keeps dropout off. With no `loader`, it is a policy."""
     is_policy, loader = loader is None, loader or _loader(load_model_config(name))
+    weights_file(name, key)  # transformers would take an outage for a model without weights
     with reading(name, key):
         model, info = loader.from_pretrained(
             name,
@@ -185,10 +223,10 @@ def skeleton(config: PreTrainedConfig, towers: bool = False) -> PreTrainedModel:
 
 
 def load_generation_config(name: str, config: PreTrainedConfig) -> GenerationConfig:
-    try:
-        return GenerationConfig.from_pretrained(name, revision=commit_of(name) or "main")
-    except OSError:  # the file is optional
+    if file_of(name, "generation_config.json") is None:
         return GenerationConfig.from_model_config(config)
+    with reading(name):
+        return GenerationConfig.from_pretrained(name, revision=commit_of(name) or "main")
 
 
 def end_token_ids(name: str, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase) -> frozenset[int]:
@@ -212,15 +250,45 @@ def without_progress_bars() -> Iterator[None]:
 
 @contextmanager
 def reading(name: str, key: str = "model", revision: str | None = None) -> Iterator[None]:
+    """Turn a failure to read the model `name` into a `SetupError` with its cause and remedy."""
     try:
         yield
-    except (OSError, ValueError, SafetensorError) as error:
-        cause = str(error).strip().splitlines()[0]
-        remedy = "Name a model on the Hugging Face hub that you have access to, or a folder that holds one."
-        if not os.path.exists(name) and (name.count("/") > 1 or name.startswith(("/", ".", "~"))):  # noqa: PTH110
-            cause = "there is no such folder."
-        elif os.path.isfile(inner := Path(name, "model", "config.json")):  # noqa: PTH113 (these never raise)
-            remedy = f"If this is a run's folder, name its model: {inner.parent}"
-        elif revision:
-            remedy += f" It must have the `revision` {revision}."
-        raise SetupError(f"Cannot load {name}: {cause}\n{remedy}", key) from error
+    except (OSError, ValueError, SafetensorError, httpx.HTTPError) as error:
+        raise SetupError(f"Cannot load {name}: {_explanation(error, name, revision)}", key) from error
+
+
+def _explanation(error: BaseException, name: str, revision: str | None) -> str:
+    causes = [error]
+    while causes[-1].__cause__ is not None:  # transformers wraps the hub's errors
+        causes.append(causes[-1].__cause__)
+    if any(isinstance(each, GatedRepoError) for each in causes):
+        return (
+            f"it is gated.\nAccept its licence at https://huggingface.co/{name}, and log in to that account "
+            "with `hf auth login` or HF_TOKEN. On a cluster, every node needs the token."
+        )
+    if not is_offline_mode() and (outages := list(filter(_is_outage, causes))):
+        return (
+            f"the Hugging Face hub cannot be reached ({_first_line(outages[-1])})\nTry again later. If this "
+            "machine's cache holds the whole model, HF_HUB_OFFLINE=1 loads it from there."
+        )
+    cause = _first_line(error)
+    remedy = "Name a model on the Hugging Face hub that you have access to, or a folder that holds one."
+    if not os.path.exists(name) and (name.count("/") > 1 or name.startswith(("/", ".", "~"))):  # noqa: PTH110
+        cause = "there is no such folder."
+    elif os.path.isfile(inner := Path(name, "model", "config.json")):  # noqa: PTH113 (these never raise)
+        remedy = f"If this is a run's folder, name its model: {inner.parent}"
+    elif not os.path.exists(name) and is_offline_mode():  # noqa: PTH110
+        remedy += " HF_HUB_OFFLINE is set, so only the cache was searched."
+    if revision:
+        remedy += f" It must have the `revision` {revision}."
+    return f"{cause}\n{remedy}"
+
+
+def _is_outage(error: BaseException) -> bool:
+    if isinstance(error, HfHubHTTPError):
+        return error.response.status_code in (408, 429) or error.response.status_code >= 500
+    return isinstance(error, httpx.TransportError)
+
+
+def _first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__

@@ -1,14 +1,11 @@
 """Holding a hub model at one commit, wherever a part of it is loaded."""
 
-import logging
 from pathlib import Path
 
 from transformers.utils.hub import cached_file
 
 from forge_rl.config import Config
 from forge_rl.models.loading import ModelName, commit_of, reading
-
-log = logging.getLogger(__name__)
 
 
 def pinned(name: str, revision: str | None = None, key: str = "model") -> ModelName:
@@ -25,6 +22,4 @@ def pinned(name: str, revision: str | None = None, key: str = "model") -> ModelN
 def pin_model(config: Config, commit: str | None = None) -> Config:
     """A copy whose `model` is held at `commit`, or else at the recipe's `revision`."""
     model = pinned(config.model, commit or config.revision or commit_of(config.model))
-    if config.revision and model.commit is None:
-        log.warning(f"{config.model} is a folder, so `revision` has no effect.")
     return config.model_copy(update={"model": model})

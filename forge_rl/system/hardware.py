@@ -1,7 +1,6 @@
 """Which device and number format a recipe gets on this machine."""
 
 import ctypes
-import logging
 import os
 import platform
 import re
@@ -16,8 +15,6 @@ import torch
 
 from forge_rl.errors import RunError, SetupError
 
-log = logging.getLogger(__name__)
-
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4  # from malloc.h
 _OWN_CGROUPS, _CGROUP_ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 _NVIDIA_DEVICE = Path("/dev/nvidiactl")
@@ -31,17 +28,13 @@ def select_device(requested: str) -> torch.device:
     with warnings.catch_warnings(action="ignore"):  # `driver_fault` says it better
         if torch.cuda.is_available():
             return torch.device("cuda")
-    fault = driver_fault()
+    if fault := driver_fault():
+        raise SetupError(f"{fault}\nTo run on the CPU, which is far slower, set device=cpu.", key="device")
     if requested == "cuda":
         raise SetupError(
-            fault
-            or "This recipe needs a CUDA GPU, and PyTorch finds none. For a run that fits a laptop, use the "
+            "This recipe needs a CUDA GPU, and PyTorch finds none. For a run that fits a laptop, use the "
             "quick start: python -m forge_rl.main --config smollm2_135m",
             key="device",
-        )
-    if fault:
-        log.warning(
-            f"{fault}\nUntil then this runs on the CPU, which is far slower. device=cpu accepts that."
         )
     return torch.device("cpu")
 
@@ -49,7 +42,8 @@ def select_device(requested: str) -> torch.device:
 def driver_fault() -> str | None:
     """Why PyTorch cannot use the NVIDIA GPU, if the machine seems to have one, and the remedy."""
     if not torch.backends.cuda.is_built():
-        if _NVIDIA_DEVICE.exists():
+        hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+        if _NVIDIA_DEVICE.exists() and not hidden:
             return "This machine has an NVIDIA GPU, but this PyTorch is built for CPUs. Install a CUDA build."
         return None
     try:

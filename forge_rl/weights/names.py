@@ -109,6 +109,12 @@ class Names:
         """The first of the tensors that the checkpoint stores in one with this. Most are stored alone."""
         return self._shares[name][1][0] if name in self._shares else name
 
+    def read_shapes(self) -> None:
+        """Read all that `for_vllm` needs from the checkpoint's files, which may take a download."""
+        for keys in self._pieces.values():
+            if len(keys) == 1:
+                self._shape(keys[0])
+
     def for_vllm(self, tensors: Tensors) -> Tensors:
         """It needs whole names, and takes a tied tensor once, as the embedding."""
         for (key, *_), tensor in self._with_keys(tensors):

@@ -31,13 +31,21 @@ class ModelWriter:
     """Writes the model `name` as it was published, with other weights in its language model."""
 
     def __init__(
-        self, name: str, chat_template: str | None = None, tokenizer: str | None = None, untie: bool = False
+        self,
+        name: str,
+        chat_template: str | None = None,
+        tokenizer: str | None = None,
+        untie: bool = False,
+        towers: bool = False,
     ) -> None:
-        """`chat_template` is the text of one in place of the model's own, and `tokenizer` a folder."""
+        """`chat_template` is the text of one in place of the model's own, and `tokenizer` a folder.
+
+        With `towers`, the other weights include those outside the language model.
+        """
         self._name, self._config = name, loading.load_model_config(name)
         if untie:
             self._config.tie_word_embeddings = self._config.get_text_config().tie_word_embeddings = False
-        self._skeleton = loading.skeleton(self._config)
+        self._skeleton = loading.skeleton(self._config, towers)
         self._config.architectures = [type(self._skeleton).__name__]
         self._names, self._tokenizer = Names(name, self._skeleton), loading.load_tokenizer(tokenizer or name)
         # A processor prefers its own file of a template to the tokenizer's.

@@ -14,8 +14,8 @@ from forge_rl.weights.names import Names
 class WeightFiles:
     """The weights of the model `name`, under the names that they have in memory."""
 
-    def __init__(self, name: str, config: PreTrainedConfig) -> None:
-        self._skeleton = skeleton(config)
+    def __init__(self, name: str, config: PreTrainedConfig, towers: bool = False) -> None:
+        self._skeleton = skeleton(config, towers)
         self.names = Names(name, self._skeleton)
 
     @torch.no_grad()

@@ -5,6 +5,7 @@ A handle is JSON, so the receiver unpickles nothing.
 
 import json
 import os
+import re
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,8 +17,29 @@ from forge_rl.weights.rendezvous import FOLDER_VARIABLE
 
 
 @contextmanager
+def shareable_allocations() -> Iterator[None]:
+    """Switch off the allocator's expandable segments for the body, if the user has switched them on.
+
+    Sharing their memory takes the system call pidfd_getfd, which containers often refuse.
+    """
+    settings = os.environ.get("PYTORCH_CUDA_ALLOC_CONF", os.environ.get("PYTORCH_ALLOC_CONF", ""))
+    without = re.sub(r"expandable_segments\s*:\s*True", "expandable_segments:False", settings)
+    if without == settings:
+        yield
+        return
+    torch._C._accelerator_setAllocatorSettings(without)  # whole, as it resets the settings that it lacks
+    try:
+        yield
+    finally:
+        torch._C._accelerator_setAllocatorSettings(settings)
+
+
+@contextmanager
 def shared(data: Tensor) -> Iterator[str]:
-    """A handle with which one other process can `take` a flat tensor of bytes, until the body ends."""
+    """A handle with which one other process can `take` a flat tensor of bytes, until the body ends.
+
+    The tensor must have been made within `shareable_allocations`.
+    """
     if data.is_cuda:
         # The first value is the card's index in this process. The receiver may number its cards otherwise.
         _, *values = data.untyped_storage()._share_cuda_()

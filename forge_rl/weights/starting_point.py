@@ -10,32 +10,43 @@ from typing import Any
 
 import torch
 from huggingface_hub import cached_assets_path
+from transformers import PreTrainedConfig
 
 from forge_rl.config import Config
 from forge_rl.errors import SetupError, blaming
 from forge_rl.models import loading
-from forge_rl.models.multimodal import decoder_prefix
+from forge_rl.models.multimodal import decoder_prefix, is_multimodal
 from forge_rl.models.revision import pinned
 from forge_rl.models.weights import export_weights
 from forge_rl.system.extras import require_extra
 from forge_rl.weights.saving import ModelWriter
-from forge_rl.weights.sharded_loading import load_policy
+from forge_rl.weights.sharded_loading import WeightFiles, load_policy
 
 log = logging.getLogger(__name__)
 
 TEACHER = "algorithm.teacher"
 
 
-def whole_model(name: str, merge: bool = True) -> str:
-    """Without `merge`, an adapter stands for its base, which has the same shape."""
+def whole_model(name: str, merge: bool = True, revision: str | None = None) -> str:
+    """Return the name of the whole model for which a run's folder or an adapter stands.
+
+    Without `merge`, an adapter stands for its base, which has the same shape. `revision` is the recipe's: it
+    chooses the commit of an adapter's base, and is refused where it can choose nothing.
+    """
     folder = Path(model_of_run(name))
     with loading.reading(name):
         if not (folder / "adapter_config.json").is_file() or (folder / "config.json").is_file():
+            if revision and folder.is_dir():
+                raise _unused_revision(f"{name} is a folder")
             return model_of_run(name)
         settings = json.loads((folder / "adapter_config.json").read_bytes())
     if not settings.get("base_model_name_or_path"):
         raise SetupError(f"Set base_model_name_or_path in {folder / 'adapter_config.json'}.", "model")
-    base = pinned(settings["base_model_name_or_path"], settings.get("revision"))
+    base = pinned(settings["base_model_name_or_path"], settings.get("revision") or revision)
+    if revision and base.commit is None:
+        raise _unused_revision(f"The base of the adapter {name} is a folder")
+    if revision and pinned(base, revision).commit != base.commit:
+        raise _unused_revision(f"The adapter {name} names another commit of its base")
     if not merge:
         return base
     merged = cached_assets_path("forge_rl", subfolder="merged") / _digest(folder, base)
@@ -46,6 +57,13 @@ def whole_model(name: str, merge: bool = True) -> str:
                 Path(scratch, "model").rename(merged)
     log.info(f"The adapter {name} is merged into {base}, in {merged}.")
     return str(merged)
+
+
+def _unused_revision(reason: str) -> SetupError:
+    return SetupError(
+        f"{reason}, so this cannot choose the weights. Set it to null, or name a model on the hub.",
+        "revision",
+    )
 
 
 def with_whole_teacher(config: Config, merge: bool = True) -> Config:
@@ -82,18 +100,37 @@ def _head_and_embedding(model: Any) -> tuple[Any, Any]:
     return model.get_output_embeddings(), model.get_input_embeddings()
 
 
+def _adapts_a_tower(adapter: Path, config: PreTrainedConfig) -> bool:
+    """Whether the adapter has a tensor outside the language model."""
+    from peft import load_peft_weights
+
+    if not is_multimodal(config):
+        return False
+    modules = {name for name, _ in loading.skeleton(config, towers=True).named_modules()}
+    modules -= {name for name, _ in loading.skeleton(config).named_modules()}
+    prefixes = tuple(f"base_model.model.{name}." for name in modules)
+    with loading.reading(str(adapter)):
+        return any(name.startswith(prefixes) for name in load_peft_weights(str(adapter), device="cpu"))
+
+
 def _merge(adapter: Path, base: str, folder: Path) -> None:
     """In fp32: in bf16, most of an adapter's change would be rounded away."""
     require_extra("lora", "peft", key="model", otherwise="<a merged model>")
     import peft
 
-    model = load_policy(base, torch.device("cpu"))
+    config = loading.load_model_config(base)
+    towers = _adapts_a_tower(adapter, config)
+    if towers:
+        model = loading.skeleton(config, towers=True)
+        WeightFiles(base, config, towers=True).fill(model, torch.device("cpu"))
+    else:
+        model = load_policy(base, torch.device("cpu"))
     head, embedding = _head_and_embedding(model)
     if tied := head.weight is embedding.weight:  # an adapter may change one and not the other
         head.weight = torch.nn.Parameter(head.weight.detach().clone())
     # An adapter of a multimodal model may have been trained on its text-only class.
     prefix = decoder_prefix(model)
-    names = {rf"^(?!{prefix})model\.": prefix} if prefix.startswith("model.") else None
+    names = {rf"^(?!{prefix})model\.": prefix} if prefix.startswith("model.") and not towers else None
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("error", ".*missing adapter keys")
@@ -113,4 +150,5 @@ def _merge(adapter: Path, base: str, folder: Path) -> None:
     untie = tied and not torch.equal(head.weight, embedding.weight)
     if tied and not untie:
         head.weight = embedding.weight
-    ModelWriter(base, tokenizer=tokenizer, untie=untie).save(folder, export_weights(merged).items())
+    writer = ModelWriter(base, tokenizer=tokenizer, untie=untie, towers=towers)
+    writer.save(folder, export_weights(merged).items())

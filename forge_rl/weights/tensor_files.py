@@ -2,19 +2,15 @@
 
 import functools
 import json
-from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import safe_open
 from torch import Tensor
-from transformers import utils
 from transformers.modeling_utils import load_state_dict
 
-from forge_rl.models.loading import file_of, quantisation_of, reading
+from forge_rl.models.loading import file_of, quantisation_of, reading, weights_file
 
-# In the order in which transformers looks for them.
-_FILES = utils.SAFE_WEIGHTS_NAME, utils.SAFE_WEIGHTS_INDEX_NAME, utils.WEIGHTS_NAME, utils.WEIGHTS_INDEX_NAME
 _SCALES = {"mxfp4": ("_scales",), "fp8": ("_scale_inv", ".weight_scale", "activation_scale", ".input_scale")}
 
 
@@ -40,15 +36,12 @@ class TensorFiles:
 
     def _index(self) -> dict[str, str]:
         """The file of each tensor."""
+        path = weights_file(self._name)
         with reading(self._name):
-            for file in _FILES:
-                if (path := file_of(self._name, file)) is None:
-                    continue
-                if file.endswith(".json"):
-                    return dict(json.loads(Path(path).read_bytes())["weight_map"])
-                opened: Any = safe_open(path, "pt") if file.endswith(".safetensors") else _unpickled(path)
-                return dict.fromkeys(opened.keys(), file)
-            raise OSError(f"it has no weights, such as {utils.SAFE_WEIGHTS_NAME}.")
+            if path.suffix == ".json":
+                return dict(json.loads(path.read_bytes())["weight_map"])
+            opened: Any = safe_open(path, "pt") if path.suffix == ".safetensors" else _unpickled(str(path))
+            return dict.fromkeys(opened.keys(), path.name)
 
     def _stored(self, name: str) -> Tensor:
         file, key = self._places[name]

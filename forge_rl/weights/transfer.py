@@ -41,6 +41,10 @@ class Link:
         self._store.wait([f"joined {rank}" for rank in range(1, 1 + self._receivers)])
         return _process_group(self._store, 0, 1 + self._receivers, self._device.type, SENDER_PATIENCE)
 
+    def pack(self, tensors: Sequence[Tensor]) -> Tensor:
+        """Join the tensors' bytes, in memory from which this kind of link can send."""
+        return torch.cat([tensor.reshape(-1).view(torch.uint8) for tensor in tensors])
+
     def send(self, bucket: Tensor) -> None:
         if self.error is None:
             try:
@@ -58,8 +62,14 @@ class SharedLink(Link):
     def __init__(self, host: str) -> None:
         super().__init__(host, 1, torch.device("cpu"))
 
+    def pack(self, tensors: Sequence[Tensor]) -> Tensor:
+        with shared_memory.shareable_allocations():
+            return super().pack(tensors)
+
     def _deliver(self, bucket: Tensor) -> None:
         with shared_memory.shared(bucket) as handle:
+            if len(handle) > _HANDLE_BYTES:
+                raise RuntimeError(f"Its handle has {len(handle)} bytes, and at most {_HANDLE_BYTES} fit.")
             message = torch.frombuffer(bytearray(handle.encode().ljust(_HANDLE_BYTES)), dtype=torch.uint8)
             _broadcast(self._group, message, 0, SENDER_PATIENCE)
             _broadcast(self._group, message[:1], 1, SENDER_PATIENCE)  # the receiver has taken it
@@ -69,9 +79,7 @@ def send(tensors: Tensors, links: Sequence[Link]) -> None:
     """Draws every tensor even without a link, since gathering a sharded one needs all ranks."""
     for bucket in in_buckets(tensors, BUCKET_BYTES):
         if links:
-            flat = torch.cat(
-                [tensor.reshape(-1).view(torch.uint8) for tensor in _widest_first(bucket).values()]
-            )
+            flat = links[0].pack(list(_widest_first(bucket).values()))
             if flat.is_cuda:  # or a link's deadline would also run while the gather waits for another rank
                 torch.cuda.current_stream().synchronize()
             for link in links:

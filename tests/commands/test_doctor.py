@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from forge_rl.cli import main
-from forge_rl.commands.doctor import command, machine, trials
+from forge_rl.commands.doctor import command, links, machine, trials
 from forge_rl.errors import RunError, SetupError
 from forge_rl.rollout.embedded.torch_engine import TorchEngine
 from forge_rl.training import attention
@@ -86,14 +86,34 @@ def test_each_trial_passes_on_a_cpu(name, tmp_path, aot_eager):
     assert "within" in trials.TRIALS[name](tiny.CPU, tmp_path)
 
 
-@pytest.mark.slow
-def test_two_processes_of_a_trial_share_a_tensor():
-    assert "read" in command.trial("shared GPU", tiny.CPU)
+def test_a_trial_shows_what_vllm_has_warned_of(tmp_path, monkeypatch):
+    lines = [
+        "WARNING 01-02 03:04:05 [flashinfer.py:107] FlashInfer kernels are disabled",
+        "(Worker pid=7) WARNING 01-02 03:04:05 [utils/flashinfer.py:150] Run vllm download-kernels",
+        "INFO 01-02 03:04:05 [core.py:1] It has started",
+    ]
+    echoes = "".join(f"echo '{line}'\n" for line in lines)
+    (python := tmp_path / "python").write_text(f'#!/bin/sh\n{echoes}printf works > "$5/passed"\n')
+    python.chmod(0o700)
+    monkeypatch.setattr("sys.executable", str(python))
+    assert command.trial("vLLM", tiny.CPU).splitlines() == [
+        "works",
+        "vLLM warns: FlashInfer kernels are disabled",
+        "vLLM warns: Run vllm download-kernels",
+    ]
+
+
+def fail_in_the_second_worker(_device):
+    if torch.distributed.get_rank():
+        raise RunError("It received wrong numbers.")
+    torch.distributed.recv(torch.empty(1), 1)
 
 
 @pytest.mark.slow
-def test_workers_in_a_trials_own_process_add_up():
-    assert command.trial("NCCL", tiny.CPU) == "2 workers added up a tensor"
+def test_a_worker_that_fails_ends_its_trial(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    with pytest.raises(RunError, match=r"wrong numbers|closed by peer"):
+        links._run_workers(fail_in_the_second_worker, ["", ""], tiny.CPU, tmp_path)
 
 
 def test_a_kernel_that_ignores_the_window_is_found(tmp_path, monkeypatch):

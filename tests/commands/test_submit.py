@@ -11,9 +11,11 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
+import yaml
+from packaging.version import Version
 
 from forge_rl.cli import main
-from forge_rl.config import dump_config
+from forge_rl.config import dump_config, load_config
 from tests import isolation, tiny
 from tests.processes import started, until
 
@@ -103,6 +105,40 @@ def test_values_stay_text_and_a_signal_waits_for_the_save(
     ]
     assert [path.read_text() for path in folder.glob("requeue 7")] == ["saved\n"] * requeued
     assert not list(tmp_path.rglob("pwned"))
+
+
+@pytest.mark.parametrize(
+    ("temporary", "own", "used"),
+    [("/short", "", ""), ("/long" * 8, "", "/tmp"), ("/long" * 8, "/own", "/own")],
+)
+def test_ray_gets_a_short_folder_and_a_cpu_for_each_gpu(temporary, own, used, script, tmp_path, monkeypatch):
+    job = stand_ins(tmp_path, python='[ "$3" != start ] || { echo "$RAY_TMPDIR" "$4"; exit 1; }')
+    monkeypatch.setattr(sys, "executable", str(tmp_path / "bin/python"))
+    environment = job | {"TMPDIR": temporary, "RAY_TMPDIR": own}
+    done = subprocess.run(
+        ["bash", "-c", script("qwen3_32b")], env=environment, capture_output=True, text=True
+    )
+    assert done.stdout == f"{used} --num-cpus=8\n"
+
+
+def test_the_kubernetes_manifest_has_what_ray_and_the_recipe_need():
+    page = (Path(__file__).parents[2] / "docs/slurm.md").read_text()
+    job = yaml.safe_load(page.split("```yaml")[1].partition("```")[0])["spec"]
+    cluster = job["rayClusterSpec"]
+    assert cluster["authOptions"] == {"mode": "token"}
+    assert Version(cluster["rayVersion"]) >= Version("2.61")
+    (workers,) = cluster["workerGroupSpecs"]
+    for group in (cluster["headGroupSpec"], workers):
+        pod = group["template"]["spec"]
+        (container,) = pod["containers"]
+        (mount,) = container["volumeMounts"]
+        assert mount["name"] == pod["volumes"][0]["name"]
+        assert f"output_dir={mount['mountPath']}/" in job["entrypoint"]
+        assert container["env"][0] == {"name": "HF_HOME", "value": f"{mount['mountPath']}/huggingface"}
+        assert "memory" in container["resources"]["limits"]
+    gpus = container["resources"]["limits"]["nvidia.com/gpu"]
+    assert workers["rayStartParams"] == {"num-cpus": str(gpus)}
+    assert workers["replicas"] * gpus == sum(size for _, size in load_config("qwen3_32b").bundles())
 
 
 def steps_in(run):

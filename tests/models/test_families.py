@@ -150,7 +150,7 @@ def check_vllm_follows(name, folder):
 
 @pytest.mark.vllm
 @pytest.mark.parametrize(
-    "name", ["qwen3_5", "gemma4_e2b", *(pytest.param(n, marks=pytest.mark.slow) for n in IN_VLLM)]
+    "name", ["qwen3_5", "gemma4_e2b", "lfm2", *(pytest.param(n, marks=pytest.mark.slow) for n in IN_VLLM)]
 )
 def test_vllm_follows_a_large_change(name, tmp_path):
     check_vllm_follows(name, tmp_path)

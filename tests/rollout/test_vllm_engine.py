@@ -10,6 +10,7 @@ import pytest
 import torch
 from transformers import LlamaConfig
 
+from forge_rl.commands.doctor.command import _VLLM_WARNING
 from forge_rl.compilation import Compiler
 from forge_rl.errors import RunError, SetupError
 from forge_rl.launch.blueprint import Blueprint
@@ -47,6 +48,8 @@ def test_the_gpu_path_fits_the_official_wheel(folder_of):
         assert (run["loaded"], run["outputs"]) == (25, [[[5], [-0.5], True]] * 2)
         assert run["calls"] == [
             ["collective_rpc", "observe_compilation"],
+            ["collective_rpc", "prepare_policy"],
+            ["collective_rpc", "log_errors_only"],
             ["sleep", {"level": 2}],
             ["wake_up", {"tags": ["weights"]}],
             ["collective_rpc", "load_policy"],
@@ -127,3 +130,35 @@ def test_a_weight_that_vllm_did_not_load_is_an_error(folder_of):
             generator._engine.load_weights(
                 {n: t for n, t in trainer.weights().items() if n != "model.norm.weight"}
             )
+
+
+def test_vllm_warns_only_as_it_starts_and_needs_no_file_for_the_first_weights(folder_of, tmp_path):
+    """In a process of its own, since vLLM sets up its logging once."""
+    script = f"""
+import logging, os, shutil, sysconfig
+from contextlib import ExitStack
+from forge_rl.compilation import Compiler
+from forge_rl.launch.blueprint import Blueprint
+from forge_rl.system.hardware import Hardware
+from tests import tiny
+
+folder = shutil.copytree({folder_of()!r}, {str(tmp_path / "model")!r})
+blueprint = Blueprint.of(tiny.config(folder), 40, "vllm", Hardware.of(tiny.CPU))
+with ExitStack() as cleanup:
+    generator = blueprint.generator_alone(Compiler(False), cleanup)
+    shutil.rmtree(folder)
+    generator.load_weights(tiny.model().state_dict(), 0)
+    logging.getLogger("vllm.later").warning("at every step")
+assert sysconfig.get_path("scripts") in os.get_exec_path()
+"""
+    environment = {name: value for name, value in os.environ.items() if name != "VLLM_LOGGING_LEVEL"}
+    result = subprocess.run(
+        [sys.executable, "-c", script],
+        env=environment | {"PATH": os.defpath},
+        cwd=Path(__file__).parents[2],
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stderr
+    assert _VLLM_WARNING.findall(result.stderr)
+    assert "at every step" not in result.stderr

@@ -25,12 +25,23 @@ def driver(monkeypatch):
     return fail
 
 
-def test_a_driver_that_is_too_old_is_named(driver, caplog):
+@pytest.mark.parametrize("requested", ["cuda", "auto"])
+def test_a_driver_that_is_too_old_is_refused_by_name(requested, driver):
     driver(OLD)
-    with pytest.raises(SetupError, match=r"too old \(found version 12040\).*580"):
-        hardware.select_device("cuda")
+    with pytest.raises(SetupError, match=r"(?s)too old \(found version 12040\).*580.*device=cpu"):
+        hardware.select_device(requested)
+    assert hardware.select_device("cpu").type == "cpu"
+
+
+def test_a_pytorch_for_cpus_is_refused_beside_a_gpu_that_is_not_hidden(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: False)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(hardware, "_NVIDIA_DEVICE", tmp_path)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    with pytest.raises(SetupError, match="built for CPUs"):
+        hardware.select_device("auto")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     assert hardware.select_device("auto").type == "cpu"
-    assert "too old" in caplog.text and "runs on the CPU" in caplog.text
 
 
 def test_a_machine_without_a_gpu_gets_no_warning(driver, caplog):

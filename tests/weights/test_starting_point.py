@@ -91,3 +91,29 @@ def test_any_adapter_of_a_tied_model_is_merged_for_training_and_for_eval(setting
     model = tiny.plain(train(tmp_path / "adapter", tmp_path / "run", lr=1e-9, lora={"rank": 2}) / "model")
     torch.testing.assert_close(model(TOKENS).logits, adapted(TOKENS).logits, atol=1e-4, rtol=0)
     assert model.config.tie_word_embeddings == ("use_rslora" in settings)
+
+
+def test_a_revision_chooses_the_commit_of_an_adapters_base(hub, tmp_path):
+    peft.LoraConfig(base_model_name_or_path="org/tiny").save_pretrained(tmp_path / "adapter")
+    assert whole_model(str(tmp_path / "adapter"), merge=False).commit == hub.new
+    assert whole_model(str(tmp_path / "adapter"), merge=False, revision=hub.old).commit == hub.old
+
+
+def test_a_revision_that_can_choose_nothing_is_refused(hub, folder_of, tmp_path):
+    peft.LoraConfig(base_model_name_or_path=folder_of()).save_pretrained(tmp_path / "of_folder")
+    peft.LoraConfig(base_model_name_or_path="org/tiny", revision=hub.new).save_pretrained(tmp_path / "pinned")
+    for name in (folder_of(), tmp_path / "of_folder", tmp_path / "pinned"):
+        with pytest.raises(SetupError, match="cannot choose the weights"):
+            whole_model(str(name), revision=hub.old)
+    assert whole_model(str(tmp_path / "pinned"), merge=False, revision="main").commit == hub.new
+
+
+@pytest.mark.parametrize("name", ["gemma3_4b", "qwen3_vl"])
+def test_what_an_adapter_has_learnt_in_a_tower_is_merged_too(name, tmp_path):
+    source = families.save(tmp_path / "source", name)
+    settings = peft.LoraConfig(r=2, target_modules=["q_proj", "qkv"], init_lora_weights=False)
+    adapted = peft.get_peft_model(families.plain(name, source), settings)
+    adapted.save_pretrained(tmp_path / "adapter")
+    assert any("vis" in key and "lora_B" in key for key in adapted.state_dict())
+    merged = families.plain(name, whole_model(str(tmp_path / "adapter")))
+    torch.testing.assert_close(merged.state_dict(), adapted.merge_and_unload().state_dict())

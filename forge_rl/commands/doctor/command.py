@@ -1,6 +1,7 @@
 """Running the checks in order, and printing a line for each as it ends."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -25,9 +26,12 @@ _REMEDIES = {
     "CUDA graph": "Set rollout.engine=vllm or compile=false.",
     "FP8": "Set trainer.precision=bf16.",
     "vLLM": "Set rollout.engine=torch. VLLM_LOGGING_LEVEL=INFO shows more.",
-    "shared GPU": "Set cluster.colocate=false. CUDA IPC needs Linux, and no expandable_segments allocator.",
+    "shared GPU": "Set cluster.colocate=false. CUDA IPC needs Linux, and PyTorch's native allocator.",
     "NCCL": "NCCL_DEBUG=INFO shows why. Where cards cannot reach each other, set NCCL_P2P_DISABLE=1.",
+    "weight link": "NCCL_DEBUG=INFO shows why. Try NCCL_P2P_DISABLE=1, or set cluster.colocate=true.",
 }
+# A line of vLLM's log. It says only there that it lacks a fast kernel, and how to install that.
+_VLLM_WARNING = re.compile(r"\bWARNING\b.*?\.py:\d+\]\S* (.*)")
 
 
 def examine(config: Config | None) -> bool:
@@ -62,7 +66,7 @@ def _obstacles(cards: int) -> dict[str, str | None]:
     if not is_installed("vllm"):
         obstacles["vLLM"] = "the vllm extra is not installed"
     if cards < 2:
-        obstacles["NCCL"] = "it takes two GPUs"
+        obstacles["NCCL"] = obstacles["weight link"] = "it takes two GPUs"
     return obstacles
 
 
@@ -85,12 +89,14 @@ def trial(name: str, device: torch.device) -> str:
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)  # with the workers that it has started
             process.wait()
+        output = (folder / "log").read_text(errors="replace")
         if process.returncode == 0 and (folder / "passed").exists():
-            return (folder / "passed").read_text()
+            warnings = [f"vLLM warns: {text}" for text in dict.fromkeys(_VLLM_WARNING.findall(output))]
+            return "\n".join([(folder / "passed").read_text(), *warnings])
         if (folder / "failed").exists():
             cause = (folder / "failed").read_text()
         else:
-            cause = "\n".join([cause, *(folder / "log").read_text(errors="replace").splitlines()[-12:]])
+            cause = "\n".join([cause, *output.splitlines()[-12:]])
     raise SetupError(f"{cause}\n{_REMEDIES[name]}")
 
 

@@ -3,18 +3,16 @@
 A fault in CUDA spoils its process, so each has its own: this module, with the arguments NAME DEVICE FOLDER.
 """
 
-import os
 import random
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
-from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
+from forge_rl.commands.doctor import links
 from forge_rl.commands.doctor.random_model import save_random_model
 from forge_rl.compilation import Compiler
 from forge_rl.components import Models
@@ -28,7 +26,6 @@ from forge_rl.rollout.sampler import Batch, Sampler
 from forge_rl.system.hardware import Hardware
 from forge_rl.training.attention import RowAttention
 from forge_rl.training.packing import Tree, pack, visibility
-from forge_rl.weights import rendezvous, transfer
 
 _ROW_TOKENS, _PROMPT_TOKENS = 512, 40
 # bf16 has 8 bits, so rounding alone gives a relative error near 0.005. A wrong mask gives one near 1.
@@ -90,44 +87,6 @@ def vllm(device: torch.device, folder: Path) -> str:
         return f"it sleeps, wakes and {found}"
 
 
-def shared_gpu(device: torch.device, folder: Path) -> str:
-    """As a colocated trainer sends its weights."""
-    os.environ[rendezvous.FOLDER_VARIABLE] = str(folder)
-    link, weights = transfer.SharedLink("127.0.0.1"), {"weight": torch.arange(2**22, device=device)}
-    manifest = transfer.manifest_of(weights, {"weight": torch.int64})
-    incoming = transfer.Incoming([link.address], True, 1, device.type, 60.0, manifest)
-    receiver = torch.multiprocessing.spawn(_receive, (incoming,), join=False)  # type: ignore[attr-defined, no-untyped-call]
-    transfer.send(weights.items(), [link])
-    receiver.join(60)
-    if link.error:
-        raise RunError(link.error)
-    return "a second process read a tensor from this one's memory"
-
-
-def _receive(_rank: int, incoming: transfer.Incoming) -> None:
-    ((_, found),) = incoming.items()
-    if not torch.equal(found, torch.arange(len(found), device=found.device)):
-        raise RunError("The second process received wrong numbers.")
-
-
-def nccl(device: torch.device, folder: Path) -> str:
-    ranks = torch.cuda.device_count() if device.type == "cuda" else 2
-    torch.multiprocessing.spawn(_add_up, (ranks, device.type, folder), nprocs=ranks)  # type: ignore[attr-defined, no-untyped-call]
-    return f"{ranks} workers added up a tensor"
-
-
-def _add_up(rank: int, ranks: int, kind: str, folder: Path) -> None:
-    if kind == "cuda":
-        torch.cuda.set_device(rank)
-    backend, store = "nccl" if kind == "cuda" else "gloo", (folder / "store").as_uri()
-    dist.init_process_group(backend, store, timedelta(seconds=60), ranks, rank)
-    tensor = torch.full((2**22,), rank + 1.0, device=kind)
-    dist.all_reduce(tensor)
-    if not (tensor == ranks * (ranks + 1) / 2).all():
-        raise RunError(f"Worker {rank} received a wrong sum.")
-    dist.destroy_process_group()
-
-
 def _build(
     device: torch.device, folder: Path, cleanup: ExitStack, engine: str, precision: str
 ) -> tuple[Models, Sampler]:
@@ -172,8 +131,9 @@ TRIALS: dict[str, Callable[[torch.device, Path], str]] = {
     "CUDA graph": cuda_graph,
     "FP8": fp8,
     "vLLM": vllm,
-    "shared GPU": shared_gpu,
-    "NCCL": nccl,
+    "shared GPU": links.shared_gpu,
+    "NCCL": links.nccl,
+    "weight link": links.weight_link,
 }
 
 if __name__ == "__main__":

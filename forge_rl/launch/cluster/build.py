@@ -49,6 +49,8 @@ class Cluster:
         self._engine = engine_for(config, self._device)
         trainers = [self._spawn(TrainerWorker, options) for options in self._placement.trainers]
         self.trainer = RemoteTrainer(trainers, self._sizes.timeout, config.algorithm.kl_in_reward)
+        if gpus and self._sizes.colocate:  # each replica goes on the GPUs of certain ranks
+            self.trainer.order_ranks()
         self._generators = [self._spawn_generator(index) for index in range(config.generator_replicas)]
         self._scorers = [self._spawn(RewardWorker, options) for options in self._placement.reward_models]
 

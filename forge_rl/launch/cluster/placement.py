@@ -56,6 +56,12 @@ def by_node(resource: str) -> list[int]:
     return [int(node["Resources"].get(resource, 0)) for node in ray.nodes() if node["Alive"]]
 
 
+def own_place() -> tuple[str, list[str]]:
+    """Return the calling actor's node and its GPUs. Their numbers are padded, so that places sort."""
+    context = ray.get_runtime_context()
+    return context.get_node_id(), [gpu.zfill(4) for gpu in context.get_accelerator_ids()["GPU"]]
+
+
 class Placement:
     """Ray's options for each actor."""
 
@@ -72,7 +78,7 @@ class Placement:
             b for b in sorted(bundles("trainer"), key=nodes.__getitem__) for _ in range(sizes[b])
         ]
         self.trainers = [self._options(bundle, 1) for bundle in self._of_rank]
-        self.generators = [self._options(bundle, sizes[bundle]) for bundle in bundles("generator")]
+        self.generators = [self._generator_options(b, sizes[b], {}) for b in bundles("generator")]
         self.reward_models = [self._options(bundle, 1) for bundle in bundles("reward")]
 
     def beside(self, rank: int, gpus: Sequence[str]) -> dict[str, Any]:
@@ -81,9 +87,13 @@ class Placement:
         It reserves nothing. Ray could give it shares of GPUs, but not of chosen ones, and not of several.
         """
         visible = {"CUDA_VISIBLE_DEVICES": ",".join(gpus), "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}
-        return self._options(self._of_rank[rank], 0) | (
-            {"runtime_env": {"env_vars": visible}} if gpus else {}
-        )
+        return self._generator_options(self._of_rank[rank], 0, visible)
+
+    def _generator_options(self, bundle: int, devices: int, variables: dict[str, str]) -> dict[str, Any]:
+        options = self._options(bundle, devices)
+        if self._gpus:  # further threads would only spin, and slow the one that feeds the GPU
+            options["runtime_env"] = {"env_vars": variables | {"OMP_NUM_THREADS": "1"}}
+        return options
 
     def _options(self, bundle: int, devices: int) -> dict[str, Any]:
         strategy = PlacementGroupSchedulingStrategy(self._group, bundle)

@@ -20,6 +20,7 @@ from ray._private import ray_constants
 from forge_rl.errors import SetupError
 from forge_rl.launch.cluster import reaper
 from forge_rl.system.env_vars import env_vars
+from forge_rl.system.sockets import RAY_FOLDER_BYTES, socket_folder
 from forge_rl.weights import rendezvous
 
 log = logging.getLogger(__name__)
@@ -49,6 +50,7 @@ def ray_session(address: str | None, processes: int) -> Iterator[None]:
 
 
 def _start_private(processes: int, cleanup: ExitStack) -> None:
+    sockets = socket_folder("RAY_TMPDIR", RAY_FOLDER_BYTES)
     # Ray's head asks cloud metadata addresses where it is, even with usage statistics off, unless it finds
     # this file in the home folder. So it gets a home of its own, and the workers get the real one back.
     home = tempfile.mkdtemp()
@@ -66,10 +68,10 @@ def _start_private(processes: int, cleanup: ExitStack) -> None:
     # Importing Ray has already read the variable that sets this.
     cleanup.enter_context(patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
     cleanup.callback(ray.shutdown)
-    with env_vars(_PRIVATE | {"HOME": home}):
+    with env_vars(_PRIVATE | {"HOME": home, "RAY_TMPDIR": sockets}):
         ray.init(
             address="local",
-            num_cpus=max(cores, processes),  # a laptop may try a layout with more workers than cores
+            num_cpus=processes,  # and not the cores, since Ray starts an idle Python for each
             include_dashboard=False,
             logging_level=logging.ERROR,
             runtime_env={"env_vars": workers},

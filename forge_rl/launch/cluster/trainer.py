@@ -25,9 +25,17 @@ class RemoteTrainer:
         self.version = 0  # of its weights
         self._running: list[Call] = []
 
+    def order_ranks(self) -> None:
+        """Number the workers by node, and within a node by GPU, which is the order that NCCL expects.
+
+        Ray deals out a node's GPUs in any order. No rank changes its node, as `Placement` sorts those alike.
+        """
+        places = dict(zip(self.actors, self.results(self.start("place")), strict=True))
+        self.actors = sorted(self.actors, key=places.__getitem__)
+
     def connect(self) -> None:
         """Before any weights are downloaded, so that a fault of the network shows at once."""
-        self.results(self.start("__ray_ready__"))
+        self.order_ranks()
         address, size = self.ask_first("serve_rendezvous", self._timeout), len(self.actors)
         calls = [a.join.remote(address, rank, size, self._timeout) for rank, a in enumerate(self.actors)]
         patience = min(self._timeout, CONNECT_PATIENCE)

@@ -20,12 +20,14 @@ from forge_rl.compilation import Compiler
 from forge_rl.errors import SetupError
 from forge_rl.launch.blueprint import Blueprint
 from forge_rl.launch.cluster import gloo
+from forge_rl.launch.cluster.placement import own_place
 from forge_rl.launch.local import worker_stats
 from forge_rl.models import lora
 from forge_rl.models.weights import buffer_names, export_weights, full_tensor, in_buckets, local_tensor
 from forge_rl.records import Group, LogRatios, Metrics, Request, Sample, Slice, TrainingGroup
 from forge_rl.rewards.model import RewardModelSpec
 from forge_rl.system import python_objects
+from forge_rl.system.collectives import check_collectives
 from forge_rl.system.files import checksum, explain_write_errors
 from forge_rl.system.hardware import (
     Hardware,
@@ -96,6 +98,9 @@ class TrainerWorker(_Worker):
         """Any rank alone. The id that Ray has given it."""
         return os.environ["CUDA_VISIBLE_DEVICES"]
 
+    def place(self) -> tuple[str, list[str]]:
+        return own_place()
+
     def serve_rendezvous(self, timeout: float) -> str:
         """Rank 0 alone."""
         self._store, address = rendezvous.serve(ray.util.get_node_ip_address(), timeout)
@@ -107,9 +112,7 @@ class TrainerWorker(_Worker):
         store = rendezvous.connect(address, timeout)
         gloo.use_one_thread()
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=limit)
-        # NCCL connects only at the first collective, and reading the result waits for that.
-        dist.all_reduce(one := torch.ones(1, device=self._device))
-        one.item()
+        check_collectives(self._device)
         self._links: dict[int, transfer.Link] = {}
 
     def take_functions(self, pickles: dict[str, bytes]) -> None:

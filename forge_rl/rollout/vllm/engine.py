@@ -3,7 +3,9 @@
 import difflib
 import gc
 import inspect
+import logging
 import os
+import sysconfig
 from array import array
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -21,7 +23,9 @@ from forge_rl.models.weights import Weights
 from forge_rl.records import Request
 from forge_rl.rollout.engine import Output, Sampling
 from forge_rl.sizing.memory import MemoryPlan
+from forge_rl.system.env_vars import env_vars
 from forge_rl.system.seeds import seed_of
+from forge_rl.system.sockets import VLLM_FOLDER_BYTES, socket_folder
 from forge_rl.weights.transfer import Incoming
 
 # vLLM reads these as it is imported. All but the first yield to a value that the user has set.
@@ -29,7 +33,7 @@ _IN_PROCESS = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
 _ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_HOST_IP": "127.0.0.1",
-    "VLLM_LOGGING_LEVEL": "ERROR",
+    "VLLM_LOGGING_STREAM": "ext://sys.stderr",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
 }
 # A replica on a cluster receives its weights over the network, so it cannot be confined like this.
@@ -58,10 +62,11 @@ class VllmEngine:
         self._sleeps = device.type == "cuda" and colocated
         self._asleep: list[str] = []  # the parts whose memory is given back
         scope.name_engine("vllm")
-        with scope.warm_up(), _keeping_torch_settings():
-            os.environ.update(
-                _ENVIRONMENT | ({} if replica_devices else _LOOPBACK) | dict(os.environ) | _IN_PROCESS
-            )
+        _set_environment(replica_devices)
+        # As it starts, vLLM warns of each fast kernel that it lacks. Later warnings come at every step.
+        own_level = os.environ.get("VLLM_LOGGING_LEVEL")
+        level = {"VLLM_LOGGING_LEVEL": own_level or "WARNING"}
+        with scope.warm_up(), _keeping_torch_settings(), env_vars(level):
             import vllm
 
             _check_names(extra_arguments)
@@ -82,9 +87,13 @@ class VllmEngine:
             try:
                 for observed in self._llm.collective_rpc("observe_compilation"):
                     scope.observe_vllm(observed["kernels"], observed["cuda_graphs"], device)
+                self._llm.collective_rpc("prepare_policy")
             except SetupError:
                 self.close()
                 raise
+        if not own_level:
+            self._llm.collective_rpc("log_errors_only")
+            logging.getLogger("vllm").setLevel(logging.ERROR)  # its workers may be other processes
         self.sleep()
 
     def add(self, key: int, request: Request) -> None:
@@ -165,6 +174,15 @@ class VllmEngine:
         return awake
 
 
+def _set_environment(replica_devices: int) -> None:
+    os.environ.update(_ENVIRONMENT | ({} if replica_devices else _LOOPBACK) | dict(os.environ) | _IN_PROCESS)
+    if replica_devices > 1:  # its workers are then processes, which it reaches by Unix sockets
+        os.environ["VLLM_RPC_BASE_PATH"] = socket_folder("VLLM_RPC_BASE_PATH", VLLM_FOLDER_BYTES)
+    # FlashInfer's kernels need the `ninja` that pip installed, also where the environment is not activated.
+    folders = [*os.get_exec_path(), sysconfig.get_path("scripts")]
+    os.environ["PATH"] = os.pathsep.join(dict.fromkeys(folders))
+
+
 def _arguments(
     model: str, plan: MemoryPlan, device: torch.device, dtype: torch.dtype, extra: Mapping[str, Any]
 ) -> dict[str, Any]:
@@ -197,7 +215,19 @@ def _arguments(
         arguments["gpu_memory_utilization"] = min(plan.engine_bytes / whole, 1.0)
     if "enable_extensible_kv_cache" in inspect.signature(EngineArgs).parameters:
         arguments["enable_extensible_kv_cache"] = False  # it would cap the trainer's memory too
-    return arguments | dict(extra)
+    arguments |= extra
+    if device.type == "cpu":
+        arguments["compilation_config"] = _without_rotary_kernel(extra.get("compilation_config", {}))
+    return arguments
+
+
+def _without_rotary_kernel(compilation: Any) -> Any:
+    """vLLM's RoPE kernel for CPUs is wrong where a model, such as LFM2, gives it an axis of heads."""
+    settings = dict(compilation) if isinstance(compilation, Mapping) else {"mode": compilation}
+    chosen = settings.get("custom_ops", [])
+    if any(name.endswith("rotary_embedding") for name in chosen):
+        return settings
+    return settings | {"custom_ops": [*chosen, "-rotary_embedding"]}
 
 
 def _without_quantisation(config: Any) -> Any:

@@ -12,13 +12,19 @@ from forge_rl.weights.transfer import Incoming
 
 
 class WorkerExtension:
+    def prepare_policy(self: Any) -> None:
+        """Read the checkpoint's names. That may take a download, for which a transfer would not wait."""
+        name = ModelName(self.model_config.model, self.model_config.revision)
+        self.policy_names = Names(name, skeleton(load_model_config(name)))
+        self.policy_names.read_shapes()
+
+    def log_errors_only(self: Any) -> None:
+        logging.getLogger("vllm").setLevel(logging.ERROR)
+
     def load_policy(self: Any, weights: Weights) -> list[str]:
         """Reload in place, so that captured graphs stay valid. Returns the tensors that got no weights."""
         from vllm.config import set_current_vllm_config
 
-        if not hasattr(self, "policy_names"):
-            name = ModelName(self.model_config.model, self.model_config.revision)
-            self.policy_names = Names(name, skeleton(load_model_config(name)))
         model, tensors = self.get_model(), self.policy_names.for_vllm(weights.items())
         if any(hasattr(module, "_try_load_streamed_expert") for module in model.modules()):
             tensors = _expert_by_expert(tensors)

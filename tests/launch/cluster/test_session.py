@@ -7,6 +7,7 @@ import secrets
 import signal
 import socket
 import sys
+import tempfile
 import time
 from contextlib import ExitStack, suppress
 from dataclasses import replace
@@ -21,8 +22,9 @@ import ray
 import forge_rl
 from forge_rl.config import dump_config
 from forge_rl.launch import blueprint
-from forge_rl.launch.cluster.placement import reserve
+from forge_rl.launch.cluster.placement import own_place, reserve
 from forge_rl.launch.cluster.session import ray_session
+from forge_rl.launch.cluster.trainer import RemoteTrainer
 from forge_rl.rollout.build import load_sampling
 from tests import isolation, tiny
 from tests.processes import started, until
@@ -116,23 +118,44 @@ def test_20_kills_of_the_driver_or_a_worker_change_no_weight(folder_of, tmp_path
     assert killed.read_bytes() == whole.read_bytes()
 
 
-def test_a_colocated_replica_gets_the_gpus_of_its_ranks(folder_of):
+def test_ranks_follow_their_gpus_and_a_generator_gets_its_gpus_and_one_thread(folder_of, monkeypatch):
     """Ray is told of GPUs that are not there, which is enough for it to deal them out."""
 
     class Bare:
         def gpu(self):
             return os.environ["CUDA_VISIBLE_DEVICES"]
 
-    layout = {"colocate": True, "trainer": {"shards": 4}, "generator": {"tensor_parallel": 2}}
-    with (
-        patch("ray.init", partial(ray.init, num_gpus=4)),
-        ray_session(None, 4),
-        reserve(tiny.config(folder_of(), cluster=layout), gpus=True) as placement,
-    ):
-        ranks = [ray.remote(Bare).options(**options).remote() for options in placement.trainers]
-        gpus = ray.get([rank.gpu.remote() for rank in ranks])
-        replica = ray.remote(Bare).options(**placement.beside(2, gpus[2:])).remote()
-        assert (sorted(gpus), ray.get(replica.gpu.remote())) == (list("0123"), ",".join(gpus[2:]))
+        def threads(self):
+            return os.environ["OMP_NUM_THREADS"]
+
+        def place(self):
+            return own_place()
+
+    def spawn(options):
+        return ray.remote(Bare).options(**options).remote()
+
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "10,2,7,1")
+    monkeypatch.setenv("OMP_NUM_THREADS", "3")
+    colocated = {"colocate": True, "trainer": {"shards": 4}, "generator": {"tensor_parallel": 2}}
+    with patch("ray.init", partial(ray.init, num_gpus=4)), ray_session(None, 4):
+        with reserve(tiny.config(folder_of(), cluster=colocated), gpus=True) as placement:
+            trainer = RemoteTrainer([spawn(options) for options in placement.trainers], 300)
+            trainer.order_ranks()
+            gpus = trainer.results(trainer.start("gpu"))
+            assert (gpus, trainer.ask_first("threads")) == (["1", "2", "7", "10"], "3")
+            replica = spawn(placement.beside(2, gpus[2:]))
+            assert ray.get([replica.gpu.remote(), replica.threads.remote()]) == ["7,10", "1"]
+        with reserve(tiny.config(folder_of(), cluster={}), gpus=True) as placement:
+            assert ray.get(spawn(placement.generators[0]).threads.remote()) == "1"
+
+
+def test_a_private_ray_starts_under_a_long_tmpdir_with_no_cpu_to_spare(tmp_path, monkeypatch):
+    (scratch := tmp_path / ("scratch" * 15)).mkdir()
+    monkeypatch.setenv("TMPDIR", str(scratch))
+    monkeypatch.setattr(tempfile, "tempdir", None)
+    with ray_session(None, 1):
+        assert ray.get(ray.remote(tempfile.gettempdir).remote()) == str(scratch)
+        assert ray.cluster_resources()["CPU"] == 1
 
 
 def test_a_private_ray_is_on_loopback_with_a_token_and_sends_nothing(folder_of, tmp_path):
