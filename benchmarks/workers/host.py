@@ -42,7 +42,7 @@ def measure(task: Record) -> Record:
     pack(trees, ROW_TOKENS)
     packed = time.perf_counter()
     checkpoints = Checkpoints(
-        CheckpointConfig(), Path(task["folder"]), "", lambda _: None, lambda _: StateWrite(dict, False)
+        CheckpointConfig(), Path(task["folder"]), lambda _: None, lambda _: StateWrite(dict, False)
     )
     checkpoints.save(Progress(1, {}, {2: groups}))
     tokens = sum(each.sampled for group in groups for each in group)

@@ -29,7 +29,7 @@ from forge_rl.loop import run_loop
 from forge_rl.models.loading import commit_of, load_model_config
 from forge_rl.models.revision import pin_model
 from forge_rl.records import Metrics
-from forge_rl.runs import Run, fingerprints, slurm
+from forge_rl.runs import Run, fingerprints, slurm, unseen
 from forge_rl.runs.best import BestModel, Patience
 from forge_rl.runs.checkpoints import Checkpoints
 from forge_rl.runs.identity import (
@@ -47,7 +47,6 @@ from forge_rl.runs.monitor import Monitor, OnStep
 from forge_rl.runs.restarts import Restarts
 from forge_rl.runs.saver import Saver
 from forge_rl.runs.space import check_disk
-from forge_rl.runs.unseen import warn_of_seen_rows
 from forge_rl.sizing.size import ModelSize
 from forge_rl.system import python_objects
 from forge_rl.system.hardware import Hardware, select_device
@@ -111,14 +110,18 @@ def _train(config: Config, cleanup: ExitStack, restarts: Restarts, on_step: OnSt
     identity = earlier or Identity({})
     began = datetime.fromisoformat(identity.began)
     rules = row_rules_of(identity.first_format)
+    # What an attempt that never trained has recorded in the folder does not count.
+    trained_by = unseen.trained_by(
+        config if identity.recipe else config.model_copy(update={"output_dir": None}), rules
+    )
     task = None
     if identity.finished is None:  # `claim_devices` checks it too, but only after the hub has been asked
         check_machine(config)
     if config.data.epochs is not None:  # all else needs the number of steps, so the data comes first
-        task = Task(_as_begun(config, identity), cleanup, began, rules)
+        task = Task(_as_begun(config, identity), cleanup, began, rules, trained_by)
         config = config.model_copy(update={"steps": task.steps})
     if earlier and _has_finished(config, earlier):
-        task = task or Task(_as_begun(config, identity), cleanup, began, rules)
+        task = task or Task(_as_begun(config, identity), cleanup, began, rules, trained_by)
         if _is_the_result(config, earlier, task):
             folder = Path(str(config.output_dir)).absolute()
             log.info(f"The run in {folder} has finished, at step {earlier.finished}.")
@@ -128,12 +131,14 @@ def _train(config: Config, cleanup: ExitStack, restarts: Restarts, on_step: OnSt
     build = claim_devices(config, compiler, cleanup)
     run = cleanup.enter_context(Run(as_written, began))
     restarts.folder = run.folder
-    estimator = (FixedSigns if config.is_offline else Estimator)(config.algorithm, config.rollout)
+    estimator = (FixedSigns if config.is_offline else Estimator)(
+        config.algorithm, config.rollout, config.episodes
+    )
     own_policy_loss(config.algorithm)  # so that a mistake in it shows before any model loads
-    task = task or Task(config, cleanup, began, rules)
+    task = task or Task(config, cleanup, began, rules, trained_by)
     size = ModelSize.of(load_model_config(config.model), config.trainer.lora)
     _claim_inputs(config, run, task, size)
-    warn_of_seen_rows(as_written)
+    task.try_judges()
     models = build(task.longest_prompt)
     template, trained = own_template(config.data, "data"), size.trained(config.trainer.lora)
     files = TrainerFiles(config, models, template, task.turn_ends, trained)
@@ -141,6 +146,9 @@ def _train(config: Config, cleanup: ExitStack, restarts: Restarts, on_step: OnSt
     if run.checkpoint is not None:
         files.restore(run.progress.step, run.checkpoint)
     run.start(models.compile_report, "bf16" if models.dtype == torch.bfloat16 else "fp32", evaluated)
+    if not identity.recipe:
+        (run.folder / unseen.FILE).unlink(missing_ok=True)
+    unseen.record_rows(run.folder, task.prompts, rules)
     _say_how_to_resume(run.folder)
     with compiler.explain_failures(), live_report(run.folder) as refresh_report:
 
@@ -164,9 +172,7 @@ def _wire_and_loop(
 ) -> bool:
     """The one place where the components of a run meet. Returns whether the run has finished."""
     adapter = files.save_adapter if config.trainer.lora else None
-    checkpoints = Checkpoints(
-        config.checkpoint, run.folder, run.wandb_id, files.save_policy, files.begin_state, adapter
-    )
+    checkpoints = Checkpoints(config.checkpoint, run.folder, files.save_policy, files.begin_state, adapter)
     best, timers = BestModel(config, run.folder, files.save_policy, run.comparable_from), Timers()
     source, evaluator, sync = method_for(config, task, models, estimator, timers, run.progress.in_flight)
     weight_sync = TimedSync(sync, timers)

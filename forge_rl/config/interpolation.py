@@ -11,8 +11,7 @@ from omegaconf import Container, OmegaConf
 from omegaconf.errors import GrammarParseError, OmegaConfBaseException
 
 from forge_rl.config import keys
-from forge_rl.config.nested import at, texts_in
-from forge_rl.config.nested import map_texts as map_texts
+from forge_rl.config.nested import at, map_texts, texts_in
 from forge_rl.config.origin import Key, Problem, RecipeError
 from forge_rl.config.presets import PRESETS
 from forge_rl.config.secrets import Secrets

@@ -32,12 +32,12 @@ class Checkpoints:
         self,
         config: CheckpointConfig,
         run_folder: Path,
-        wandb_id: str,
         save_policy: Callable[[Path], None],
         begin_state: Callable[[Path], "StateWrite"],
         save_adapter: Callable[[Path], None] | None = None,
     ) -> None:
-        self._config, self._folder, self._wandb_id = config, run_folder, wandb_id
+        self._config = config
+        self._folder = run_folder
         self._save_policy, self._begin_state, self._save_adapter = save_policy, begin_state, save_adapter
         self._saved_at = time.monotonic()
         self._writing: Future[None] | None = None
@@ -92,7 +92,7 @@ class Checkpoints:
             return folder
         with drafting(folder) as partial:
             # Data order, seeds and the learning rate are functions of the recipe and the step.
-            state = {"format": FORMAT_VERSION, "wandb_id": self._wandb_id, "step": progress.step}
+            state = {"format": FORMAT_VERSION, "step": progress.step}
             state |= {"metrics": progress.metrics, "sampled": write_in_flight(partial, progress.in_flight)}
             (partial / STATE).write_text(json.dumps(state) + "\n")
             write, in_background = self._begin_state(partial)

@@ -20,7 +20,7 @@ from tests import tiny
 EVAL = {"every": 2, "limit": 8, "sets": {"test": {"split": "test"}}}
 STEP_METRICS = """step loss grad_norm lr kl entropy reward/mean reward/regex reward/unscored reward/errors
 tokens/completion tokens/padding_share rollout/length rollout/truncated rollout/staleness rollout/logprob_gap
-compile/new_graphs time/step time/generate time/score time/train time/sync memory/peak_gb"""
+reward/left_out compile/new_graphs time/step time/generate time/score time/train time/sync memory/peak_gb"""
 
 
 def lines(path):
@@ -55,7 +55,7 @@ def test_the_run_folder(folder_of, tmp_path):
     torch.testing.assert_close({n: w.bfloat16() for n, w in master.items()}, policy, rtol=0, atol=0)
     assert not torch.equal(master["lm_head.weight"], policy["lm_head.weight"].float())
     torch.testing.assert_close(tiny.plain(checkpoint).state_dict(), model.state_dict(), rtol=0, atol=0)
-    assert json.loads((checkpoint / "state.json").read_text()).items() >= {"format": 2, "step": 3}.items()
+    assert json.loads((checkpoint / "state.json").read_text()).items() >= {"format": 3, "step": 3}.items()
     adam = load_file(checkpoint / "optimizer.safetensors")
     assert all(adam[f"{name}.exp_avg_sq"].shape == weight.shape for name, weight in model.named_parameters())
     assert adam["model.norm.weight.step"] == 3

@@ -18,7 +18,7 @@ def checkpoints(folder, save_state=touch, in_background=True, **settings):
     def begin(partial):
         return StateWrite(lambda: save_state(partial) or {}, in_background)
 
-    return Checkpoints(CheckpointConfig(**settings), folder, "id", touch, begin)
+    return Checkpoints(CheckpointConfig(**settings), folder, touch, begin)
 
 
 def saved(folder):

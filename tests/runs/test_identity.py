@@ -115,7 +115,10 @@ def test_a_run_that_failed_before_its_first_step_takes_another_recipe(train):
         train()
     assert Path("run/best").exists()
     write_rows("rows.jsonl", "Sing")
+    write_rows("test.jsonl", "Spell")  # which the first attempt would have trained on
+    recorded = Path("run/trained_rows.npz").read_bytes()
     folder, _ = train(seed=1, rewards=tiny.VARIED_REWARD)
+    assert Path("run/trained_rows.npz").read_bytes() != recorded
     assert [row["eval/reward"] <= 1 for row in journal.all_metrics(folder)] == [True, True]
     assert json.loads(Path("run/best/best.json").read_text())["value"] <= 1
 
