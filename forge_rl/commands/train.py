@@ -222,7 +222,9 @@ def _say_how_to_resume(folder: Path) -> None:
 
 def _as_begun(config: Config, identity: Identity) -> Config:
     """With the run's commit and precision. Chosen afresh, either could give another policy."""
-    model = whole_model(config.model)
+    # Runs of earlier formats were begun without it, and must go on with the same weights.
+    revision = config.revision if identity.first_format >= 3 else None
+    model = whole_model(config.model, revision=revision)
     config = pin_model(config.model_copy(update={"model": model}), identity.commit)
     config = with_whole_teacher(config)
     if config.trainer.precision != "auto":
