@@ -79,6 +79,8 @@ class Reward:
         )
 
     def show_failures(self, outcomes: Sequence[Outcome]) -> None:
+        if self.config.builtin == "environment":  # it fails only with its episode, which has said why
+            return
         for error in outcomes:
             if isinstance(error, CallError):
                 self._warn_once(
