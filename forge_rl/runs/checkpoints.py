@@ -92,7 +92,7 @@ class Checkpoints:
             return folder
         with drafting(folder) as partial:
             # Data order, seeds and the learning rate are functions of the recipe and the step.
-            state = {"format": FORMAT_VERSION, "step": progress.step}
+            state: dict[str, object] = {"format": FORMAT_VERSION, "step": progress.step}
             state |= {"metrics": progress.metrics, "sampled": write_in_flight(partial, progress.in_flight)}
             (partial / STATE).write_text(json.dumps(state) + "\n")
             write, in_background = self._begin_state(partial)
