@@ -17,6 +17,7 @@ _SCALES = {"mxfp4": ("_scales",), "fp8": ("_scale_inv", ".weight_scale", "activa
 class TensorFiles:
     def __init__(self, name: str) -> None:
         self._name, self._quantisation = name, quantisation_of(name) or {}
+        self._unpickled = functools.lru_cache(1)(functools.partial(load_state_dict, weights_only=True))
         # A checkpoint of a model that `torch.compile` had wrapped has that prefix in its names.
         self._places = {key.replace("_orig_mod.", ""): (file, key) for key, file in self._index().items()}
         self.names = list(self._places)
@@ -40,7 +41,9 @@ class TensorFiles:
         with reading(self._name):
             if path.suffix == ".json":
                 return dict(json.loads(path.read_bytes())["weight_map"])
-            opened: Any = safe_open(path, "pt") if path.suffix == ".safetensors" else _unpickled(str(path))
+            opened: Any = (
+                safe_open(path, "pt") if path.suffix == ".safetensors" else self._unpickled(str(path))
+            )
             return dict.fromkeys(opened.keys(), path.name)
 
     def _stored(self, name: str) -> Tensor:
@@ -49,16 +52,11 @@ class TensorFiles:
             if (path := file_of(self._name, file)) is None:
                 raise OSError(f"it lacks the file {file}.")
             if not file.endswith(".safetensors"):
-                return _unpickled(path)[key]
+                return self._unpickled(path)[key]
             # Opened anew, since all that was read through one mapping stays resident until it is closed.
             opened: Any = safe_open(path, "pt")
             tensor: Tensor = opened.get_tensor(key)
         return tensor
-
-
-@functools.lru_cache(maxsize=1)
-def _unpickled(path: str) -> dict[str, Tensor]:
-    return load_state_dict(path, weights_only=True)
 
 
 def _scaled(tensor: Tensor, scales: Tensor, block: list[int] | None) -> Tensor:

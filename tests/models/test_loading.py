@@ -11,6 +11,7 @@ from forge_rl.errors import SetupError
 from forge_rl.models.architecture import choose_attention
 from forge_rl.models.loading import end_token_ids, load_model, load_model_config, load_tokenizer, skeleton
 from forge_rl.weights.sharded_loading import WeightFiles, probe_first_blocks
+from forge_rl.weights.tensor_files import TensorFiles
 from tests import families, tiny
 
 
@@ -184,3 +185,11 @@ def test_a_tensor_that_transformers_splits_is_read_and_joined_again(tmp_path, mo
     assert any("query_key_value" in key for key in stored)
     torch.testing.assert_close(dict(files.tensors()), tiny.plain(folder).state_dict(), rtol=0, atol=0)
     torch.testing.assert_close(dict(files.names.as_published(files.tensors())), stored, rtol=0, atol=0)
+
+
+def test_a_pickled_file_that_was_replaced_is_read_afresh(folder):
+    (folder / "model.safetensors").unlink()
+    for value in (1.0, 2.0):
+        (folder / "pytorch_model.bin").unlink(missing_ok=True)
+        torch.save({"weight": torch.tensor(value)}, folder / "pytorch_model.bin")
+        assert TensorFiles(str(folder)).read("weight") == value
