@@ -131,10 +131,10 @@ class Reward:
                     backoff.note_progress()
                 results[i] = result
 
-    def _finish_batch(self, items: Sequence[Item], result: list[Outcome] | CallError) -> list[Outcome]:
+    def _finish_batch(self, items: Sequence[Item], first: list[Outcome] | CallError) -> list[Outcome]:
         """A TRL function scores the whole batch in one call."""
-        result = self._retried(
-            [result], lambda _: [self._result(self._submit_batch(items, self._batch_share))]
+        result: list[Outcome] | CallError = self._retried(
+            [first], lambda _: [self._result(self._submit_batch(items, self._batch_share))]
         )[0]
         if not isinstance(result, CallError):
             return result
