@@ -226,9 +226,9 @@ class EpisodesConfig(Section):
     timeout: float = Field(default=10.0, gt=0)
     """The time limit in seconds for one call. For an agent it is between model calls, and 600 by default."""
     outage_timeout: float = Field(default=180.0, ge=0)
-    """How many seconds to keep starting an episode again, if it ends with a lost connection."""
+    """How many seconds to keep trying, while a service that the environment or the agent calls is down."""
     concurrency: int = Field(default=1, ge=1)
-    """The most calls that run at once. For an agent it counts episodes, and the default is 256."""
+    """The most calls that run at once. For an agent it counts episodes, even paused ones, and is 256."""
     response_template: dict[str, Any] | None = None
     """A template for parsing the model's tool calls and thinking. It replaces the tokenizer's."""
 

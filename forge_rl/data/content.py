@@ -2,7 +2,6 @@
 
 import json
 import pickle
-from collections.abc import Mapping
 from datetime import date, time, timedelta
 from numbers import Number
 from pathlib import PurePath
@@ -11,6 +10,7 @@ from uuid import UUID
 
 import xxhash
 
+_AS_IT_IS = (str, int)
 _to_json = json.JSONEncoder(sort_keys=True, separators=(",", ":"), check_circular=False).encode
 
 
@@ -20,9 +20,9 @@ def canonical(value: Any) -> bytes:
 
 
 def _plain(value: Any) -> Any:
-    if value is None or isinstance(value, str | int):
+    if value is None or isinstance(value, _AS_IT_IS):
         return value
-    if isinstance(value, dict | Mapping):
+    if isinstance(value, dict):
         # Arrow fills in the keys that a row lacks with null.
         return {str(name): _plain(each) for name, each in value.items() if each is not None}
     if isinstance(value, list | tuple):

@@ -48,9 +48,16 @@ def row_hashes(example: Example, own: list[str], content: bytes) -> RowHashes:
 
 
 def _text_hash(parts: Iterable[str]) -> int:
-    """Ignores the kind and amount of white space, and how accents are encoded."""
-    text = "\0".join([" ".join(part.strip().split(maxsplit=_MOST_WORDS)) for part in parts])
+    """Hashes texts, whatever the kind and amount of their white space, and however accents are encoded."""
+    text = "\0".join(map(_with_single_spaces, parts))
     return xxhash.xxh3_64_intdigest(unicodedata.normalize("NFC", text).encode(errors="surrogatepass"))
+
+
+def _with_single_spaces(text: str) -> str:
+    text = text.strip()
+    if "  " not in text and text.isprintable():  # which is several times faster than splitting
+        return text
+    return " ".join(text.split(maxsplit=_MOST_WORDS))
 
 
 def overlaps(rows: Hashes, others: Hashes) -> NDArray[np.bool_]:

@@ -25,7 +25,6 @@ from forge_rl.rollout.set_scores import SetScores
 from forge_rl.runs import identity, journal
 from forge_rl.runs.folder import evaluation_folder
 from forge_rl.runs.storage import write_text
-from forge_rl.runs.unseen import check_unseen
 from forge_rl.system.hardware import Hardware, select_device
 
 log = logging.getLogger(__name__)
@@ -50,8 +49,6 @@ def evaluate_model(
         config = _with_every_row(_with_runs_model(config))
         folder = cleanup.enter_context(evaluation_folder(output, config.origin.name))
         policy = StoredPolicy(config.model, config.revision)
-        if policy.run and policy.recipe:
-            check_unseen(config, policy.recipe, policy.run)
         sets = _run(_without_trainer(config, policy), policy, cleanup)
         scores = {name: SetScores(groups, config.rewards) for name, groups in sets.items()}
         summaries = {name: _summary(each, judge, threshold) for name, each in scores.items()}
@@ -138,7 +135,7 @@ def _run(config: Config, policy: StoredPolicy, cleanup: ExitStack) -> dict[str, 
     engine = choose_engine(config.rollout, device)
     policy.pin()
     config = config.model_copy(update={"model": policy.base})
-    task = Task(config, cleanup, policy.began, policy.row_rules)
+    task = Task(config, cleanup, policy.began, policy.row_rules, policy.run)
     prompts = task.prompts
     blueprint = Blueprint.of(config, task.longest_prompt, engine, Hardware.of(device), training=False)
     compiler.preflight(device)

@@ -11,6 +11,7 @@ from forge_rl.models import loading, lora
 from forge_rl.models.revision import pinned
 from forge_rl.models.weights import Weights, export_weights, is_adapter
 from forge_rl.runs import identity
+from forge_rl.runs.unseen import run_of_model
 from forge_rl.weights.sharded_loading import WeightFiles
 from forge_rl.weights.starting_point import model_of_run, whole_model
 
@@ -24,10 +25,9 @@ class StoredPolicy:
         self.base, self._folder, self._adapter = name, Path(name), None
         self._is_adapter = False
         # In another precision than its run's, a checkpoint would be another policy.
-        self.run = identity.run_of(self._folder)
+        self.run = run_of_model(name)
         stored = identity.read(self.run, "model") if self.run else None
         self.precision = stored.precision if stored else "auto"
-        self.recipe = stored.recipe if stored else None
         # With its run's date and rules, a recipe gives the prompts and the holdout that the run had.
         self.began = datetime.fromisoformat(stored.began) if stored else None
         self.row_rules = NEW_RUN if stored is None else row_rules_of(stored.first_format)
