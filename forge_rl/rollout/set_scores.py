@@ -20,7 +20,7 @@ class _Result(NamedTuple):
 
     value: float | None
     failed: bool
-    is_blamed: bool  # it failed, and no number in `on_error` says what it scores
+    is_blamed: bool  # for a failure that it may have caused
 
 
 class SetScores:
@@ -55,7 +55,7 @@ class SetScores:
     def passes(self, reward: RewardConfig, threshold: float) -> list[list[bool]]:
         """Returns, for each prompt that `reward` has scored, whether each scored completion passes."""
         return [
-            [not result.is_blamed and value >= threshold for value, result in group]
+            [not each.is_blamed and each.value is not None and each.value >= threshold for each in group]
             for group in _scored(self._terms(reward))
         ]
 
@@ -72,22 +72,16 @@ class SetScores:
         return [list(map(result, group.completions, group.scores)) for group in self.groups]
 
     def _total(self, completion: Completion, score: Score) -> _Result:
-        counted = [each for each in self._rewards if each.weight or score.total is None]
-        return _result(score.total, completion, [each for each in counted if each.label in score.failed])
+        has_failed_call = any(each.weight and each.label in score.failed for each in self._rewards)
+        return _Result(score.total, has_failed_call or completion.failure is not None, score.ranks_last)
 
     def _terms(self, reward: RewardConfig) -> list[list[_Result]]:
         def term(completion: Completion, score: Score) -> _Result:
-            is_left_out = score.total is None and completion.failure is not None
-            value = None if is_left_out else score.terms.get(reward.label)
-            return _result(value, completion, [reward] if reward.label in score.failed else [])
+            failed = reward.label in score.failed or completion.failure is not None
+            value = None if failed and score.is_left_out else score.terms[reward.label]
+            return _Result(value, failed, failed and score.ranks_last)
 
         return self._results(term)
-
-
-def _result(value: float | None, completion: Completion, failed: Sequence[RewardConfig]) -> _Result:
-    crashed = completion.failure is not None
-    is_blamed = crashed or any(reward.on_error == "auto" for reward in failed)
-    return _Result(value, crashed or bool(failed), is_blamed)
 
 
 def _has_many_failures(results: list[list[_Result]]) -> bool:
@@ -96,21 +90,24 @@ def _has_many_failures(results: list[list[_Result]]) -> bool:
     return sum(tried) > MOST_FAILED * len(tried)
 
 
-def _scored(results: list[list[_Result]]) -> list[list[tuple[float, _Result]]]:
-    """Returns the results that have a value, by prompt. With many failures there are none."""
+def _scored(results: list[list[_Result]]) -> list[list[_Result]]:
+    """Returns the results that count, by prompt. With many failures there are none."""
     if _has_many_failures(results):
         return []
-    groups = [[(result.value, result) for result in group if result.value is not None] for group in results]
+    groups = [[each for each in group if each.value is not None or each.is_blamed] for group in results]
     return [group for group in groups if group]
 
 
 def _prompt_means(results: list[list[_Result]], worst: Callable[[list[float]], float]) -> list[float]:
-    groups = _scored(results)
-    sound = [value for group in groups for value, result in group if not result.failed]
-    if not sound:
+    if not (groups := _scored(results)):
         return []
-    bound = worst(sound)
-    return [
-        fmean(worst([value, bound]) if result.is_blamed else value for value, result in group)
-        for group in groups
-    ]
+    bound = worst(
+        [each.value for group in groups for each in group if each.value is not None and not each.failed]
+    )
+
+    def value(result: _Result) -> float:
+        if result.value is None:
+            return bound
+        return worst([result.value, bound]) if result.is_blamed else result.value
+
+    return [fmean(map(value, group)) for group in groups]

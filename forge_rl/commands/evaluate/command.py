@@ -136,6 +136,7 @@ def _run(config: Config, policy: StoredPolicy, cleanup: ExitStack) -> dict[str, 
     policy.pin()
     config = config.model_copy(update={"model": policy.base})
     task = Task(config, cleanup, policy.began, policy.row_rules, policy.run)
+    task.try_judges()
     prompts = task.prompts
     blueprint = Blueprint.of(config, task.longest_prompt, engine, Hardware.of(device), training=False)
     compiler.preflight(device)
