@@ -33,7 +33,8 @@ def load_sweep(recipe: str, overrides: Sequence[str]) -> Sweep:
     axes = [_choices(override) for override in overrides]
     if (count := math.prod(map(len, axes))) > MAX_RUNS:
         raise SetupError(f"This sweep has {count:,} runs, and the limit is {MAX_RUNS:,}. Give fewer values.")
-    configs, problems = {}, []
+    configs: dict[str, Config] = {}
+    problems = []
     for chosen in itertools.product(*axes):
         swept = [choice for choice, axis in zip(chosen, axes, strict=True) if len(axis) > 1]
         try:

@@ -56,8 +56,7 @@ class SampledSets:
     scorer: Scorer
 
     def rewards(self, name: str, prompts: Sequence[Prompt]) -> dict[str, float | None]:
-        configs = [reward.config for reward in self.scorer._rewards.each]
-        scores = SetScores(self.groups(name, prompts, must_score=False), configs)
+        scores = SetScores(self.groups(name, prompts, must_score=False), self.scorer.configs)
         counts = {key: count for key, count in scores.counts().items() if count}
         metrics: dict[str, float | None] = {
             f"reward/{key}": value for key, value in (scores.reward_means() | counts).items()

@@ -96,15 +96,18 @@ def _read_again(
     """Finds the rows of a run that has no record of them, from its recipe and its data."""
     log.info(f"Reading the data of the run in {run}, to tell which rows it trained on.")
     stored = identity.read(run, "model")
-    then = Config.model_validate(config.origin.secrets.reveal(stored.recipe))
+    recipe = config.origin.secrets.reveal(stored.recipe)
+    for index, reward in enumerate(recipe.get("rewards", ())):
+        reward["name"] = f"reward{index}"  # its own may have been reserved since
+    then = Config.model_validate(recipe)
     rules = row_rules_of(stored.first_format)
     needs_answer = any(reward.builtin in NEED_ANSWER for reward in then.rewards)
 
     def load(holdout: int | None) -> Prompts:
         evaluation = then.eval.model_copy(update={"sets": {}, "holdout": holdout})
-        recipe = then.model_copy(update={"model": config.model, "eval": evaluation})
+        reading = then.model_copy(update={"model": config.model, "eval": evaluation})
         return load_prompts(
-            recipe, tokenizer, needs_answer, tools, datetime.fromisoformat(stored.began), rules
+            reading, tokenizer, needs_answer, tools, datetime.fromisoformat(stored.began), rules
         )
 
     prompts = load(then.eval.holdout)

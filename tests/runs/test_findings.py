@@ -211,7 +211,7 @@ def test_an_environment_that_is_slow_and_often_fails(train):
         def reset(self, row, seed):
             time.sleep(0.15)
             if row["prompt"] == "down":
-                raise ConnectionError
+                raise ValueError
 
         def step(self, message):
             return None, 1
