@@ -114,10 +114,12 @@ def test_stages_chain_through_run_folders(tmp_path):
 
     rl, _ = train("dr_grpo", "rl")
     good = [row for row in rows(next(rl.glob("rollouts/*"))) if row["reward"] and not row["truncated"]]
-    sampling = {"rewards": tiny.VARIED_REWARD, "rollout": None, "eval": {"holdout": 1}}
+    (tmp_path / "sums.csv").write_text("prompt,completion\nWhat is 100 + 1?,101\n")
+    evaluation = {"holdout": None, "sets": {"sums": {"path": str(tmp_path / "sums.csv")}}}
+    sampling = {"rewards": tiny.VARIED_REWARD, "rollout": None, "eval": evaluation}
     data = {"path": str(rl), "min_reward": 1.0}
     sft, metrics = train("sft", "sft", model=str(rl), data=data, **sampling)
-    assert {"eval/loss", "eval/reward", "eval/holdout/regex"} <= metrics.keys()
+    assert {"eval/loss", "eval/reward", "eval/sums/regex"} <= metrics.keys()
     assert (len(good) > 1, (sft / "rollouts").exists()) == (True, False)
     assert "Evaluation loss" in write_report([sft]).read_text()
     _, metrics = train("distill", "distill", algorithm={"teacher": str(sft)}, eval={"holdout": 2})
