@@ -128,7 +128,7 @@ class Completion:
     # Only for an episode:
     turn_rewards: tuple[float, ...] = ()  # one for each call of the environment's `step`
     failure: str | None = None  # how the environment or the agent failed
-    outage: bool = False  # whether it failed because a service was down
+    outage: bool = False  # whether it failed through no fault of the policy, as when a service was down
     turn_times: tuple[int, ...] = ()  # for each call of an agent, the length of the chain of calls up to it
     opening: Opening | None = None  # which `tokens` and `turns` follow, in place of the group's prompt
     branches: tuple["Completion", ...] = ()  # an agent's other conversations, each with an opening

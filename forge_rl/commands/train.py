@@ -138,7 +138,7 @@ def _train(config: Config, cleanup: ExitStack, restarts: Restarts, on_step: OnSt
     task = task or Task(config, cleanup, began, rules, trained_by)
     size = ModelSize.of(load_model_config(config.model), config.trainer.lora)
     _claim_inputs(config, run, task, size)
-    task.try_judges()
+    task.try_judges(is_resumed=run.progress.step > 0)
     models = build(task.longest_prompt)
     template, trained = own_template(config.data, "data"), size.trained(config.trainer.lora)
     files = TrainerFiles(config, models, template, task.turn_ends, trained)

@@ -61,10 +61,10 @@ class Task:
         epochs = config.data.epochs
         self.steps = config.steps if epochs is None else self.prompts.steps_for(epochs)
 
-    def try_judges(self) -> None:
+    def try_judges(self, is_resumed: bool = False) -> None:
         """Refuses a judge that does not answer. Call it before any model loads."""
         if any(reward.judge for reward in self._config.rewards):
-            self._rewards.try_judges(self.prompts.batch(1)[0])
+            self._rewards.try_judges(self.prompts.batch(1)[0], is_resumed)
 
     def sampler(self, generator: Generator) -> Sampler:
         sampling = load_sampling(self._config, self._model_config)

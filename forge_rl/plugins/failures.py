@@ -4,6 +4,7 @@ What matters to training is whether the completion may have caused the failure. 
 If not, it must not be blamed for it.
 """
 
+import re
 import socket
 import time
 from collections.abc import Iterator
@@ -15,18 +16,12 @@ FIRST_WAIT = 1.0  # seconds before a retry; each wait is twice the one before
 LONGEST_WAIT = 15.0
 # A rate limit, or a gateway or server that is down or overloaded.
 OUTAGE_STATUSES = frozenset({429, 502, 503, 504, 529})
-# HTTP clients' errors for a lost connection, which do not derive from Python's `ConnectionError`. They are
-# matched by name, so that no client has to be imported.
-_CONNECTION_ERRORS = frozenset(
-    {
-        "ConnectionError",
-        "ConnectError",
-        "ConnectTimeout",
-        "NetworkError",
-        "RemoteProtocolError",
-        "ClientConnectionError",
-        "APIConnectionError",
-    }
+# HTTP clients' errors do not derive from Python's `ConnectionError`. They are matched by the names of their
+# classes, so that no client has to be imported.
+_NO_CONNECTION = re.compile(r"Connect(Error|Timeout(Error)?)|ConnectionTimeoutError")
+_LOST_CONNECTION = re.compile(
+    r"(API|Client)?ConnectionError|NetworkError|(Remote)?ProtocolError|IncompleteRead|ClientPayloadError"
+    r"|MaxRetryError"
 )
 _LONGEST_MESSAGE = 2000  # characters
 
@@ -87,10 +82,12 @@ def failure_of(error: BaseException) -> CallError:
 def _is_outage(error: BaseException) -> bool:
     chain = list(_with_causes(error))
     names = {kind.__name__ for each in chain for kind in type(each).__mro__}
+    if any(map(_NO_CONNECTION.fullmatch, names)):
+        return True
     # A slow answer may be the completion's doing, and so may a pipe to a program that it wrote.
-    if "BrokenPipeError" in names or ("ConnectTimeout" not in names and any("Timeout" in n for n in names)):
+    if "BrokenPipeError" in names or any("Timeout" in name for name in names):
         return False
-    if names & _CONNECTION_ERRORS:
+    if any(map(_LOST_CONNECTION.fullmatch, names)):
         return True
     return any(isinstance(each, socket.gaierror) or _status_of(each) in OUTAGE_STATUSES for each in chain)
 

@@ -37,6 +37,7 @@ Outcome = Term | CallError
 IS_ASYNC = "is it async?"
 # A reward may follow from a number that the policy wrote. The square of a larger one overflows fp32.
 LARGEST_REWARD = 1e15
+_LARGEST_EXTRA = 1e100  # a larger one is kept as text, as a mean of them could overflow
 
 
 class Own:
@@ -107,10 +108,9 @@ def extras_of(values: Mapping[Any, Any]) -> dict[str, float | str]:
     extras: dict[str, float | str] = {}
     for key, value in values.items():
         number = as_float(value)
-        if number is None and value is not None:
-            extras[str(key)] = str(value)
-        elif number is not None and math.isfinite(number):
-            extras[str(key)] = number
+        if value is None or (number is not None and not math.isfinite(number)):
+            continue
+        extras[str(key)] = str(value) if number is None or abs(number) > _LARGEST_EXTRA else number
     return extras
 
 

@@ -40,7 +40,7 @@ def _score(rewards: Sequence[Reward], completion: Completion, outcomes: Sequence
     extras: dict[str, float | str] = {}
     failed = {}
     unpriced = []  # whether each failure that has no number as its `on_error` leaves the completion out
-    has_priced_failure = False
+    has_priced_episode = False
     for reward, outcome in zip(rewards, outcomes, strict=True):
         config = reward.config
         if not isinstance(outcome, CallError):
@@ -53,9 +53,9 @@ def _score(rewards: Sequence[Reward], completion: Completion, outcomes: Sequence
             continue
         if isinstance(config.on_error, str):
             unpriced.append(reward.leaves_out(outcome))
-        else:
-            has_priced_failure = True
-    if completion.failure is not None and (unpriced or not has_priced_failure):
+        elif config.builtin == "environment":
+            has_priced_episode = True
+    if completion.failure is not None and (unpriced or not has_priced_episode):
         # The policy cannot have caused a failure that came before its first token.
         unpriced.append(completion.outage or not completion.sampled)
     is_left_out = any(unpriced)
@@ -69,6 +69,7 @@ def _with_total(
     if score.is_left_out:
         return score
     terms = dict(score.terms)
+    only_watches = not any(reward.config.weight for reward in rewards)
     weighted = []
     for reward in rewards:
         label = reward.config.label
@@ -77,7 +78,7 @@ def _with_total(
             values = _values(label, siblings) or _values(label, batch)
             terms[label] = min([0.0, *values]) if weight > 0 else max([0.0, *values])
         term = terms[label]
-        if term is not None:
+        if term is not None and (weight or only_watches):
             weighted.append(weight * term)
     return replace(score, total=math.fsum(weighted) if weighted else None, terms=terms)
 

@@ -26,8 +26,10 @@ REMEDY = (
     "Check that the judge's server is up, and check its `url`, which usually ends in /v1, its `model`, its "
     "`api_key` and the reward's `args`. Raise `timeout` if it is slow."
 )
+_STILL_LOADING = "To wait for a server that is still starting, set `outage_timeout`."
 TRIAL_RESPONSE = "I do not know."
 _TRIAL_CONNECTIONS = 3  # a wrong URL is the likeliest cause of no connection, so the trial soon gives up
+_SILENT_CALLS = 3
 
 _INSTRUCTIONS = """\
 You grade a response by this rubric:
@@ -64,6 +66,8 @@ class Judge:
         self._config = config
         self._judge = config.judge
         self._asks_for_schema = "response_format" not in config.args
+        self._last_reply = self._found_hung = 0.0  # by the event loop's clock
+        self._silent_calls = 0
         self._vacancies = asyncio.Semaphore(config.concurrency)
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="judge", daemon=True)
@@ -85,8 +89,9 @@ class Judge:
             self._headers |= {"User-Agent": self._client.user_agent, "Authorization": f"Bearer {api_key}"}
         self._thread.start()
 
-    def try_out(self, prompt: Prompt) -> None:
+    def try_out(self, prompt: Prompt, is_resumed: bool) -> None:
         """Refuses a server that does not answer, and finds out whether it offers structured output."""
+        is_patient = is_resumed or "outage_timeout" in self._config.model_fields_set
         messages = [*prompt.messages, {"role": "assistant", "content": TRIAL_RESPONSE}]
         sample = Sample(
             prompt=prompt.text,
@@ -106,9 +111,9 @@ class Judge:
                 if self._asks_for_schema and (not isinstance(error, Outage) or "500" in error.summary):
                     self._asks_for_schema = False
                     continue
-                connections += isinstance(error, _NoConnection)
+                connections += isinstance(error, _NoConnection) and not is_patient
                 if connections == _TRIAL_CONNECTIONS or not backoff.allows(error):
-                    message = f"The judge's trial call failed. {REMEDY} The call {error}"
+                    message = f"The judge's trial call failed. {REMEDY} {_STILL_LOADING} The call {error}"
                     raise SetupError(message, self._key) from None
                 log.info(f"Waiting for the judge of `{self._config.label}`. Its trial call {error.summary}.")
                 time.sleep(backoff.next_wait(error))
@@ -131,19 +136,36 @@ class Judge:
         await self._client.close()
 
     async def _grade(self, sample: Sample) -> Outcome:
+        queued = self._loop.time()
         async with self._vacancies:
+            if queued < self._found_hung:  # or each call of a long queue would take its whole timeout
+                return self._timed_out()
             try:
                 reply = await self._ask(sample)
             except CallError as error:
                 return error
-        turns = [str(message["content"]) for message in sample.messages if message["role"] == "assistant"]
-        return read_verdict(reply, self._judge.max_score, "\n".join([*turns[:-1], sample.response]))
+        earlier = sample.messages[:-1]
+        graded = [str(message["content"]) for message in earlier if message["role"] == "assistant"]
+        context = [str(message["content"]) for message in earlier if message["role"] != "assistant"]
+        return read_verdict(
+            reply, self._judge.max_score, "\n".join([*graded, sample.response]), "\n".join(context)
+        )
+
+    def _timed_out(self) -> Outage:
+        return Outage(f"got no reply from the judge in {self._config.timeout:g} s")
+
+    def _note_timeout(self, began: float) -> None:
+        """Takes the server for hung if it has answered nothing during several whole calls."""
+        self._silent_calls = self._silent_calls + 1 if self._last_reply < began else 0
+        if self._silent_calls >= _SILENT_CALLS:
+            self._found_hung = self._loop.time()
 
     async def _ask(self, sample: Sample) -> str:
         """Returns the judge's reply, or raises a `ServiceError`."""
         import openai
 
         schema = {"response_format": _VERDICT_FORMAT} if self._asks_for_schema else {}
+        began = self._loop.time()
         try:
             # The client's own timeout is for each read, so a server that sends blank lines would outlast it.
             async with asyncio.timeout(self._config.timeout):
@@ -154,7 +176,8 @@ class Judge:
                     extra_body=schema | self._config.args,
                 )
         except TimeoutError:
-            raise Outage(f"got no reply from the judge in {self._config.timeout:g} s") from None
+            self._note_timeout(began)
+            raise self._timed_out() from None
         except openai.APIStatusError as error:
             failure = _status_failure(error.status_code, brief(str(error)))
             if isinstance(failure, Outage):
@@ -162,6 +185,8 @@ class Judge:
             raise failure from None
         except openai.APIError as error:
             raise _NoConnection("could not reach the judge", brief(str(error.__cause__ or error))) from None
+        self._last_reply = self._loop.time()
+        self._silent_calls = 0
         return _reply_in(raw.http_response.text)
 
     def _messages(self, sample: Sample) -> list[Any]:
@@ -193,14 +218,18 @@ def _reply_in(body: str) -> str:
     """Returns the judge's text from the body of an answer with status 200, or raises a `ServiceError`."""
     try:
         answer = json.loads(body)
-        error = answer.get("error")
+        choice = (answer.get("choices") or [{}])[0]
+        error = answer.get("error") or choice.get("error")
         if error:  # as some gateways report one, having already sent their status
             code = error.get("code") if isinstance(error, dict) else None
             raise _status_failure(code if isinstance(code, int) else 502, brief(error))
-        choice = answer["choices"][0]
         finish_reason = choice.get("finish_reason")
+        if finish_reason in ("error", "abort") or ("choices" in answer and not choice):
+            raise Outage("got a reply that the judge's server broke off", brief(body))
         refusal = choice["message"].get("refusal")
         content = choice["message"].get("content")
+        if isinstance(content, list):  # of parts, among which may be the judge's thinking
+            content = "".join(part["text"] for part in content if part["type"] == "text")
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         raise ServiceError("got no chat completion from the judge's server", brief(body)) from None
     if refusal or finish_reason == "content_filter":

@@ -116,9 +116,11 @@ class Reward:
         pairs = zip(parts, results, strict=True)
         return [each for part, result in pairs for each in _for_each(part, result)]
 
-    def _retried(self, results: list[Any], again: Callable[[Sequence[int]], list[Any]]) -> list[Any]:
+    def _retried(
+        self, results: list[Any], again: Callable[[Sequence[int]], list[Any]], outages_only: bool = False
+    ) -> list[Any]:
         """Makes failed calls again. They wait together, so each wait is paid once and not once a call."""
-        backoff = Backoff(self.config.outage_timeout, self.config.retries)
+        backoff = Backoff(self.config.outage_timeout, 0 if outages_only else self.config.retries)
         while True:
             failed = [
                 i for i, each in enumerate(results) if isinstance(each, CallError) and backoff.allows(each)
@@ -169,9 +171,14 @@ class Reward:
 
     def _in_batches(self, items: Sequence[Item], size: int) -> list[Outcome]:
         batches = [items[start : start + size] for start in range(0, len(items), size)]
-        calls = [self._submit_batch(batch) for batch in batches]
-        pairs = zip(batches, calls, strict=True)
-        return [each for batch, call in pairs for each in _for_each(batch, self._result(call))]
+
+        def score(indices: Sequence[int]) -> list[Any]:
+            calls = [self._submit_batch(batches[i]) for i in indices]
+            return [self._result(call) for call in calls]
+
+        results = self._retried(score(range(len(batches))), score, outages_only=True)
+        pairs = zip(batches, results, strict=True)
+        return [each for batch, result in pairs for each in _for_each(batch, result)]
 
     def _submit_batch(self, items: Sequence[Item], share: float = 1.0) -> Future[Any]:
         """Starts a call that has `timeout` for its first completion, and `share` of that for each other."""

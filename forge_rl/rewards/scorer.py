@@ -26,11 +26,11 @@ class Rewards:
             self.close()
             raise
 
-    def try_judges(self, prompt: Prompt) -> None:
+    def try_judges(self, prompt: Prompt, is_resumed: bool = False) -> None:
         """Makes one call of each judge about this prompt, and refuses a judge that does not answer."""
         for reward in self.each:
             if isinstance(reward.caller, Judge):
-                reward.caller.try_out(prompt)
+                reward.caller.try_out(prompt, is_resumed)
 
     def close(self) -> None:
         for reward in self.each:

@@ -6,39 +6,63 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from forge_rl.models.thinking import split_thinking
+from forge_rl.models.thinking import THOUGHT_FORMATS, split_thinking
 from forge_rl.plugins.failures import CallError, ServiceError
 from forge_rl.plugins.functions import brief
 from forge_rl.rewards.calling import Outcome, Term
 
 _FENCE = re.compile(r"\A```\w*|```\Z")
 _BACKSLASH = re.compile(r'(\\(?:["\\/bfnrt]|u[0-9a-fA-F]{4}))|\\')
-_SCORE_KEY = re.compile(r"""score\\*["']\s*:""", re.IGNORECASE)
+_UNICODE_ESCAPE = re.compile(r"\\+u([0-9a-fA-F]{4})")
+_VERDICT = re.compile(r"""["']score\\*["']\s*:\s*\\*["']?\d""", re.IGNORECASE)
 _STATED_SCORE = re.compile(r"score\b[^\w.]*(?:(?:is|of)\W+)?(\d+(?:\.\d+)?)", re.IGNORECASE)
+_END_OF_THOUGHT = re.compile("|".join(closer for _, closer in THOUGHT_FORMATS))
 
 
-def read_verdict(reply: str, max_score: float, graded: str = "") -> Outcome:
-    """Returns the reward that a judge's reply gives. `graded` is all that the policy wrote.
+def read_verdict(reply: str, max_score: float, graded: str = "", context: str = "") -> Outcome:
+    """Returns the reward that a judge's reply gives.
 
-    A reply that is one JSON object is the verdict. One with prose around the object counts only if nothing in
-    it can be a quotation: the policy wrote no score, and the reply states no other.
+    `graded` is what the policy wrote, and `context` the other messages that the judge saw, in which an agent
+    or a tool may have repeated the policy. A reply that is one JSON object is the verdict. One with prose
+    around the object counts only if that cannot be a quotation, and the reply states no other score.
     """
-    policy_wrote_score = _SCORE_KEY.search(graded) is not None
+    graded = _unescaped(graded)
+    policy_wrote_verdict = _VERDICT.search(graded) is not None
     # A policy that confuses the judge with a verdict of its own must not escape a low score by it.
-    failure = CallError if policy_wrote_score else ServiceError
-    text = reply.strip()
-    verdict = _whole_object(text)
-    if verdict is None:
-        text = split_thinking(text).response
-        verdict = _whole_object(text)
-    if verdict is None and not policy_wrote_score:
-        verdict = _only_verdict(text)
-    if verdict is None or "score" not in verdict or (policy_wrote_score and verdict in _objects(graded)):
-        return failure("found no single verdict in the judge's reply", brief(text))
+    failure = CallError if policy_wrote_verdict else ServiceError
+    verdict = _object_after_thoughts(reply)
+    if verdict is None and not policy_wrote_verdict:
+        verdict = _only_verdict(split_thinking(reply).response)
+        if verdict is not None and _may_be_quoted(verdict, f"{graded} {_unescaped(context)}"):
+            verdict = None
+    if verdict is None or "score" not in verdict or (policy_wrote_verdict and verdict in _objects(graded)):
+        return failure("found no single verdict in the judge's reply", brief(reply))
     score = _as_number(verdict["score"])
     if score is None or not 0 <= score <= max_score:
-        return failure(f"got a score from the judge that is no number from 0 to {max_score:g}", brief(text))
+        return failure(f"got a score from the judge that is no number from 0 to {max_score:g}", brief(reply))
     return Term(score / max_score, {"reasons": str(verdict.get("reasons", ""))})
+
+
+def _object_after_thoughts(reply: str) -> dict[str, Any] | None:
+    """Returns the JSON object that is all of the reply but its thinking. It may itself name a marker."""
+    rests = [reply, split_thinking(reply).response]
+    rests += [reply[marker.end() :] for marker in _END_OF_THOUGHT.finditer(reply)]
+    objects = (_whole_object(rest.strip()) for rest in rests)
+    return next((each for each in objects if each is not None), None)
+
+
+def _may_be_quoted(verdict: dict[str, Any], shown: str) -> bool:
+    """Returns whether the text that the judge was shown has the word `score`, and the verdict's reasons."""
+
+    def letters(text: str) -> str:
+        return re.sub(r"\\[nrt]|[\W_]", "", text).casefold()
+
+    shown = letters(shown)
+    return "score" in shown and letters(str(verdict.get("reasons", ""))) in shown
+
+
+def _unescaped(text: str) -> str:
+    return _UNICODE_ESCAPE.sub(lambda found: chr(int(found[1], 16)), text)
 
 
 def _whole_object(text: str) -> dict[str, Any] | None:

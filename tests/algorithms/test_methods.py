@@ -83,7 +83,7 @@ def test_dpo_whether_or_not_a_pair_fits_one_row(kind, longest, folder_of):
     )
     assert [found[key] for key in ("loss", "dpo/margin", "dpo/accuracy")] == pytest.approx(expected, abs=1e-4)
     if (kind, longest) == ("qwen3", 40):
-        assert all(batch.margins is None for batch in trainer.prepare(pairs))
+        assert all(batch.across_rows is None for batch in trainer.prepare(pairs))
 
 
 def test_muon_takes_the_blocks_matrices_and_resumes():

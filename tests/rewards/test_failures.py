@@ -1,6 +1,9 @@
 """No failure pays, and no outage is held against a completion."""
 
+import asyncio
 import json
+import socket
+import threading
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -133,36 +136,54 @@ def test_a_reward_that_is_only_watched_has_no_say_when_it_fails():
     assert trained([members], (1.0, 0.0), baseline="none", scale="none")[0].advantages == (1, 0, 1)
 
 
+def test_a_reward_that_is_only_watched_does_not_score_an_unscored_completion():
+    (result,) = trained([[member(None, 1.0), member(-1.0, 1.0), member(-3.0, 1.0)]], (1.0, 0.0), scale="none")
+    assert result.advantages == (None, 1, -1)
+
+
+def test_a_crashed_episode_ranks_last_though_another_reward_prices_its_own_failure():
+    members = [member(RAISED, episode=RAISED), member(-1.0)]
+    assert trained([members], on_error=0)[0].advantages == (0, 0)
+
+
+@pytest.mark.parametrize("client", ["requests", "httpx", "urllib", "aiohttp", "openai"])
+@pytest.mark.parametrize("fault", ["refused", "cut", "503", "400"])
+def test_real_clients_errors_are_told_apart(client, fault):
+    def answer(listener):
+        with listener.accept()[0] as line:
+            line.recv(65536)
+            status, length = (200, 99) if fault == "cut" else (fault, 2)
+            line.sendall(f"HTTP/1.1 {status} X\r\nContent-Length: {length}\r\n\r\n{{}}".encode())
+
+    async def with_aiohttp(url):
+        async with module.ClientSession(raise_for_status=True) as session, session.get(url) as reply:
+            await reply.read()
+
+    module = pytest.importorskip("urllib.request" if client == "urllib" else client)
+    get = {
+        "urllib": lambda url: module.urlopen(url).read(),
+        "aiohttp": lambda url: asyncio.run(with_aiohttp(url)),
+        "openai": lambda url: module.OpenAI(base_url=url, api_key="none", max_retries=0).models.list(),
+    }.get(client, lambda url: module.get(url).raise_for_status())
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        if fault != "refused":
+            listener.listen()
+            threading.Thread(target=answer, args=(listener,), daemon=True).start()
+        with pytest.raises(Exception) as caught:
+            get(f"http://127.0.0.1:{listener.getsockname()[1]}/")
+    assert type(failure_of(caught.value)) is (CallError if fault == "400" else Outage)
+
+
 def chained(error, cause):
     error.__cause__ = cause
     return error
 
 
-def test_lost_connections_and_overloaded_servers_are_outages_whatever_the_client():
-    import urllib.error
-
-    import aiohttp
-    import httpx
-    import requests
-
-    request = httpx.Request("GET", "http://127.0.0.1")
-
-    def status(code):
-        return httpx.HTTPStatusError("", request=request, response=httpx.Response(code))
-
-    outages = [
-        ConnectionRefusedError(),
-        chained(RuntimeError(), ConnectionResetError()),
-        ExceptionGroup("", [httpx.ConnectError("")]),
-        httpx.ConnectTimeout(""),
-        requests.ConnectionError(),
-        aiohttp.ServerDisconnectedError(),
-        urllib.error.HTTPError("", 503, "", {}, None),
-        status(429),
-    ]
-    others = [KeyError(), TimeoutError(), BrokenPipeError(), httpx.ReadTimeout(""), status(400), status(500)]
-    assert [type(failure_of(error)) for error in outages] == [Outage] * len(outages)
-    assert [type(failure_of(error)) for error in others] == [CallError] * len(others)
+def test_an_outage_is_found_among_an_errors_causes_but_a_slow_answer_is_none():
+    outages = [chained(RuntimeError(), ConnectionResetError()), ExceptionGroup("", [socket.gaierror()])]
+    others = [KeyError(), BrokenPipeError(), chained(ConnectionError(), TimeoutError())]
+    assert [type(failure_of(error)) for error in outages + others] == [Outage] * 2 + [CallError] * 3
 
 
 SERVICE = """
@@ -189,6 +210,28 @@ def test_an_outage_is_waited_out_for_minutes_and_one_of_a_whole_batch_stops_the_
         assert [score.total for score in scorer.score([group("0", "99")])[0].scores] == [1, None]
         with pytest.raises(RunError, match="`outage_timeout`"):
             scorer.score([group("98", "97")])
+
+
+def test_a_batch_function_whose_service_drops_some_requests_is_scored_in_parts(tmp_path, clock):
+    source = """
+import itertools
+requests = itertools.count(1)
+def batch(completions, **_):
+    if not all([next(requests) % 7 for _ in completions]):
+        raise ConnectionResetError
+    return list(map(int, completions))
+"""
+    (tmp_path / "mine.py").write_text(source)
+    with tiny.scorer([RewardConfig(function=f"{tmp_path}/mine.py:batch", style="trl")]) as scorer:
+        assert [score.total for score in scorer.score([group(*"123456789")])[0].scores] == list(range(1, 10))
+
+
+def test_a_huge_number_among_the_further_results_is_kept_as_text(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "def f(sample): return {'reward': 0, 'guess': float(sample.completion)}"
+    )
+    with tiny.scorer([RewardConfig(function=f"{tmp_path}/mine.py:f")]) as scorer:
+        assert reward_metrics(scorer.score([group("1e308", "1e308", "3")]))["reward/f/guess"] == 3
 
 
 def test_a_number_that_would_overflow_the_gradient_is_a_failure(tmp_path):

@@ -8,7 +8,7 @@ from datetime import datetime
 from typing import Any, NamedTuple
 
 from forge_rl.config import Config
-from forge_rl.plugins.failures import Backoff, CallError
+from forge_rl.plugins.failures import Backoff, CallError, ServiceError
 from forge_rl.records import Completion, Episode, Member, Slice, Unfinished
 from forge_rl.rollout.agents.conversation import Conversation, Setting
 from forge_rl.rollout.agents.endpoint import Endpoint
@@ -109,7 +109,7 @@ class Agents(Player):
 
     def _with_outcome(self, episode: Completion, outcome: float | Exception | None) -> Completion:
         if isinstance(outcome, WorkerLost):
-            outcome = CallError(f"lost its worker {MAX_RESTARTS} times in one episode")
+            outcome = ServiceError(f"lost its worker {MAX_RESTARTS} times in one episode")
         elif not episode.sampled and not isinstance(outcome, CallError):
             outcome = CallError("got no reply from the model at `episode.base_url`")
         if isinstance(outcome, CallError):

@@ -10,7 +10,7 @@ from typing import Any, Self
 from forge_rl.config import Config, EpisodesConfig
 from forge_rl.errors import RunError, SetupError
 from forge_rl.models import loading
-from forge_rl.plugins.failures import Backoff, CallError, Outage
+from forge_rl.plugins.failures import Backoff, CallError, Outage, ServiceError
 from forge_rl.records import Completion, Member, TokenArrays, Unfinished
 from forge_rl.rollout.episodes.chats import Chats
 from forge_rl.rollout.episodes.pool import EpisodePool
@@ -107,7 +107,7 @@ class Player(ABC):
             "environment_reward": None,
             "errors": episode.errors + 1,
             "failure": self._redact(f"the {self._subject} {failure.message}"),
-            "outage": isinstance(failure, Outage),
+            "outage": isinstance(failure, ServiceError),
         }
 
     async def _waits_out(self, outcome: object, backoff: Backoff) -> bool:

@@ -11,7 +11,7 @@ from typing import Any
 
 from forge_rl.config import Config
 from forge_rl.errors import SetupError
-from forge_rl.plugins.failures import Backoff, CallError, Outage
+from forge_rl.plugins.failures import Backoff, CallError, Outage, ServiceError
 from forge_rl.records import Completion, Member, Message, Opening, Prompt, TokenArrays, Unfinished
 from forge_rl.rollout.episodes.calls import ToolCall
 from forge_rl.rollout.episodes.chat import Chat
@@ -30,6 +30,8 @@ class _Episode:
     rollout: Rollout
     session: Session
     so_far: Completion
+    backoff: Backoff
+    calls_before_outage: int = 0  # the most that an environment had answered when one met an outage
 
     @property
     def prompt(self) -> Prompt:
@@ -71,7 +73,7 @@ class Episodes(Player):
         session = self._paused.pop(rollout.place, None) or Session(
             self._pool, reset_with, state.history, self._redact
         )
-        episode = _Episode(rollout, session, UNPLAYED)
+        episode = _Episode(rollout, session, UNPLAYED, Backoff(self._config.outage_timeout))
         try:
             if (paused := await self._attempts(turns, episode, state)) is not None:
                 self._paused[rollout.place] = session
@@ -89,7 +91,7 @@ class Episodes(Player):
 
     async def _attempts(self, turns: Turns, episode: _Episode, state: Unfinished) -> TokenArrays | None:
         """An environment that cannot be brought back to where it was starts the episode again."""
-        for _ in range(MAX_RESTARTS):
+        for _ in self._pool.attempts():
             episode.so_far = state.episode or replace(UNPLAYED, environment_reward=0.0)
             try:
                 return await self._take_turns(turns, episode, state.turn)
@@ -100,7 +102,7 @@ class Episodes(Player):
                 )
                 await episode.session.forget()
                 state = Unfinished()
-        raise CallError(f"was lost {MAX_RESTARTS} times in one episode")
+        raise ServiceError(f"was lost {MAX_RESTARTS} times in one episode")
 
     async def _take_turns(self, turns: Turns, episode: _Episode, begun: TokenArrays) -> TokenArrays | None:
         """Sample, act, and sample again. If the allowance ends first, returns the turn's tokens so far."""
@@ -129,14 +131,19 @@ class Episodes(Player):
 
     async def _call(self, episode: _Episode, method: str, *arguments: Any) -> Any:
         """Calls the episode's environment. After an outage, a new one is brought to the same point."""
-        backoff = Backoff(self._config.outage_timeout)
+        session = episode.session
         while True:
             try:
-                return await episode.session.call(method, *arguments)
+                result = await session.call(method, *arguments)
             except Outage as outage:
-                if not await self._waits_out(outage, backoff):
+                episode.calls_before_outage = max(episode.calls_before_outage, len(session.history))
+                if not await self._waits_out(outage, episode.backoff):
                     raise
-                await episode.session.drop_environment()
+                await session.drop_environment()
+                continue
+            if len(session.history) > episode.calls_before_outage:
+                episode.backoff.note_progress()
+            return result
 
     def _open(self, episode: _Episode, observation: str | list[Message] | None) -> None:
         """The prompt is made again if the environment adds an observation or tools to it."""

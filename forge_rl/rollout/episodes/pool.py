@@ -1,7 +1,7 @@
 """The worker processes in which tools, environments and agents run, and which episode sits in which."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -16,7 +16,7 @@ from forge_rl.plugins.process import Worker
 from forge_rl.plugins.sources import given_functions
 
 DESCRIBE = "describe"  # the one message to a worker that is no `Exchange`
-MAX_RESTARTS = 12  # of one episode, whose workers keep dying
+MAX_RESTARTS = 12  # of one episode, whose workers keep dying with no call to blame
 _FEWEST_QUARANTINES = 4  # workers among which the suspects of one crash are divided
 _MOST_QUARANTINES = 64
 
@@ -46,6 +46,7 @@ class EpisodePool:
     def __init__(self, server: Callable[[EpisodesConfig], Any], config: EpisodesConfig) -> None:
         self._server, self._config, self._sources = server, config, given_functions()
         self._overlaps = False
+        self._failed_calls = 0
         self._hosts: list[_Host] = []  # that take new episodes
         self._all: set[_Host] = set()
         # An agent's call is its whole episode, and its player bounds those.
@@ -90,8 +91,21 @@ class EpisodePool:
             # The call may have left threads and children behind, so its worker ends with its last episode.
             self._hosts[self._hosts.index(host)] = self._host(self._worker())
         if isinstance(result, CallError):
+            self._failed_calls += 1
             raise result
         return result
+
+    def attempts(self) -> Iterator[None]:
+        """Yields for each attempt at something that a worker's death may undo.
+
+        An attempt during which any call failed is not counted, since that call may have ended the worker. So
+        no number of other episodes' crashes can fail this one.
+        """
+        unexplained = 0
+        while unexplained < MAX_RESTARTS:
+            before = self._failed_calls
+            yield
+            unexplained += self._failed_calls == before
 
     def leave(self, seat: Seat) -> None:
         host, seat.host = seat.host, None

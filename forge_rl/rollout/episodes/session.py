@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
-from forge_rl.plugins.failures import CallError
+from forge_rl.plugins.failures import CallError, ServiceError
 from forge_rl.records import EnvironmentCall
 from forge_rl.rollout.episodes.pool import MAX_RESTARTS, EpisodePool, Seat, WorkerLost
 
@@ -32,7 +32,7 @@ class Session:
 
     async def call(self, method: str, *arguments: Any) -> Any:
         """Raises `CallError`, or `Diverged` if the episode has to start again."""
-        for _ in range(MAX_RESTARTS):
+        for _ in self._pool.attempts():
             with suppress(WorkerLost):
                 for past in () if self._is_open else self.history:
                     if await self._send(past.method, past.arguments) != past.result:
@@ -40,7 +40,7 @@ class Session:
                 result = await self._send(method, arguments)
                 self.history.append(EnvironmentCall(method, list(arguments), result))
                 return result
-        raise CallError(f"lost its worker {MAX_RESTARTS} times in one call")
+        raise ServiceError(f"lost its worker {MAX_RESTARTS} times in one call")
 
     async def forget(self) -> None:
         """For a fresh start. The episode keeps its seat, which may be in quarantine."""

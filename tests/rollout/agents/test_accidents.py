@@ -92,6 +92,32 @@ class Game:
     assert (episode.failure, episode.turn_rewards, replies(episode)) == (None, (1, 3, 6), ["1", "3"])
 
 
+UNREPEATABLE = """
+class Game:
+    def __init__(self, how): self.how = how
+    def reset(self, row, seed): return os.urandom(4).hex()
+    def step(self, message):
+        exec(self.how)
+        return None, 1
+"""
+
+
+def test_an_outage_of_an_unrepeatable_environment_is_waited_out_however_often_it_restarts(play, monkeypatch):
+    monkeypatch.setattr("forge_rl.plugins.failures.LONGEST_WAIT", 0)
+    how = "if note('tries') < 30: raise ConnectionRefusedError"
+    settings = {"environment": f"{play.code(PREAMBLE + UNREPEATABLE)}:Game", "args": {"how": how}}
+    (episode,) = play(lambda _: "a", **settings).completions
+    assert (episode.failure, episode.environment_reward) == (None, 1)
+
+
+def test_no_number_of_crashes_fails_an_episode_that_shares_their_worker(play, monkeypatch):
+    monkeypatch.setattr("forge_rl.rollout.episodes.pool.MAX_RESTARTS", 2)
+    how = "if note('steps') <= 4: os._exit(1)"
+    settings = {"environment": f"{play.code(PREAMBLE + UNREPEATABLE)}:Game", "args": {"how": how}}
+    episodes = play(lambda _: "a", 7, **settings).completions
+    assert sorted(episode.environment_reward or 0 for episode in episodes) == [0] * 4 + [1] * 3
+
+
 def test_a_call_for_more_replies_than_are_left_samples_none(agent, play):
     source = """
 def agent(episode):
