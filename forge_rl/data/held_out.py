@@ -6,7 +6,7 @@ import numpy as np
 
 from forge_rl.config.sections import EvalConfig
 from forge_rl.data.order import Indices, permutation
-from forge_rl.data.overlap import Hashes, Seen, overlaps
+from forge_rl.data.overlap import Hashes, Seen, overlaps, union
 from forge_rl.data.table import Table
 from forge_rl.errors import SetupError
 
@@ -18,7 +18,7 @@ _GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)  # its multiples spread evenly ove
 def holdout_order(table: Table, rows: Indices, seen: Seen | None) -> Indices:
     """Returns the rows that may be held out, in the order in which they are taken."""
     if table.rules.holds_out_by_hash:
-        order = rows[np.lexsort((table.contents[rows], table.ranks[rows]))]
+        order = rows[np.lexsort((table.contents[rows], table.hashes[rows, 0], table.ranks[rows]))]
     else:
         order = rows[permutation(len(rows), 0)]
     order = _unseen(table, order, seen)
@@ -77,7 +77,7 @@ def check_set(table: Table, rows: Indices, training: list[tuple[Table, Indices]]
     """Refuses an evaluation set whose rows are all in the training data."""
     own = table.identities[rows]
     shared = [each.identities[kept[overlaps(each.identities, own)[kept]]] for each, kept in training]
-    count = int(overlaps(own, np.concatenate(shared)).sum())
+    count = int(overlaps(own, union(shared)).sum())
     if count == len(rows):
         raise SetupError(
             f"All {count:,} prompts of this set are training prompts. Give other data, or use "

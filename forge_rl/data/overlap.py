@@ -15,15 +15,16 @@ Hashes = NDArray[np.uint64]
 
 NO_HASHES: Hashes = np.empty(0, np.uint64)
 _MOST_WORDS = 100_000  # that are split apart, as each takes memory
+_ANY_GENERIC_SYSTEM = np.uint64(xxhash.xxh3_64_intdigest(b"system"))
 
 
 class RowHashes(NamedTuple):
-    """Two rows overlap if any of the first three of one is among those of the other."""
-
     prompt: int  # of the row's own parts of its prompt, so no template changes it
     shown: int  # of the prompt with its template filled in, as a rollout or another file may have it
     content: int  # of the whole row, so it does not matter which columns make the prompt
-    rank: int  # in the holdout. It is `prompt`, but in whichever order a template has the columns
+    rank: int  # in the holdout. It is `opening`, but in whichever order a template has the columns
+    opening: int  # of the first turn of several, or else `prompt`
+    system: int  # of the row's own system message, which the others leave out. Without one it is 0
 
 
 class Seen(NamedTuple):
@@ -35,16 +36,65 @@ class Seen(NamedTuple):
     withheld: Hashes = NO_HASHES  # where that run is resumed, the rows of its first evaluation sets
 
 
-def row_hashes(example: Example, own: list[str], content: bytes) -> RowHashes:
-    """`own` is the row's own parts of its prompt, and `content` its canonical form."""
+def row_hashes(
+    example: Example, own: list[str], content: bytes, system_prompt: str | None = None
+) -> RowHashes:
+    """`own` is the row's own parts of its prompt, and `content` its canonical form.
+
+    `system_prompt` is the recipe's, which is no part of the row.
+    """
     whole = xxhash.xxh3_64_intdigest(content)
     if not example.text and not example.is_plain:  # an environment or an agent makes the task
-        return RowHashes(whole, whole, whole, whole)
+        return RowHashes(whole, whole, whole, whole, whole, 0)
     prompt = _text_hash(own)
-    messages = [message["content"] for message in example.messages if message["role"] != "system"]
-    shown = prompt if example.is_plain or messages == own else _text_hash(messages)
+    turns = [message["content"] for message in example.messages if message["role"] != "system"]
+    shown = prompt if example.is_plain or turns == own else _text_hash(turns)
+    system = 0
+    if len(turns) < len(example.messages):
+        text = " ".join(message["content"] for message in example.messages if message["role"] == "system")
+        text = text.removeprefix(system_prompt or "").strip()
+        system = _text_hash([text]) if text else 0
+    if len(turns) > 1:
+        question = next(message["content"] for message in example.messages if message["role"] == "user")
+        opening = _text_hash([question])
+        return RowHashes(prompt, shown, whole, opening, opening, system)
     rank = prompt if len(own) == 1 else _text_hash(sorted(own, key=str.strip))
-    return RowHashes(prompt, shown, whole, rank)
+    return RowHashes(prompt, shown, whole, rank, prompt, system)
+
+
+def comparable(by_row: Hashes) -> Hashes:
+    """Returns the hashes that `overlaps` compares, given a table's `RowHashes`.
+
+    The first three are of all that a row asks. An inverted hash is of a part of that: its first turn, or its
+    prompt without the system message. A part matches another row as a whole, but never another row's part.
+    """
+    prompt, shown, content, _, opening, system = by_row.T
+    columns = [prompt ^ system, shown ^ system, content]
+    is_generic = _has_one_system_at_most(system)
+    if system.any():
+        columns += [~prompt, ~shown]
+    if system.any() and is_generic:  # it tells no rows apart, so it matches any other generic one
+        for column in (prompt ^ _ANY_GENERIC_SYSTEM, shown ^ _ANY_GENERIC_SYSTEM):
+            columns += [column, ~column]
+    if (opening != prompt).any():
+        columns += [~opening, ~(opening ^ system)]
+        if is_generic:
+            columns.append(~(opening ^ _ANY_GENERIC_SYSTEM))
+    return np.stack(columns, axis=1)
+
+
+def holdout_ranks(by_row: Hashes) -> Hashes:
+    """Returns each row's rank. Rows that only their system messages tell apart get different ones."""
+    _, _, _, rank, _, system = by_row.T
+    if _has_one_system_at_most(system):
+        return np.asarray(rank)
+    _, inverse, counts = np.unique(rank, return_inverse=True, return_counts=True)
+    return np.where(counts[inverse] > 1, rank ^ system, rank)
+
+
+def _has_one_system_at_most(systems: Hashes) -> bool:
+    given = systems[systems != 0]
+    return bool((given == given[:1]).all())
 
 
 def _text_hash(parts: Iterable[str]) -> int:
@@ -61,10 +111,10 @@ def _with_single_spaces(text: str) -> str:
 
 
 def overlaps(rows: Hashes, others: Hashes) -> NDArray[np.bool_]:
-    """Returns, for each row of hashes, whether one of them is among `others`."""
+    """Returns, for each row of `comparable` hashes, whether it matches one of the rows that gave `others`."""
     found = np.zeros(len(rows), bool)
     known = np.sort(others, axis=None)
-    for column in rows.T if len(known) else ():
+    for column in (*rows.T[:3], *~rows.T) if len(known) else ():
         found |= known.take(known.searchsorted(column), mode="clip") == column
     return found
 
