@@ -40,11 +40,13 @@ from forge_rl.runs.identity import (
     earlier_run,
     edited,
     evaluation_changes,
+    has_other_goal,
     refusal,
 )
 from forge_rl.runs.journal import all_metrics, last_metrics
 from forge_rl.runs.monitor import Monitor, OnStep
 from forge_rl.runs.restarts import Restarts
+from forge_rl.runs.run import warn_of_unchecked_settings
 from forge_rl.runs.saver import Saver
 from forge_rl.runs.space import check_disk
 from forge_rl.sizing.size import ModelSize
@@ -124,6 +126,7 @@ def _train(config: Config, cleanup: ExitStack, restarts: Restarts, on_step: OnSt
         task = task or Task(_as_begun(config, identity), cleanup, began, rules, trained_by)
         if _is_the_result(config, earlier, task):
             folder = Path(str(config.output_dir)).absolute()
+            warn_of_unchecked_settings(earlier, config)
             log.info(f"The run in {folder} has finished, at step {earlier.finished}.")
             return RunResult(folder, last_metrics(folder))
     compiler = Compiler(config.compile)
@@ -146,6 +149,7 @@ def _train(config: Config, cleanup: ExitStack, restarts: Restarts, on_step: OnSt
     if run.checkpoint is not None:
         files.restore(run.progress.step, run.checkpoint)
     run.start(models.compile_report, "bf16" if models.dtype == torch.bfloat16 else "fp32", evaluated)
+    run.note_imports(task.sources())
     if not identity.recipe:
         (run.folder / unseen.FILE).unlink(missing_ok=True)
     unseen.record_rows(run.folder, task.prompts, rules)
@@ -153,6 +157,7 @@ def _train(config: Config, cleanup: ExitStack, restarts: Restarts, on_step: OnSt
     with compiler.explain_failures(), live_report(run.folder) as refresh_report:
 
         def after_step(metrics: Metrics) -> object:
+            run.note_imports(task.sources())
             refresh_report()
             return None if on_step is None else on_step(metrics)
 
@@ -205,6 +210,12 @@ def _is_the_result(config: Config, earlier: Identity, task: Task) -> bool:
             folder,
             f"has finished, and {changed[0]} has changed since. To train on with the change, raise steps. To "
             "score the run's model again, use `forge-rl eval`.",
+        )
+    if not changed and has_other_goal(earlier, config):
+        raise refusal(
+            folder,
+            "has finished, and did not choose its best model by this `checkpoint.best` and `best_is`. Put "
+            "them back, or raise steps to choose among later models.",
         )
     return not changed  # one that `eval.patience` has stopped goes on
 

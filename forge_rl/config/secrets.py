@@ -45,7 +45,7 @@ class Secrets:
             text = os.environ.get(name, "").strip()
             self._variables[text] = f"${{oc.env:{name}}}"
             if credentials.is_credential(name, text) or (
-                _is_free_form(key) and credentials.looks_random(text)
+                _is_free_form(key) and credentials.is_random_key(str(key[-1]), text)
             ):
                 self._found.add(text)
         self._redactor = None
@@ -97,6 +97,25 @@ class Secrets:
                 if is_incomplete and is_current and not is_written_out:
                     at(concealed, key[:-1])[key[-1]] = bare
         return concealed
+
+    def guessed(self, recipe: dict[str, Any]) -> dict[Key, str]:
+        """The values that are concealed only on a guess, and so may be settings, without sure credentials."""
+        concealed = self.conceal(recipe)
+        sure = {
+            text[slice(*span)] for _, text, spans in _credentials_in(recipe, guess=False) for span in spans
+        }
+        for name, value in os.environ.items():
+            sure.update(value[slice(*span)] for span in credentials.spans_in_value(name, value, guess=False))
+        sure.update(filter(credentials.looks_random, self._found))
+        found = {}
+        for key, text in texts_in(recipe):
+            if (shown := at(concealed, key)) == text:
+                continue
+            for secret in sorted(sure, key=len, reverse=True):
+                text = text.replace(secret, HIDDEN) if secret not in shown else text
+            if text != _MARK.sub(HIDDEN, shown):
+                found[key] = text
+        return found
 
     def reveal(self, recipe: Any) -> Any:
         """A stored recipe, with this recipe's values where it has the same expression or hidden URL."""
@@ -153,7 +172,7 @@ def _fits(pattern: Any, value: Any) -> bool:
     return isinstance(value, str) and re.fullmatch(expression, value) is not None
 
 
-def _credentials_in(root: Any, place: Key = ()) -> list[tuple[Key, str, list[Span]]]:
+def _credentials_in(root: Any, place: Key = (), guess: bool = True) -> list[tuple[Key, str, list[Span]]]:
     """Each value that holds credentials, with its key and their spans. `root` lies at `place`."""
     found = []
     for inner, value in leaves_of(root):
@@ -161,11 +180,11 @@ def _credentials_in(root: Any, place: Key = ()) -> list[tuple[Key, str, list[Spa
         if isinstance(value, bool) or not isinstance(value, str | int):
             continue
         if not _is_free_form(key):
-            spans = credentials.spans_in_text(text)
+            spans = credentials.spans_in_text(text, guess)
         elif isinstance(value, int):  # such as a password of digits
             spans = [(0, len(text))] if credentials.names_credential(str(key[-1])) else []
         else:
-            spans = credentials.spans_in_value(_name_of(root, inner, key, text), text)
+            spans = credentials.spans_in_value(_name_of(root, inner, key, text), text, guess)
         if spans:
             found.append((inner, text, spans))
     return found
@@ -174,6 +193,10 @@ def _credentials_in(root: Any, place: Key = ()) -> list[tuple[Key, str, list[Spa
 def _name_of(root: Any, inner: Key, key: Key, text: str) -> str:
     """The name by which a free-form value is judged: its own, or else what the keys around it say."""
     names = [name for name in key if isinstance(name, str)]
+    if inner and isinstance(index := inner[-1], int) and index > 0:
+        before = str(at(root, (*inner[:-1], index - 1)))
+        if re.fullmatch(r"--?[A-Za-z][\w-]*", before) and not text.startswith("-"):  # an option of a command
+            return before
     if inner[-1:] == (1,) and len(pair := at(root, inner[:-1])) == 2:
         if names[-1] in _LOGINS:  # a user and a password
             return "password"
@@ -185,4 +208,6 @@ def _name_of(root: Any, inner: Key, key: Key, text: str) -> str:
         return "" if is_phrase else names[-1]
     if not _LOGINS.isdisjoint(names[:-1]):
         return "secret"
+    if len(names) > 1 and " " not in text and credentials.is_credential(names[-2], text):  # keys by service
+        return names[-2]
     return "header" if any("header" in name.lower() for name in names) else names[-1]

@@ -13,6 +13,7 @@ from forge_rl.data.row_rules import NEW_RUN, RowRules
 from forge_rl.errors import blaming
 from forge_rl.models import loading
 from forge_rl.models.vocabulary import check_same_tokens, embedding_rows
+from forge_rl.plugins.sources import Source
 from forge_rl.records import ScoringModel
 from forge_rl.rewards.gold_check import gold_check
 from forge_rl.rewards.scorer import Rewards, Scorer
@@ -65,6 +66,10 @@ class Task:
         """Refuses a judge that does not answer. Call it before any model loads."""
         if any(reward.judge for reward in self._config.rewards):
             self._rewards.try_judges(self.prompts.batch(1)[0], is_resumed)
+
+    def sources(self) -> list[Source]:
+        """The user's files that the workers of rewards and episodes have imported so far."""
+        return self._rewards.sources() + (self._episodes.sources() if self._episodes else [])
 
     def sampler(self, generator: Generator) -> Sampler:
         sampling = load_sampling(self._config, self._model_config)

@@ -9,6 +9,7 @@ from forge_rl.plugins.failures import CallError
 from forge_rl.plugins.overlap import Overlapped
 from forge_rl.plugins.pool import Pool
 from forge_rl.plugins.process import Worker
+from forge_rl.plugins.sources import Source
 from forge_rl.rewards import calling, peers
 
 
@@ -57,6 +58,10 @@ class FunctionCaller:
             self._overlapped.timeout = max(self._overlapped.timeout, timeout)
             return self._overlapped.submit(message)
         return self._pool.threads.submit(self._call, message, timeout)
+
+    def sources(self) -> list[Source]:
+        """The user's files that its workers, which share them, have imported."""
+        return [source for worker in self._pool.workers[:1] for source in worker.sources.copy().values()]
 
     def close(self) -> None:
         if self._overlapped:

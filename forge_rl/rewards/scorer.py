@@ -5,8 +5,10 @@ from statistics import fmean, stdev
 from typing import NamedTuple, Self
 
 from forge_rl.config.sections import RewardConfig
+from forge_rl.plugins.sources import Source
 from forge_rl.records import Group, Metrics, Prompt, ScoredGroup, ScoringModel
 from forge_rl.rewards.builtin import NEED_ANSWER
+from forge_rl.rewards.callers import FunctionCaller
 from forge_rl.rewards.calling import Item
 from forge_rl.rewards.combining import combine
 from forge_rl.rewards.judge import Judge
@@ -31,6 +33,10 @@ class Rewards:
         for reward in self.each:
             if isinstance(reward.caller, Judge):
                 reward.caller.try_out(prompt, is_resumed)
+
+    def sources(self) -> list[Source]:
+        callers = [reward.caller for reward in self.each if isinstance(reward.caller, FunctionCaller)]
+        return [source for caller in callers for source in caller.sources()]
 
     def close(self) -> None:
         for reward in self.each:

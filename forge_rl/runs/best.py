@@ -33,6 +33,12 @@ def set_aside_best(run_folder: Path, rewards_changed: bool) -> None:
         _set_aside(run_folder, stored["step"])
 
 
+def set_aside_any_best(run_folder: Path) -> None:
+    """The same whatever its metric, as another goal chooses the best model from now on."""
+    if stored := _stored(run_folder):
+        _set_aside(run_folder, stored["step"])
+
+
 def _stored(run_folder: Path) -> dict[str, Any] | None:
     with suppress(FileNotFoundError, ValueError, KeyError):
         stored = json.loads((run_folder / FOLDER / FILE).read_bytes())

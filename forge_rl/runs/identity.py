@@ -1,5 +1,6 @@
 """`run.json`: what makes a folder a run's, and whether a recipe may go on with that run."""
 
+import hashlib
 import json
 import re
 import secrets
@@ -12,8 +13,9 @@ from pathlib import Path
 from typing import Any
 
 from forge_rl.config import Config, stored_recipe
+from forge_rl.config.goal import checkpoint_goal
 from forge_rl.config.interpolation import with_defaults
-from forge_rl.config.nested import Key, at, texts_in
+from forge_rl.config.nested import Key, at, leaves_of, texts_in
 from forge_rl.config.origin import dotted
 from forge_rl.config.rules import RESERVED_LABELS
 from forge_rl.config.secrets import concealed_names, hide_named, same_but_for_credentials
@@ -21,6 +23,7 @@ from forge_rl.errors import SetupError
 from forge_rl.runs.checkpoints import newest_first
 from forge_rl.runs.journal import last_metrics
 from forge_rl.runs.storage import FORMAT_VERSION, write_json
+from forge_rl.system.files import checksum
 
 FILE = "run.json"
 
@@ -66,6 +69,8 @@ class Identity:
     commit: str | None = None  # of a hub model
     model_files: dict[str, int] | None = None  # checksums, of a model in a folder
     code: dict[str, str] = field(default_factory=dict)  # fingerprints of users' files and reward models
+    imported: dict[str, int] = field(default_factory=dict)  # checksums of the files that workers imported
+    guessed: dict[str, str] = field(default_factory=dict)  # of values that are hidden, but may be settings
 
     def write(self, folder: Path) -> None:
         write_json(folder / FILE, asdict(self))
@@ -128,7 +133,42 @@ def earlier_run(config: Config) -> Identity | None:
     if changes := list(_changes(old, new)):
         listing = "".join(f"\n  {dotted(key)}: {_json(shown, key)} -> {_json(new, key)}" for key in changes)
         raise refusal(path.parent, f"was begun with another recipe:{listing}\nPut these back to resume it.")
+    if keys := _changed_guesses(identity, config):
+        raise refusal(
+            path.parent,
+            f"was begun with another value of {', '.join(keys)}, which may be a credential and is not shown. "
+            "If it is a setting, put it back. If it is a credential, put it in a variable whose name ends in "
+            "_API_KEY or _PASSWORD, and write ${oc.env:NAME} in its place.",
+        )
     return identity
+
+
+def guessed(identity: Identity, config: Config) -> dict[str, str]:
+    """A checksum of each value that the run hides only on a guess, by key."""
+    values = config.origin.secrets.guessed(config.model_dump(mode="json"))
+    return {dotted(key): _short_digest(identity, text) for key, text in values.items()}
+
+
+def unchecked_settings(identity: Identity, config: Config) -> list[str]:
+    """The keys of the settings for which a run of format 2 has stored an expression, and not its value."""
+    if identity.format != 2:
+        return []
+    new = stored_recipe(config)
+    keys = [key for key, text in texts_in(identity.recipe) if "${oc.env" in text and not _may_change(key)]
+    guesses = config.origin.secrets.guessed(config.model_dump(mode="json"))
+    return [dotted(key) for key in keys if key in guesses or not concealed_names([_json(new, key)])]
+
+
+def has_other_goal(identity: Identity, config: Config) -> bool:
+    """Whether the recipe chooses its best model by another metric or direction than the run has."""
+    stored = with_defaults(identity.recipe)["checkpoint"]
+    if identity.format < 3 and stored["best"] is None and config.checkpoint.best == "auto":  # two defaults
+        return False
+    checkpoint = config.checkpoint.model_copy(update={key: stored[key] for key in ("best", "best_is")})
+    return checkpoint_goal(config) not in (
+        None,
+        checkpoint_goal(config.model_copy(update={"checkpoint": checkpoint})),
+    )
 
 
 def comparable_recipe(identity: Identity, config: Config) -> dict[str, Any]:
@@ -151,7 +191,12 @@ def evaluation_changes(identity: Identity, config: Config, eval_rows: str | None
 
 def edited(identity: Identity, fingerprints: dict[str, str]) -> list[str]:
     """The files, functions and models whose fingerprints are not those that the run has stored."""
-    return [name for name, now in fingerprints.items() if identity.code.get(name, now) != now]
+    names = [name for name, now in fingerprints.items() if identity.code.get(name, now) != now]
+    for name, then in identity.imported.items():
+        with suppress(OSError):  # a file that is gone is no longer imported
+            if name not in names and checksum(Path(name)) != then:
+                names.append(name)
+    return names
 
 
 def check_data(identity: Identity, folder: Path, digest: str, rows: Callable[[int], str]) -> None:
@@ -206,8 +251,43 @@ def _label(reward: dict[str, Any]) -> str:
     return str(reward["name"] or re.split("[:/]", str(reward["function"] or reward["model"]))[-1])
 
 
+def _changed_guesses(identity: Identity, config: Config) -> list[str]:
+    """The keys whose value has changed, and was or is hidden only on a guess."""
+    recipe = config.model_dump(mode="json")
+    concealed = stored_recipe(config)
+    guesses = config.origin.secrets.guessed(recipe)
+    old_guesses = config.origin.secrets.guessed(identity.recipe)  # which formats 1 and 2 stored as they were
+    stored = dict(leaves_of(identity.recipe))
+    changed = []
+    for key, value in leaves_of(recipe):
+        is_sure = key not in guesses and at(concealed, key) != value
+        if is_sure or _may_change(key):
+            continue
+        now = guesses.get(key, str(value))
+        then = old_guesses.get(key, str(stored.get(key)))
+        if dotted(key) in identity.guessed:
+            has_changed = identity.guessed[dotted(key)] != _short_digest(identity, now)
+        else:
+            is_known = key in old_guesses or not ("${" in then or concealed_names([then]))
+            has_changed = (key in guesses or key in old_guesses) and is_known and then != now
+        if has_changed:
+            changed.append(dotted(key))
+    return changed
+
+
+def _short_digest(identity: Identity, text: str) -> str:
+    """Salted, slow and 3 bytes long, so that it shows a change but is of little use in finding a password."""
+    data = text.encode(errors="surrogatepass")
+    return hashlib.scrypt(data, salt=identity.wandb_id.encode(), n=2**14, r=8, p=1, dklen=3).hex()
+
+
+def _may_change(key: Key) -> bool:
+    sections = (dotted(key[: end + 1]) for end in range(len(key)))
+    return any(re.sub(r"^rewards\.\d+", "rewards.*", section) in MAY_CHANGE for section in sections)
+
+
 def _changes(old: Any, new: Any, key: Key = ()) -> Iterator[Key]:
-    if old == new or re.sub(r"^rewards\.\d+", "rewards.*", dotted(key)) in MAY_CHANGE:
+    if old == new or _may_change(key):
         return
     if isinstance(old, list) and isinstance(new, list) and (len(old) == len(new) or key == ("rewards",)):
         old, new = dict(enumerate(old)), dict(enumerate(new))
@@ -221,5 +301,5 @@ def _changes(old: Any, new: Any, key: Key = ()) -> Iterator[Key]:
 def _json(recipe: dict[str, Any], key: Key) -> str:
     try:
         return json.dumps(at(recipe, key))
-    except LookupError:
+    except (LookupError, TypeError):
         return "null"

@@ -2,10 +2,12 @@
 
 import json
 import logging
-from collections.abc import Callable, Iterator, Sequence
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from datetime import datetime
 from functools import cache
+from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
 
@@ -13,9 +15,10 @@ from forge_rl.config import dump_config, stored_recipe
 from forge_rl.config.origin import dotted
 from forge_rl.config.schema import Config
 from forge_rl.errors import RunError
+from forge_rl.plugins.sources import Source
 from forge_rl.records import Metrics, ScoredGroup
 from forge_rl.runs import identity, journal
-from forge_rl.runs.best import set_aside_best
+from forge_rl.runs.best import set_aside_any_best, set_aside_best
 from forge_rl.runs.checkpoints import newest_whole, set_aside_after
 from forge_rl.runs.console import Display, show_progress
 from forge_rl.runs.findings import Findings
@@ -96,6 +99,18 @@ class Run:
             log.warning(f"{name} has changed since this run last started. It goes on with the new one.")
         self._edited_scorers = identity.edited(self._identity, scoring)
         self._identity.code = scoring | learning
+        imported = self._identity.imported
+        self._identity.imported = {
+            name: imported[name] for name in imported if name not in self._edited_scorers
+        }
+
+    def note_imports(self, sources: Iterable[Source]) -> None:
+        """Records the files that workers have imported. A function may import one at any call."""
+        known = self._identity.imported
+        if new := [each for each in sources if each.path not in known and Path(each.path).is_file()]:
+            known.update({each.path: zlib.crc32(each.code) for each in new})
+            with self._writing():
+                self._identity.write(self.folder)
 
     def start(
         self, compile_report: dict[str, dict[str, Any]], precision: str = "auto", evaluated_prompts: int = 1
@@ -103,10 +118,12 @@ class Run:
         """`compile_report` holds what was observed for each consumer of the `compile` flag."""
         self._warn_of_rewind()
         self._warn_of_stored_secrets()
+        warn_of_unchecked_settings(self._identity, self._config)
         with self._writing():
             self._count_scores_afresh()
             # Before any other file, as it is what lets a later run take the folder.
             self._identity.recipe, self._identity.finished = stored_recipe(self._config), None
+            self._identity.guessed = identity.guessed(self._identity, self._config)
             self._identity.format, self._identity.steps = FORMAT_VERSION, self._config.steps
             self._identity.precision, self._identity.release = precision, VERSION
             self._identity.write(self.folder)
@@ -179,6 +196,8 @@ class Run:
         """Keep earlier scores from being compared with later ones, if they measure something else."""
         if not self._identity.recipe:  # an attempt that never trained may have evaluated
             discard(self.folder / "best")
+        elif identity.has_other_goal(self._identity, self._config):
+            set_aside_any_best(self.folder)
         if not (changed := self._edited_scorers + self._evaluation_changes):
             return
         log.warning(f"{changed[0]} has changed, so the best score and eval.patience are counted afresh.")
@@ -208,6 +227,14 @@ class Run:
                 f"Cannot write to {self.folder}: {error.strerror or error}. "
                 "Check its free space and permissions, or set output_dir to a folder on another disk."
             ) from error
+
+
+def warn_of_unchecked_settings(earlier: Identity, config: Config) -> None:
+    if keys := identity.unchecked_settings(earlier, config):
+        log.warning(
+            f"This run did not store what the environment gave for {', '.join(keys)}, so a change cannot be "
+            "seen. Check that each is still what the run was trained with."
+        )
 
 
 def _describe(consumer: str, report: dict[str, Any]) -> str:

@@ -14,82 +14,122 @@ Span = tuple[int, int]
 _SURE_NAME = re.compile(
     r"api_?(key|token)|pass(word|wd|phrase)|authorization|(^|_)(cookie|credential|jwt|bearer)$"
     r"|(secret|access|private|subscription|license|account|auth)_?key"
-    r"|(access|auth|bearer|refresh|session|security|hf|hub)_?token|(api|app|client)_?secret"
+    r"|(access|auth|bearer|refresh|session|security|hf|hub)_?token|(api|app|client)_?secret|(^|_)pwd?$"
 )
-_LIKELY_NAME = re.compile(r"(key|token|secret|credential)s?$|(^|_)(auth|pass|pat|(?<=_)pwd|sig|signature)$")
-_POSSIBLE_NAME = re.compile(r"(^|_)(key|token|secret|auth|headers?|cookies)(_|$)")
+_LIKELY_NAME = re.compile(r"(key|token|secret|credential)s?$|(^|_)(auth|pass|pat|sig|signature)$")
+_POSSIBLE_NAME = re.compile(r"(^|_)(key|token|secret|auth|headers?|cookies)(_|$)|(^|_)api$")
+_SCORE_NAME = re.compile(r"(reward|score|metric|data)_keys?$")  # of a field, or of a service's key
+_LOGIN_NAME = re.compile(r"(^|_)(login|auth|user|userpwd)$|^u$")
+_DIGEST_NAME = re.compile(r"(^|_)(commit|revision|rev|ref|version|sha|hash|md|digest|checksum|etag|id|uuid)$")
 _OTHER_NAME = re.compile(
     r"_(path|file|dir|name|url|uri|mode|type|sock|field|column|env|var|length|pattern|prompt)$"
-    r"|(answer|gold|label|prompt|question|reward|score|sort|cache|primary|column|field|row|data)_keys?$"
-    r"|(^|_)(eos|bos|pad|unk|sep|stop|start|end|special|think|max|min|new)_tokens?$"
+    r"|(answer|gold|label|prompt|question|sort|cache|primary|column|field|row)_keys?$"
+    r"|(^|_)(eos|bos|pad|unk|sep|stop|start|end|special|think|answer|max|min|new)_tokens?$"
 )
 
 _PLACEHOLDERS = {"", "none", "null", "empty", "dummy", "unused", "not-needed", "true", "false"}
 _WORD = re.compile(r"[A-Z]?[a-z]{1,12}|[A-Z]{1,12}|[-+]?\d{1,12}(\.\d+)?(e[-+]?\d+)?")
+_NUMBERED_WORD = re.compile(r"[A-Za-z][a-z]{0,11}(\d{1,2}|[A-Z][a-z]*)?")  # such as rouge1 or rougeL
+_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)
+_DIGEST = re.compile(r"(\w+[:-])?([0-9a-f]{40}|[0-9a-f]{64})", re.IGNORECASE)
 _MARK = re.compile(r"\$\{[^{}]*\}|" + re.escape(HIDDEN))
 _SHORTEST = 6  # characters. A shorter value would also be found inside other text
 
-_URL_USER = re.compile(r"://(?P<user>[^\s/?#:]*)(?::(?P<password>[^\s/]+))?@")
+# A password may hold a slash, but digits before one are a port.
+_URL_USER = re.compile(
+    r"""://(?P<user>[^\s/?#:\[]*)(?::(?P<password>[^\s/]+|(?!\d+[/?#])[^\s@'"]{1,256}))?@"""
+)
+_URL_PATH = re.compile(r"""https?://[^\s/]+(?P<path>/[^\s?#'"]*)""")
 _URL_PARAMETER = re.compile(r"[?&;](?P<name>[\w.-]+)=(?P<value>[^\s&#'\"]+)")
 _ASSIGNMENT = re.compile(
     r"""(?<![\w-])(?=(?P<name>[\w-]+)['"]?\s*[:=]\s*(?P<quote>['"])?(?:(?:Bearer|Basic|Token) )?"""
     r"""(?P<value>(?(quote)[^'"]+|[^\s&;,`'"\\()\[\]{}]+)))"""
 )
+_OPTION = re.compile(r"""(?<!\S)--?(?P<name>\w[\w-]*) +['"]?(?P<value>[^\s'"-][^\s'"]*)""")
+_LOGIN = re.compile(r"(?!\d+:\d+$)[\w.@+-]+:(?!//)(?P<password>\S+)")
 _SCHEME = re.compile(r"\A(?:Bearer|Basic|Token) +(?P<value>\S+)\s*\Z")
+_BEARER = re.compile(r"\bBearer +(?P<value>[\w.~+/=-]*[\w=])")
+# With a slash or a suffix beside it, it is part of a path.
 _ISSUED = re.compile(
-    r"(?<![\w-])(?P<value>(?:sk-|hf_|gh[pousr]_|github_pat_|glpat-|xox[abp]-|AKIA|AIza)[\w-]{16,}"
-    r"|eyJ[\w-]+\.[\w-]+\.[\w-]+)"
+    r"(?<![\w/-])(?:sk-|hf_|gh[pousr]_|github_pat_|glpat-|tvly-|xox[abp]-|AKIA|AIza)(?P<rest>[\w-]{16,})"
+    r"(?![\w/-]|\.\w)"
 )
+_JWT = re.compile(r"(?<![\w-])(?P<value>eyJ[\w-]+\.[\w-]+\.[\w-]+)")
 _WEBHOOK = re.compile(r"https://(?:hooks\.[\w.]+|[\w.]+/api/webhooks)/(?P<value>[\w/-]{16,})")
 
 
-def is_credential(name: str, value: str) -> bool:
-    """Whether a value is a credential as a whole. `name` is its key, header, parameter or variable."""
+def is_credential(name: str, value: str, guess: bool = True) -> bool:
+    """Whether a value is a credential as a whole. `name` is its key, header, parameter or variable.
+
+    Without `guess`, it takes a name that leaves no doubt, or a random value.
+    """
     words = _words(name)
     if value.lower() in _PLACEHOLDERS or _MARK.search(value) or _OTHER_NAME.search(words):
         return False
+    if words in ("pw", "pwd") and re.fullmatch(r"/[\w./ -]*|\d{1,3}(\.\d+)?", value):  # a folder or a weight
+        return False
     if _SURE_NAME.search(words):
         return True
-    if _LIKELY_NAME.search(words):
-        return not _is_setting(value)
-    return bool(_POSSIBLE_NAME.search(words)) and looks_random(value)
+    if _LIKELY_NAME.search(words) and not _SCORE_NAME.search(words):
+        return looks_random(value) or (guess and not _is_setting(words, value))
+    return bool(_POSSIBLE_NAME.search(words) or _SCORE_NAME.search(words)) and looks_random(value)
 
 
 def names_credential(name: str) -> bool:
     """Whether the name alone says that its value is a credential."""
     words = _words(name)
-    return bool(_SURE_NAME.search(words)) and not _OTHER_NAME.search(words)
+    return bool(_SURE_NAME.search(words)) and not _OTHER_NAME.search(words) and words not in ("pw", "pwd")
 
 
 def looks_random(text: str) -> bool:
-    """Whether the text is one token, with a long run of mixed letters and digits."""
+    """Whether the text is one token that nobody would type: a UUID, or a long mix of letters and digits."""
     runs = re.findall(r"[A-Za-z0-9]{16,}", text) if re.fullmatch(r"\w[\w+=:-]*", text) else []
-    return any(not run.isalpha() and not run.isdigit() for run in runs)
+    is_mixed = any(not run.isalpha() and not run.isdigit() for run in runs)
+    return is_mixed or _is_jumbled(text) or bool(_UUID.fullmatch(text))
 
 
-def spans_in_text(text: str) -> list[Span]:
+def is_random_key(name: str, value: str) -> bool:
+    """Whether a value looks random, and its name does not call it a commit, a digest or an id."""
+    return looks_random(value) and not _DIGEST_NAME.search(_words(name))
+
+
+def spans_in_text(text: str, guess: bool = True) -> list[Span]:
     """Where any text holds credentials: in URLs, and keys with the prefix of a known service."""
-    spans = [found.span("value") for shape in (_ISSUED, _WEBHOOK) for found in shape.finditer(text)]
+    spans = [found.span("value") for shape in (_JWT, _WEBHOOK) for found in shape.finditer(text)]
+    for found in _ISSUED.finditer(text):
+        if _is_jumbled(found["rest"]) or re.search("[A-Za-z0-9]{16}", found["rest"]):
+            spans.append(found.span())
     for found in _URL_USER.finditer(text):
         if found["password"]:
             spans.append(found.span("password"))
         if looks_random(found["user"]):
             spans.append(found.span("user"))
+    for found in _URL_PATH.finditer(text):
+        parts = re.compile("[^/]+").finditer(text, *found.span("path"))
+        spans += [part.span() for part in parts if _is_jumbled(part[0])]
     for found in _URL_PARAMETER.finditer(text):
-        if is_credential(found["name"], found["value"]):
+        name = found["name"]
+        value = found["value"]
+        is_random = "://" in text and is_random_key(name, unquote(value)) and not _DIGEST.fullmatch(value)
+        if is_random or is_credential(name, value, guess):
             spans.append(found.span("value"))
     return _tidied(spans, text)
 
 
-def spans_in_value(name: str, text: str) -> list[Span]:
-    """Where a named value holds credentials. It may be a header, JSON or a connection string."""
+def spans_in_value(name: str, text: str, guess: bool = True) -> list[Span]:
+    """Where a named value holds credentials. It may be a header, JSON, a command or a connection string."""
     if scheme := _SCHEME.match(text):
-        if is_credential(name, scheme["value"]) or not _WORD.fullmatch(scheme["value"]):
+        value = scheme["value"]
+        if is_credential(name, value, guess) or looks_random(value) or (guess and not _WORD.fullmatch(value)):
             return _tidied([scheme.span("value")], text)
-    elif is_credential(name, text.strip()):
+    elif is_credential(name, text.strip(), guess):
         return [(len(text) - len(text.lstrip()), len(text.rstrip()))]
-    assigned = (found for found in _ASSIGNMENT.finditer(text) if is_credential(found["name"], found["value"]))
-    return _tidied([*spans_in_text(text), *(found.span("value") for found in assigned)], text)
+    spans = spans_in_text(text, guess) + _password_of_login(name, text, (0, len(text)), guess)
+    for found in (*_ASSIGNMENT.finditer(text), *_OPTION.finditer(text)):
+        if is_credential(found["name"], found["value"], guess):
+            spans.append(found.span("value"))
+        spans += _password_of_login(found["name"], text, found.span("value"), guess)
+    return _tidied(spans, text)
 
 
 def replaced(text: str, spans: list[Span], shown: Callable[[str], str] = lambda _: HIDDEN) -> str:
@@ -136,7 +176,14 @@ class Redactor:
 def hide_in_error(text: str) -> str:
     """An error's text without the credentials of this process's environment, or any that show as such."""
     text = Redactor(in_environment())(text)
-    return replaced(text, spans_in_text(text))
+    spans = spans_in_text(text)
+    assigned = (
+        found for found in _ASSIGNMENT.finditer(text) if is_credential(found["name"], found["value"], False)
+    )
+    for found in (*assigned, *_BEARER.finditer(text)):
+        if not _is_setting("", found["value"]):  # such as a variable's name, in a line of a traceback
+            spans.append(found.span("value"))
+    return replaced(text, _tidied(spans, text))
 
 
 def _words(name: str) -> str:
@@ -145,11 +192,32 @@ def _words(name: str) -> str:
     return re.sub(r"[\W_]+", "_", split).lower().rstrip("0123456789_").lstrip("_")
 
 
-def _is_setting(value: str) -> bool:
+def _is_setting(words: str, value: str) -> bool:
     """Whether a value under a name such as `key` or `token` is a word, a column, a marker or a path."""
     if len(value) < _SHORTEST or re.fullmatch(r"<.*>|\[\w+\]|[~.]?/[\w./-]*|[\w.-]+/[\w.-]+|.*://.*", value):
         return not any(map(looks_random, value.split("/")))
-    return all(_WORD.fullmatch(part) for part in re.split(r"[_.]", value))
+    parts = re.split(r"[_.]", value)
+    if re.search(r"(key|token)s?$", words):
+        bare = re.sub(r"^\W+|\W+$", "", value)  # a marker such as `Answer:` or `**Answer**`
+        parts = [part for part in re.split(r"[_.]", bare) if part and not _NUMBERED_WORD.fullmatch(part)]
+    return all(map(_WORD.fullmatch, parts))
+
+
+def _is_jumbled(text: str) -> bool:
+    """Whether capitals and digits break up one token more often than they do a name, as in base64."""
+    if len(text) < 16 or not re.fullmatch(r"[\w+=:/-]+", text) or not re.search(r"\d", text):
+        return False
+    if text.islower() or text.isupper():  # as a digest is
+        return False
+    breaks = len(re.findall(r"(?=[a-z][A-Z]|\d[A-Za-z])", text))
+    has_long_run = re.search(r"[A-Za-z0-9]{16}", text)
+    return breaks >= (max(4, len(text) / 8) if has_long_run else max(7, len(text) / 5))
+
+
+def _password_of_login(name: str, text: str, span: Span, guess: bool) -> list[Span]:
+    """The password in that span of the text, if it is `user:password` under a name such as `login`."""
+    login = _LOGIN.fullmatch(text, *span) if _LOGIN_NAME.search(_words(name)) else None
+    return [login.span("password")] if login and (guess or looks_random(login["password"])) else []
 
 
 def _tidied(spans: list[Span], text: str) -> list[Span]:

@@ -14,10 +14,13 @@ from forge_rl.config.loading import credentials_to_variables
 from forge_rl.config.secrets import Secrets
 from forge_rl.errors import RunError, SetupError
 from forge_rl.plugins.functions import own_traceback
+from forge_rl.system.credentials import hide_in_error
 from tests import tiny
 
 SECRET = "made-up-7Qx"
 RANDOM = "Zx81madeUp0Qw93Lk27Vb"
+UUID = "3f2b8c1e-9a4d-4e7b-b1c2-5d6e7f8a9b0c"
+COMMIT = "0123456789abcdef0123456789abcdef01234567"
 JUDGE = {"url": "http://127.0.0.1:9/v1", "model": "j", "rubric": "1 if good."}
 
 
@@ -55,6 +58,15 @@ PLACES = {
     "header lines": lambda value: with_args(headers=[f"Authorization: Bearer {value}"]),
     "login": lambda value: with_args(auth=["me", value]),
     "connection": lambda value: with_args(database=f"host=db password={value} port=1"),
+    "odbc": lambda value: with_args(database=f"Server=db;Uid=me;Pwd={value};"),
+    "pwd": lambda value: with_args(pwd=value),
+    "pw": lambda value: with_args(database={"pw": value}),
+    "keys by service": lambda value: with_args(keys={"openai": value}),
+    "user and password": lambda value: with_args(login=f"me:{value}"),
+    "arguments": lambda value: with_args(command=["grader", "--api-key", value, "--fast"]),
+    "command": lambda value: with_args(command=f"grader -v --api-key {value} --fast"),
+    "curl": lambda value: with_args(command=f"curl -u me:{value} http://127.0.0.1:9"),
+    "curl's arguments": lambda value: with_args(command=["curl", "--user", f"me:{value}"]),
     "json": lambda value: with_args(options=f'{{"api_key": "{value}", "n": 1 }}'),
 }
 
@@ -99,6 +111,14 @@ def test_a_url_from_a_variable_is_read_from_it_again_and_only_its_password_is_hi
         ({"url": "https://me:p@ss:9@host"}, "ss:9"),
         ({"url": f"https://{RANDOM}@host/repository.git"}, RANDOM),
         ({"url": f"https://hooks.example.org/services/T1/{RANDOM}"}, RANDOM),
+        ({"url": "postgresql://me:made/up+9==@host/db"}, "up+9"),
+        ({"url": f"https://host/api?code={RANDOM}"}, RANDOM),
+        ({"url": f"https://host/bot1:{RANDOM}/send"}, RANDOM),
+        ({"reward_key": RANDOM}, RANDOM),
+        ({"secret": "mAdeUp7KxQw/bPxRf9YmadeUp"}, "bPxRf9Y"),
+        ({"anything": "${oc.env:UUID}"}, UUID),
+        ({"anything": "tvly-Ma3dE-uP7hI-jK9lM"}, "uP7hI"),
+        ({"anything": f"hf_{'madeUp' * 6}"}, "madeUp"),
         ({"headers": {"X-Mine": RANDOM}}, RANDOM),
         ({"anything": f"sk-{RANDOM}"}, RANDOM),
         ({"anything": "${oc.env:MINE}"}, RANDOM),
@@ -110,6 +130,7 @@ def test_a_url_from_a_variable_is_read_from_it_again_and_only_its_password_is_hi
 )
 def test_other_shapes_are_not_stored(args, secret, monkeypatch):
     monkeypatch.setenv("MINE", RANDOM)
+    monkeypatch.setenv("UUID", UUID)
     if "login" in args:
         monkeypatch.setenv("MY_PASSWORD", secret)
     assert secret not in stored(config_of(with_args(**args)))
@@ -117,6 +138,7 @@ def test_other_shapes_are_not_stored(args, secret, monkeypatch):
 
 def test_settings_are_stored_and_never_redacted(monkeypatch):
     monkeypatch.setenv("LANGUAGE_NAME", "French")
+    monkeypatch.setenv("BUILD", COMMIT)
     monkeypatch.setenv("SERVER", "http://localhost:8000/v1?version=2024-02-01")
     args = {
         "answer_key": "solution-2",
@@ -131,7 +153,19 @@ def test_settings_are_stored_and_never_redacted(monkeypatch):
         "credentials": "/home/me/account.json",
         "headers": {"Content-Type": "application/json"},
         "pattern": r"password: \w+",
-        "commit": "0123456789abcdef0123456789abcdef01234567",
+        "commit": COMMIT,
+        "revision": "${oc.env:BUILD}",
+        "metrics": [{"key": "rouge1"}, {"key": "rougeLsum"}, {"score_key": "pass@1-mean"}],
+        "markers": [{"answer_token": "Answer:"}, {"token": "**Final**"}, {"token": "########"}],
+        "files": ["/a/hf_checkpoint_step_1000", "hf_gsm8k_train_filtered.jsonl", "sk-learn-baseline-scores"],
+        "links": [
+            f"https://host:443/raw/{COMMIT}/Qwen2.5-0.5B-Instruct/a@b.jsonl?at={COMMIT}&id={UUID}",
+            f"http://[::1]:80/blobs/sha256:{COMMIT}/@me",
+        ],
+        "commands": ["docker run -u 1000:1000 grader --key rouge1", ["grader", "--max-tokens", "1000000"]],
+        "pwd": "/home/me-1",
+        "pw": 2,
+        "model": {"key": "Qwen/Qwen3-30B-A3B-Instruct-2507-FP8"},
         "language": "${oc.env:LANGUAGE_NAME}",
         "url": "${oc.env:SERVER}",
     }
@@ -149,12 +183,25 @@ def test_settings_are_stored_and_never_redacted(monkeypatch):
         ("TOKEN_OF_MINE", RANDOM, RANDOM),
         ("DATABASE_URL", f"postgresql://me:{SECRET}@host/db", SECRET),
         ("DB_PASSWORD", "postgres", ":postgres@"),
+        ("DB_PW", "made-up&3x", "made-up&3x"),
     ],
 )
 def test_a_credential_that_only_the_environment_holds_is_redacted(name, value, secret, monkeypatch):
     monkeypatch.setenv(name, value)
     assert secret not in Secrets().redact(f"429 for {secret}")
     assert secret not in own_traceback(OSError(f"429 for {secret}"))
+
+
+@pytest.mark.parametrize(
+    "text", ["{'Authorization': 'Bearer %s'}", '{"x-api-key": "%s"}', "sent Bearer %s.", "password=%s"]
+)
+def test_an_error_loses_a_credential_that_only_the_users_code_knew(text):
+    assert hide_in_error(text % SECRET) == text % "(hidden credential)"
+
+
+def test_an_error_keeps_names_and_words():
+    text = "Client(api_key=settings.key)\nWrong password: banana\nkey: a-b-c-1"
+    assert hide_in_error(text) == text
 
 
 @pytest.mark.parametrize(

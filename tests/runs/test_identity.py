@@ -140,8 +140,63 @@ def test_a_setting_from_the_environment_may_not_change(monkeypatch):
 def test_credentials_may_rotate_and_move_to_the_environment(monkeypatch):
     store_a_step(with_args(api_key=None, headers={"Authorization": "Bearer made-up-1"}, token="made-up-1"))
     monkeypatch.setenv("MINE", "made-up-2")
+    monkeypatch.setenv("MY_API_KEY", "made-up-4")
     headers = {"Authorization": "Bearer ${oc.env:MINE}"}
-    assert earlier_run(with_args(api_key="made-up-3", headers=headers, token="made-up-4"))
+    assert earlier_run(with_args(api_key="made-up-3", headers=headers, token="${oc.env:MY_API_KEY}"))
+
+
+@pytest.mark.parametrize("stored_format", [2, 3])
+@pytest.mark.parametrize(("old", "new"), [("rouge-l1", "rouge-l2"), ("rouge-l1", "f1"), ("f1", "rouge-l1")])
+def test_a_value_that_is_hidden_on_a_guess_may_not_change(old, new, stored_format):
+    store_a_step(with_args(key=old))
+    if stored_format == 2:
+        rewrite_stored(lambda stored: stored.update(format=2, guessed={}))
+        rewrite_stored(lambda stored: stored["recipe"]["rewards"][0].update(args={"key": old}))
+    assert earlier_run(with_args(key=old))
+    with pytest.raises(SetupError, match=r"another value of rewards\.0\.args\.key") as refusal:
+        earlier_run(with_args(key=new))
+    assert "rouge-l" not in str(refusal.value)
+
+
+def test_a_random_value_or_a_password_beside_a_guess_may_rotate():
+    url = "http://me:{}@host/?key=rouge-l1"
+    store_a_step(with_args(token="Zx81madeUp0Qw93Lk27Vb", url=url.format("made-up-1")))
+    assert earlier_run(with_args(token="Ab12madeUp0Qw93Lk27Vb", url=url.format("made-up-2")))
+
+
+@pytest.mark.parametrize("indent", ["", "    "], ids=["at the top", "in the call"])
+def test_an_edit_to_a_helper_on_another_path_is_seen(indent, train):
+    Path("lib").mkdir()
+    Path("lib/helper.py").write_text("SIGN = 1")
+    imports = f"{indent}import sys; sys.path.insert(0, 'lib'); import helper\n"
+    head = "def score(sample):\n"
+    body = "    return helper.SIGN * len(sample.completion)\n"
+    Path("mine.py").write_text((head + imports if indent else imports + head) + body)
+    train()
+    Path("lib/helper.py").write_text("SIGN = -1")
+    with pytest.raises(SetupError, match=r"helper\.py has changed"):
+        train()
+    if not indent:
+        resumed = train(steps=2)
+        assert list(Path("run").glob("best_step_*"))
+        assert train(steps=2) == resumed
+
+
+def test_another_goal_does_not_keep_the_best_model_of_the_earlier_one(train):
+    first = train()
+    assert train(checkpoint={"every": 1, "best": "eval/reward"}) == first
+    lowest = {"every": 1, "best": "eval/reward", "best_is": "lowest"}
+    for checkpoint in (lowest, {"every": 1, "best": "eval/test/score"}):
+        with pytest.raises(SetupError, match="did not choose its best model by this"):
+            train(checkpoint=checkpoint)
+    stored = Path("run/run.json").read_text()
+    rewrite_stored(lambda stored: stored.update(format=2, rows=None))
+    rewrite_stored(lambda stored: stored["recipe"]["checkpoint"].update(best=None))  # the default then
+    assert train() == first
+    Path("run/run.json").write_text(stored)
+    train(steps=2, checkpoint=lowest)
+    assert list(Path("run").glob("best_step_*"))
+    assert json.loads(Path("run/best/best.json").read_text())["step"] == 2
 
 
 def test_a_run_of_format_2_resumes_with_its_expressions_and_loses_its_literal_key(monkeypatch, caplog):
@@ -153,6 +208,7 @@ def test_a_run_of_format_2_resumes_with_its_expressions_and_loses_its_literal_ke
     assert "made-up" not in str(read_run("run").recipe)
     store_a_step(with_args(**args))
     assert "had stored the value of rewards.0.args.api_key. " in caplog.text
+    assert "environment gave for rewards.0.args.scale, rewards.0.args.more, so" in caplog.text
     stored = json.loads(Path("run/run.json").read_text())["recipe"]["rewards"][0]["args"]
     assert stored == {"scale": "2", "more": {"a": 1}, "api_key": "(hidden credential)"}
 

@@ -11,6 +11,7 @@ from forge_rl.config import Config, EpisodesConfig
 from forge_rl.errors import RunError, SetupError
 from forge_rl.models import loading
 from forge_rl.plugins.failures import Backoff, CallError, Outage, ServiceError
+from forge_rl.plugins.sources import Source
 from forge_rl.records import Completion, Member, TokenArrays, Unfinished
 from forge_rl.rollout.episodes.chats import Chats
 from forge_rl.rollout.episodes.pool import EpisodePool
@@ -68,6 +69,10 @@ class Player(ABC):
         """Refuse code that cannot work with this recipe."""
         if self._description.problem:
             raise SetupError(self._description.problem, "episodes")
+
+    def sources(self) -> list[Source]:
+        """The user's files that the workers have imported."""
+        return self._pool.sources()
 
     def refuse_unused_reward(self) -> None:
         """Refuses an environment of TRL's whose `get_reward`, which TRL trains on, would be unused."""

@@ -13,7 +13,7 @@ from forge_rl.plugins.failures import CallError, CallTimeout
 from forge_rl.plugins.overlap import Overlapped, Suspect
 from forge_rl.plugins.pool import Pool
 from forge_rl.plugins.process import Worker
-from forge_rl.plugins.sources import given_functions
+from forge_rl.plugins.sources import Source, given_functions
 
 DESCRIBE = "describe"  # the one message to a worker that is no `Exchange`
 MAX_RESTARTS = 12  # of one episode, whose workers keep dying with no call to blame
@@ -54,6 +54,9 @@ class EpisodePool:
         self._vacancies = asyncio.Semaphore(self._most_calls)  # also of quarantined and replaced workers
         self._quarantine_count = _FEWEST_QUARANTINES
         self._quarantines = WeakKeyDictionary[CallError, dict[int, _Host]]()
+
+    def sources(self) -> list[Source]:
+        return list(self._sources.copy().values())
 
     def start(self) -> Any:
         """Loads and checks the code. Returns its description, which has `overlaps`."""
