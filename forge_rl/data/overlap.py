@@ -89,7 +89,7 @@ def holdout_ranks(by_row: Hashes) -> Hashes:
     if _has_one_system_at_most(system):
         return np.asarray(rank)
     _, inverse, counts = np.unique(rank, return_inverse=True, return_counts=True)
-    return np.where(counts[inverse] > 1, rank ^ system, rank)
+    return np.asarray(np.where(counts[inverse] > 1, rank ^ system, rank))
 
 
 def _has_one_system_at_most(systems: Hashes) -> bool:

@@ -97,7 +97,9 @@ def spans_in_text(text: str, guess: bool = True) -> list[Span]:
     """Where any text holds credentials: in URLs, and keys with the prefix of a known service."""
     spans = [found.span("value") for shape in (_JWT, _WEBHOOK) for found in shape.finditer(text)]
     for found in _ISSUED.finditer(text):
-        if _is_jumbled(found["rest"]) or re.search("[A-Za-z0-9]{16}", found["rest"]):
+        # Many names begin with `hf_`, so for that prefix digits are not enough.
+        has_digits = not found[0].startswith("hf_") and re.search(r"\d[A-Za-z0-9]{5}", found["rest"])
+        if has_digits or _is_jumbled(found["rest"]) or re.search("[A-Za-z0-9]{16}", found["rest"]):
             spans.append(found.span())
     for found in _URL_USER.finditer(text):
         if found["password"]:
@@ -120,7 +122,8 @@ def spans_in_value(name: str, text: str, guess: bool = True) -> list[Span]:
     """Where a named value holds credentials. It may be a header, JSON, a command or a connection string."""
     if scheme := _SCHEME.match(text):
         value = scheme["value"]
-        if is_credential(name, value, guess) or looks_random(value) or (guess and not _WORD.fullmatch(value)):
+        is_likely = guess or text.startswith("Bearer") or looks_random(value)
+        if is_credential(name, value, guess) or (is_likely and not _WORD.fullmatch(value)):
             return _tidied([scheme.span("value")], text)
     elif is_credential(name, text.strip(), guess):
         return [(len(text) - len(text.lstrip()), len(text.rstrip()))]
