@@ -25,6 +25,7 @@ from forge_rl.errors import SetupError
 log = logging.getLogger(__name__)
 
 GoldCheck = Callable[[str, str, Row], None]  # refuses a gold answer, given its place, its text and its row
+_MOST_PLACES = 10  # that an error lists
 
 
 class Table:
@@ -83,6 +84,7 @@ class Table:
         sizes = array("I")
         dropped: Counter[str] = Counter()
         first: dict[str, str] = {}
+        refused = _RefusedGold()
         for place, row in read_source(self.data, self.key, columns.wanted, self.rules):
             example, own = columns.read(place, row)
             own_text = "".join(own).strip()
@@ -91,7 +93,10 @@ class Table:
                 first.setdefault(cause, place)
                 continue
             if self._check_gold is not None and example.answer is not None:
-                self._check_gold(place, example.answer, example.row)
+                try:
+                    self._check_gold(place, example.answer, example.row)
+                except SetupError as error:
+                    refused.add(place, error)
             try:
                 messages = [*example.messages, *(each for reply in example.replies for each in reply)]
                 sizes.append(len("".join([message["content"] for message in messages]).encode()))
@@ -106,6 +111,7 @@ class Table:
             hashes.extend(row_hashes(example, own, content))
             self._content.update(content)
             self._rows.append(row)
+        refused.raise_if_any()
         self._rows.flush()
         columns.choice_answers.settle()
         notes = [f"{count:,} with {cause} (first: {first[cause]})" for cause, count in dropped.items()]
@@ -116,6 +122,29 @@ class Table:
         for note in notes:
             log.warning("%s: dropped rows: %s", self.key, note)
         return hashes, exact, sizes
+
+
+class _RefusedGold:
+    """Gathers the rows whose gold answer is refused, so that one error reports them all."""
+
+    def __init__(self) -> None:
+        self._count = 0
+        self._first: list[tuple[str, SetupError]] = []
+
+    def add(self, place: str, error: SetupError) -> None:
+        self._count += 1
+        if self._count <= _MOST_PLACES:
+            self._first.append((place, error))
+
+    def raise_if_any(self) -> None:
+        if not self._count:
+            return
+        error = self._first[0][1]
+        if self._count == 1:
+            raise error
+        places = ", ".join(place for place, _ in self._first)
+        rest = f" and {self._count - _MOST_PLACES:,} more" if self._count > _MOST_PLACES else ""
+        raise SetupError(f"{error} In all, {self._count:,} gold answers are refused: {places}{rest}.")
 
 
 class _RowFile:

@@ -19,6 +19,7 @@ from forge_rl.rewards.notation import (
     OR,
     TIME,
     UNIT_LETTERS,
+    as_mathematics,
     choice,
     plain_number,
     trimmed,
@@ -66,9 +67,12 @@ _IS_FORMULA = re.compile(
     r"\\(?:[dt]?frac|sqrt|pi|infty|binom|pm|log|ln|sin|cos|tan|overline|[lgn]eq?\b)|[\d)}]\^(?!\{?\\circ)"
     r"|\b(?:ln|log|exp|sin|cos|tan)[(_]|\d(?![μΩ])[\u0370-\u03ff]"
     r"|\d:\d|^[(\[][-\d., ]+, ?[-\d.]+[)\]]$|\de\^"
-    rf"|\d(?![{UNIT_LETTERS}A-Z])(?!e[-+]\d)[a-z](?![A-Za-z\d/])"
+    rf"|\d(?![{UNIT_LETTERS}])(?![eE][-+]\d)[A-Za-z](?![A-Za-z\d/])"
     r"|(?<![\w</])(?!a - )[a-z](?:\^\{{?\d\}}?)? ?[-+<>] ?-?\d"
 )
+_ENDS_IN_LETTERS = re.compile(r"\d(?: ?[A-Za-z]){1,4}(?:\^\{?\d\}?)?$")
+# After these words, "17 to 18" is a change and not a range.
+_CHANGE = re.compile(r"\b(?:from|round\w*|add\w*) \W{0,2}$", re.IGNORECASE)
 # A number that the next token could have changed: 72 may go on as 720, 72.5, 72/5 or 72 million.
 _OPEN_NUMBER = re.compile(r"\d(?:[.,]|[eE][-+]?|\}?\{?| ?(?:[-+*/^:x\xd7]|\\[A-Za-z]*)?[ {(-]*)\Z")
 # A question's blank, which a model may repeat before it answers.
@@ -123,8 +127,22 @@ def gold_answer(answer: str) -> str:
     found = (_marked(text) or _labelled(text, numeric=True) or [text])[-1]
     if _is_prose(found) and not choice(found).letter:
         clock = [time for time in _last_time(found) if ":" in time]  # "at 4 pm" may well mean the number 4
-        found = (clock or _last_value(found, numeric=False) or [found])[-1]
-    return trimmed(found)
+        values = clock or _last_value(found, numeric=False) or [found]
+        first = _NUMBER_IN_TEXT.match(found)
+        is_list = len(values) > 1 and first and values[0].partition("\\")[0] == first[0]
+        found = found if is_list else values[-1]  # 11 is not the answer "10和11之间"
+    return as_mathematics(trimmed(found)) if re.search(_BOX, text) else trimmed(found)
+
+
+def repeats(response: str, answer: str) -> bool:
+    """Whether a response, or all that it marks as its answer, is the very text of a gold answer."""
+    gold = _without_dollars(answer)
+    text = _without_dollars(response)
+    return gold == text or (gold in text and set(map(_without_dollars, _marked(response))) == {gold})
+
+
+def _without_dollars(text: str) -> str:
+    return " ".join(text.replace("$", "").split())
 
 
 def looks_like_proof(answer: str) -> bool:
@@ -305,9 +323,11 @@ def _last_value(text: str, numeric: bool = True) -> list[str]:
     if not numbers:
         return []
     start, end = _span_around(text, numbers[-1], _BARE_FORMULA)
-    if not _IS_FORMULA.search(formula := _right_side(text[start:end])):
+    formula = _right_side(text[start:end])
+    is_product = MATH.fullmatch(text, start, end) and _ENDS_IN_LETTERS.search(formula)
+    if not (is_product or _IS_FORMULA.search(formula)):
         return [number[0] + unit_at(text, number.end()) for number in _with_alternatives(text, numbers)]
-    start = text.rfind(formula, start, end)
+    start = text.rfind(formula.removesuffix("^1"), start, end)  # see as_mathematics
     before = [number for number in numbers if number.end() <= start]
     found = [number[0] for number in _with_alternatives(text, numbers[: len(before) + 1])[:-1]]
     term = _right_side(text[slice(*_span_around(text, numbers[-1], _BARE_TERM))])
@@ -346,7 +366,10 @@ def _with_alternatives(text: str, matches: list[re.Match[str]]) -> list[re.Match
         both_labelled = _LABEL.match(between) and _LABEL.search(
             text, max(0, before.start() - 30), before.start()
         )
-        if not (both_labelled or _SEPARATOR.fullmatch(between) or OR.search(between)):
+        is_range = between.strip("$* ") == "to" and not _CHANGE.search(
+            text, max(0, before.start() - 15), before.start()
+        )
+        if not (both_labelled or is_range or _SEPARATOR.fullmatch(between) or OR.search(between)):
             break
         first -= 1
     return matches[first:]

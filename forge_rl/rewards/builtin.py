@@ -15,7 +15,8 @@ NEED_ANSWER = frozenset({"math", "exact"})
 
 
 def math(sample: Sample) -> bool:
-    comparisons = read(sample.response, math_golds(sample.answer, sample.row), _is_cut_in_number(sample))
+    golds = math_golds(sample.answer, sample.row)
+    comparisons = read(sample.response, golds, _is_cut_in_number(sample), sample.prompt)
     verdict = plain_verdict(comparisons)
     return latex_verdict(comparisons) if verdict is None else verdict
 

@@ -15,8 +15,9 @@ from forge_rl.plugins.failures import CallError
 from forge_rl.plugins.functions import brief
 from forge_rl.plugins.process import Worker, off_the_clock
 from forge_rl.plugins.worker import call
-from forge_rl.rewards.answers import ends_in_number, final_answers, gold_answer
+from forge_rl.rewards.answers import ends_in_number, final_answers, gold_answer, repeats
 from forge_rl.rewards.gold import math_golds
+from forge_rl.rewards.languages import asked_scale
 from forge_rl.rewards.notation import LONGEST, NUMBER, STYLE, choice, plain_number, quantity, time_of_day
 
 log = logging.getLogger(__name__)
@@ -35,15 +36,17 @@ _workers: dict[int, tuple[threading.Lock, Worker]] = {}
 Comparison = tuple[list[str], str]  # the answers of a completion, and a gold answer
 
 
-def math_equal(completion: str, answer: str | Sequence[str], truncated: bool = False) -> bool:
+def math_equal(
+    completion: str, answer: str | Sequence[str], truncated: bool = False, prompt: str = ""
+) -> bool:
     """The check of the built-in `math` reward. Safe in any thread or process.
 
     A list of gold answers means any of them. If the completion was `truncated`, a number that touches its end
     is no answer. LaTeX is compared in another process; a comparison that takes over 5 seconds is logged and
-    is False.
+    is False. Where the `prompt` asks for an answer "in millions", 2.5 million is also 2.5.
     """
     cut_in_number = truncated and ends_in_number(completion)
-    comparisons = read(split_thinking(completion).response, math_golds(answer), cut_in_number)
+    comparisons = read(split_thinking(completion).response, math_golds(answer), cut_in_number, prompt)
     verdict = plain_verdict(comparisons)
     if verdict is not None:
         return verdict
@@ -57,12 +60,18 @@ def math_equal(completion: str, answer: str | Sequence[str], truncated: bool = F
             return False
 
 
-def read(response: str, answers: Sequence[str], cut_in_number: bool) -> list[Comparison]:
-    """One comparison for each gold answer."""
+def read(response: str, answers: Sequence[str], cut_in_number: bool, prompt: str) -> list[Comparison]:
+    """The comparisons of which one must hold: one for each gold answer and each way to read it."""
     golds = list(filter(None, map(gold_answer, answers)))
     if not golds:
         raise ValueError("The gold answer is empty. Check `data.answer_field`, or remove this row.")
-    return [_comparison(response, gold, cut_in_number) for gold in golds]
+    if not cut_in_number and any(repeats(response, answer) for answer in answers if gold_answer(answer)):
+        return [([golds[0]], golds[0])]
+    comparisons = [_comparison(response, gold, cut_in_number) for gold in golds]
+    if scale := asked_scale(prompt):
+        bare_golds = filter(None, (gold_answer(scale.sub("", answer)) for answer in answers))
+        comparisons += [_comparison(scale.sub("", response), gold, cut_in_number) for gold in bare_golds]
+    return comparisons
 
 
 def plain_verdict(comparisons: Sequence[Comparison]) -> bool | None:
@@ -156,7 +165,8 @@ def _plain_equal(answer: str, gold: str) -> bool | None:
 
 def _is_same_word(answer: str, gold: str) -> bool:
     word, gold_word = (_STYLED.sub(r"\1", text).strip().casefold() for text in (answer, gold))
-    return word == gold_word and word.isalpha() and (len(word) > 2 or word >= "\u0400")
+    is_words = all(part.isalpha() and len(part) > 1 for part in word.split(" ")) and len(word) > 2
+    return word == gold_word and (is_words or (word.isalpha() and word >= "\u0400"))
 
 
 def _is_no_solution(answer: str, target: Fraction) -> bool:

@@ -31,6 +31,15 @@ SCALES = {
     "millionths?": -6,
 }
 
+_ASKS = re.compile(
+    r"(?i)\?|\b(?:what|how|find|answer|express|give|calculate|compute|determine)\b|[^\x00-\u03ff]"
+)
+_ASKED_SCALE = re.compile(
+    r"\b(?:in|how many) (hundred|thousand|[mb]illion|trillion|lakh|crore)s?\b(?!-)"
+    r"|(?:多少|几|[_)）]) ?(万亿|[十百千]?[万亿])",
+    re.IGNORECASE,
+)
+
 _LABEL = re.compile(
     r"\b(?:antwort|r[ée]ponse|respuesta|resposta|risposta|antwoord|odpowiedź|cevap|jawaban|đáp án"
     r"|ответ|відповідь|الجواب|الإجابة|उत्तर|정답|답)"
@@ -56,6 +65,18 @@ _FRACTION = re.compile(
     rf"(?<!\d)(\d{{1,9}}|[{_DIGITS}十百千]{{1,9}})分之(\d{{1,9}}|[{_DIGITS}十百千]{{1,9}})"
 )
 _NUMERAL_PART = re.compile(r"[\d.]+|\w")
+
+
+def asked_scale(prompt: str) -> re.Pattern[str] | None:
+    """Matches the scale word in which a prompt asks for its answer, as in "in millions" or 多少万."""
+    if not _ASKED_SCALE.search(prompt):
+        return None
+    questions = filter(_ASKS.search, re.split(r"(?<=[.?!])\s|[。\n]", prompt))
+    scales = [scale for question in questions for scale in _ASKED_SCALE.finditer(question)]
+    if not scales:
+        return None
+    word = scales[-1][1] or scales[-1][2]
+    return re.compile(rf"{word}s?(?![a-z\d{_DIGITS}])", re.IGNORECASE)
 
 
 def translated(text: str) -> str:

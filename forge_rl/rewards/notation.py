@@ -42,6 +42,14 @@ _WORD = re.compile(
     r"| ?[^\x00-\u03ff]|(?:st|nd|rd|th| ?[ap]m)$"
 )
 UNIT_LETTERS = "mgshLlNJWVKA"  # straight after a number, any other letter is a variable
+_LAST_LETTER = re.compile(rf"[\d}}] ?[{UNIT_LETTERS}]$")
+# The only bare letters that are more likely a unit than a product, even when joined to the number.
+_EVERYDAY_UNIT = re.compile(r"[kcm]m(?:\^?\d)?|kg|m[lL]|min|mph|.*/.*|.*[^\x00-\x7f].*")
+_NOUN_IN_BRACKETS = re.compile(
+    rf"({NUMBER}) +\((?![A-J]\)|(?:sin|cos|tan|cot|log|exp|mod)\b)"
+    r"([A-Za-z]{1,2}|(?=[^()]*[A-Za-z]{3})[A-Za-z][A-Za-z .'-]*)\)"
+)
+_NUMBER_IN_BRACKETS = re.compile(rf"({STYLE}\{{ ?)?\((?P<digits>\d+)\)(?(1) ?\}})")
 _SCALES = [
     (re.compile(rf"(?:{words})(?![A-Za-z米克瓦])\.? ?(?:of )?", re.IGNORECASE), power)
     for words, power in languages.SCALES.items()
@@ -143,6 +151,23 @@ def quantity(text: str) -> Quantity:
     return Quantity(rf"({value.rpartition('=')[2]}) \cdot 10^{{{power}}}", unit)
 
 
+def may_be_product(text: str) -> bool:
+    """Whether the letters that end an answer may well be variables, as in 2mg and 3 m^2, but not 5 km."""
+    value, unit, may_be_algebra = quantity(text)
+    if not may_be_algebra or _EVERYDAY_UNIT.fullmatch(unit):
+        return False
+    is_decimal = bool(re.fullmatch(NUMBER, value.rpartition("=")[2].strip()))
+    is_spaced = bool(re.search(rf"{re.escape(value)}{SPACE}", text))
+    if len(unit) == 1:
+        return not (is_decimal or is_spaced)
+    return not (is_decimal and is_spaced and unit[:2].isalpha())
+
+
+def as_mathematics(formula: str) -> str:
+    """Writes the `6m` of a formula as `6m^1`, since a letter with a power is not taken for a mere unit."""
+    return formula + "^1" if _LAST_LETTER.search(formula) else formula
+
+
 def unit_at(text: str, position: int) -> str:
     """The words after a number in a sentence, which may be its unit, as `\\text{ ...}`, or else nothing."""
     words = _UNIT_IN_TEXT.match(text[position : position + 100].partition("\n")[0])
@@ -200,6 +225,10 @@ def _plain_unit(latex: str) -> str:
 def trimmed(text: str) -> str:
     text = text.strip().rstrip(".").strip("* \n").rstrip(".")
     if math := MATH.fullmatch(text):
-        text = math[math.lastindex or 0].strip().rstrip(".")
+        text = as_mathematics(math[math.lastindex or 0].strip().rstrip("."))
+    if len(text) <= LONGEST and (noun := _NOUN_IN_BRACKETS.fullmatch(text)):
+        return rf"{noun[1]}\text{{ {noun[2]}}}" if len(noun[2]) > 2 else f"{noun[1]} {noun[2]}"
+    if number := _NUMBER_IN_BRACKETS.fullmatch(text):
+        return number["digits"]
     # Only where it is the whole answer: in running text, "12 345" may be two numbers.
     return text.replace(" ", ",") if re.fullmatch(r"-?\d{1,3}(?: \d{3})+(?:\.\d+)?", text) else text

@@ -32,6 +32,7 @@ _SYMBOLS = {
     "≠": r"\ne ",
     "≈": r"\approx ",
     "∈": r"\in ",
+    "∅": r"\emptyset ",
     "\N{UNION}": r"\cup ",
 }
 _ROOTS = {"√": "", "sqrt": "", "∛": "[3]", "∜": "[4]"}
@@ -53,6 +54,14 @@ _PERCENT = re.compile(
 )
 _MONEY = re.compile(r"([$€£¥]\d[\d,.]{0,20})(k|K|M|B|bn)\b")
 _MONEY_SCALES = {"k": "thousand", "m": "million", "b": "billion"}
+_SPACED_MINUS = re.compile(r"((?:[=(\[{:]|\bis|\\approx|(?<!\S)\$) ?)- (?=\.?\d)")
+# Not the verb of "they log 5 hours".
+_BARE_FUNCTION = re.compile(r"(?<![\\A-Za-z])(?=(?:ln|log|exp|sin|cos|tan) \d[\d.]*+(?! [a-z]{3}))")
+# In "8 hundred-dollar bills" it describes the things that are counted.
+_SCALE_AS_ADJECTIVE = re.compile(
+    r"(?:(?<=[\d{] )|(?<=\{))(?:hundred|thousand|[mb]illion)"
+    r"(?:-(?!thousand|[mb]illion)[a-z]++ (?=[a-z]+s\b)| dollar (?=bills|notes))"
+)
 # A number of the larger unit and one of the smaller, how many of these make one of those, and its name.
 _TWO_UNITS = [
     (
@@ -79,7 +88,9 @@ def normalised(text: str) -> str:
         text = languages.with_english_labels(text)
     text = text.replace("\\$", "$").replace("\\%", "%").replace(">=", r"\ge ").replace("<=", r"\le ")
     text = re.sub(r"(?<=\d)(?:,\\! ?|\{,\}|\\,)(?=\d{3})", ",", text).replace("{,}", ",")
-    text = _LIST_NUMBER.sub("- ", text)
+    text = _SPACED_MINUS.sub(r"\1-", _LIST_NUMBER.sub("- ", text))
+    text = _BARE_FUNCTION.sub(r"\\", text).replace(r"\varnothing", r"\emptyset")
+    text = _SCALE_AS_ADJECTIVE.sub("", text)
     text = re.sub(r"\b[Nn]egative (?=\d)", "-", text)
     text = re.sub(r"(?<=\d)(?: x | ?\xd7 ?)10\^(?:(-?\d{1,3})\b|\{(-?\d{1,3})\})", r"e\1\2", text)
     text = re.sub(r"(?<=\d)[ *]?pi\b|\\uppi\b|(?<![\\\w])pi(?= ?[/*^])", r"\\pi", text)
@@ -96,6 +107,7 @@ def normalised(text: str) -> str:
 def _from_unicode(text: str) -> str:
     text = re.sub(r"(?<=\d)[\xa0\u2009\u202f](?=\d{3})", ",", text)
     text = re.sub(r"(?<![\w)%])\N{EN DASH}(?=\d)", "-", text)
+    text = re.sub(r"(?<=\d) m(?=[²³](?! ?[-+\w]))", r" \\text{m}", text)
     text = _SCRIPT.sub(_script, _VULGAR_FRACTION.sub(_spelled_out, text))
     text = _NOT_ASCII.sub(lambda character: _in_ascii(character[0]), text)
     # A command needs the space after it only before a letter or a digit.

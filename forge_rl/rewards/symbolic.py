@@ -12,7 +12,7 @@ from sympy.core.evalf import PrecisionExhausted
 from sympy.core.relational import Relational
 
 from forge_rl.rewards import units
-from forge_rl.rewards.notation import Quantity, quantity
+from forge_rl.rewards.notation import STYLE, Quantity, may_be_product, quantity
 
 # It warns that its own timeouts are off. They are signals, which a long power never yields to.
 logging.getLogger("math_verify").setLevel(logging.ERROR)
@@ -25,14 +25,32 @@ _MOST_DIGITS = 5000
 # In LaTeX, 1e-5 is e minus 5.
 _EXPONENT = re.compile(r"(?<![^\s(\[{,=])(-?[\d.]+)[eE]([-+]?\d{1,3})(?=\s*(?:$|[,)\]]))")
 _REPEATING = re.compile(r"(\d*)\.(\d*)\\(?:overline|bar) ?(?:\{(\d+)\}|(\d))")
+_CLOCK = re.compile(r"\d+:[0-5]\d:[0-5]\d")
+_OPTION = re.compile(rf"(?:{STYLE})?\W*[A-Ea-e]\W*")
+_VARIABLE = re.compile(
+    r"\\(?:text\w*|mbox|mathbb|operatorname|begin|end) ?\{[^{}]*\}|\d[eE][-+]?\d"
+    r"|(?P<name>[A-Za-z]|\\(?i:delta|theta|lambda|xi|sigma|phi|psi|omega)(?![A-Za-z]))|\\[A-Za-z]+"
+)
 
 
 def equal(answer: str, gold: str) -> bool:
     """Whether an answer has the gold answer's value, in the gold answer's unit if both give one."""
+    terms, gold_terms = _ratio_terms(answer), _ratio_terms(gold)
+    if len(terms) > 2 or len(gold_terms) > 2:
+        are_times = _CLOCK.fullmatch(answer) and _CLOCK.fullmatch(gold)
+        return (
+            list(map(int, terms)) == list(map(int, gold_terms))
+            if are_times
+            else _same_ratio(terms, gold_terms)
+        )
     given, wanted = _quantity(answer), _quantity(gold)
     may_be_algebra = given.may_be_algebra or wanted.may_be_algebra
-    if may_be_algebra and not (given.unit and wanted.unit) and _same_value(answer, gold):
+    is_product = (given.unit and may_be_product(answer)) or (wanted.unit and may_be_product(gold))
+    lacks_unit = not (given.unit and wanted.unit)
+    if may_be_algebra and (lacks_unit or is_product) and _same_value(answer, gold):
         return True  # 2m is also m + m
+    if is_product and not (units.starts_with_unit(given.unit) and units.starts_with_unit(wanted.unit)):
+        return False  # 2mg is not 2
     factor = units.conversion(given.unit, wanted.unit)
     if factor is None:
         return False
@@ -41,6 +59,20 @@ def equal(answer: str, gold: str) -> bool:
         factors.append(factor / 100 if given.value.endswith("%") else factor * 100)
     value, target = given.value.removesuffix("%"), wanted.value.removesuffix("%")
     return any(_same_value(_times(value, each), target) for each in factors)
+
+
+def _ratio_terms(text: str) -> list[str]:
+    """The 1, 2 and 6 of `a:b:c = 1:2:6`. A list or a set is not split."""
+    return [text] if re.search(r",|\\\{", text) else text.rpartition("=")[2].split(":")
+
+
+def _same_ratio(terms: list[str], gold_terms: list[str]) -> bool:
+    """Compares each term's share of the sum. math-verify would divide the first term by all the others."""
+
+    def shares(parts: list[str]) -> list[str]:
+        return [rf"\frac{{{part}}}{{{'+'.join(parts)}}}" for part in parts]
+
+    return len(terms) == len(gold_terms) and all(map(_same_value, shares(terms), shares(gold_terms)))
 
 
 def _quantity(text: str) -> Quantity:
@@ -54,7 +86,7 @@ def _times(value: str, factor: Any) -> str:
 
 
 def _same_value(answer: str, gold: str) -> bool:
-    given, wanted = _parse(answer), _parse(gold)
+    given, wanted = map(_parse, _with_capitals_renamed(answer, gold))
     if not given or not wanted:
         return False
     if isinstance(given[0], str) or isinstance(wanted[0], str):  # it could not be parsed
@@ -63,7 +95,33 @@ def _same_value(answer: str, gold: str) -> bool:
         given[0] = sympy.Union(*(inequality.as_set() for inequality in given[0].args))
     if isinstance(given[0], sympy.Union) and _is_list_of_inequalities(wanted[0]):
         wanted[0] = sympy.Union(*(inequality.as_set() for inequality in wanted[0].args))
-    return _verify(given[0], wanted[0]) and _same_claims(given[0], wanted[0])
+    return all(same(given[0], wanted[0]) for same in (_verify, _same_claims, _same_repeats))
+
+
+def _with_capitals_renamed(answer: str, gold: str) -> list[str]:
+    """math-verify reads R as r, so where both occur, R is replaced by a letter that neither text has."""
+    if _OPTION.fullmatch(gold) and _OPTION.fullmatch(answer):
+        return [answer, gold]
+    names = {token["name"] for token in _VARIABLE.finditer(f"{answer} {gold}") if token["name"]}
+    capitals = sorted(name for name in names if name != name.lower() and name.lower() in names)
+    spare = [letter for letter in "zwvuqpkjyxtsrnmlhgfcba" if not {letter, letter.upper()} & names]
+    new_names = {capital: f" {letter}" for capital, letter in zip(capitals, spare, strict=False)}
+    return [_VARIABLE.sub(lambda token: new_names.get(token[0], token[0]), text) for text in (answer, gold)]
+
+
+def _same_repeats(answer: Any, gold: Any) -> bool:
+    """Whether two lists have each item equally often. math-verify compares them as sets."""
+    lists = [
+        each._unsorted_args
+        for each in (answer, gold)
+        if isinstance(each, sympy.FiniteSet) and hasattr(each, "_unsorted_args")
+    ]
+    if all(len(set(items)) == len(items) for items in lists):
+        return True
+    if len(lists) < 2:
+        return isinstance(answer, sympy.Tuple) or isinstance(gold, sympy.Tuple)  # compared in order
+    counts = [[sum(_verify(item, wanted) for item in items) for wanted in lists[1]] for items in lists]
+    return counts[0] == counts[1]
 
 
 def _is_list_of_inequalities(formula: Any) -> bool:
@@ -145,6 +203,13 @@ def _same_claims(answer: Any, gold: Any) -> bool:
     """math-verify compares relations by their solutions, by which all true equations are one."""
     if isinstance(answer, sympy.Eq) and isinstance(gold, sympy.Expr) and not answer.free_symbols:
         return answer.has(sympy.Float) or _verify(answer.lhs, answer.rhs)  # 2^3 = 72 is not 72
+    if (
+        isinstance(gold, sympy.Eq)
+        and isinstance(answer, sympy.Expr)
+        and gold.lhs.is_Add
+        and gold.free_symbols
+    ):
+        return False  # 0 is not the line x + y = 0
     if not (isinstance(answer, Relational) and isinstance(gold, Relational)):
         return _constant_sides(answer) == _constant_sides(gold) or not gold.has(Relational)
     if _is_solved(gold):

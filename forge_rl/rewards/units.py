@@ -45,6 +45,8 @@ _OTHER_NAMES = {
     "升 л": units.liter,
     "cc": units.cm**3,
     "gal gallon": 4 * units.quart,
+    "pint": units.quart / 2,
+    "cup": units.quart / 4,
     "cal calorie": sympy.Rational("4.184") * units.joule,
     "erg": units.joule / 10**7,
     "wh": units.watt * units.hour,
@@ -61,7 +63,7 @@ _NAMES: dict[str, Any] = {
 } | {name: unit for names, unit in _OTHER_NAMES.items() for name in names.split()}
 _PREFIXES: dict[str, Any] = (
     {name: prefix.scale_factor for name, prefix in vars(units).items() if isinstance(prefix, Prefix)}
-    | {symbol: PREFIXES[symbol].scale_factor for symbol in "GMkcmn"}
+    | {symbol: PREFIXES[symbol].scale_factor for symbol in "PTGMkcmnp"}
     | {"μ": units.micro.scale_factor, "千": 1000}
     | {"分": units.deci.scale_factor, "厘": units.centi.scale_factor, "毫": units.milli.scale_factor}
 )
@@ -70,6 +72,10 @@ _DIVIDES = ("/", "per", "每")
 # Chinese has no spaces, so its words are found by their spelling, the longest first.
 _CHINESE = sorted((name for name in [*_NAMES, *_POWERS, "每"] if name >= "\u4e00"), key=len, reverse=True)
 _WORD = re.compile(rf"\^-?\d|[千分厘毫][米克升秒]|{'|'.join(_CHINESE)}|°?[^\W\d\u4e00-\u9fff]+|\S")
+# No word is spelt without a vowel, like kpc, or with a capital inside, like mAh.
+_SYMBOL = re.compile(
+    r"(?!sq\b|fl\b)(?:[b-df-hj-np-tv-xz]{2,4}|(?-i:[A-Za-z]{1,2}[A-Z][a-z]{0,2}))\b", re.IGNORECASE
+)
 
 
 def is_unit(text: str) -> bool:
@@ -78,21 +84,33 @@ def is_unit(text: str) -> bool:
     return unit is not None and is_whole
 
 
+def starts_with_unit(text: str) -> bool:
+    """Whether a text such as `km away` starts with a unit."""
+    return _read(text)[0] is not None
+
+
 def conversion(source: str, target: str) -> Any:
     """The factor from one unit to the other, or None if they measure different things.
 
-    Words that name no unit, such as "eggs", agree with anything.
+    Words that name no unit, such as "eggs", agree with anything. An unknown symbol agrees only with itself.
     """
     if ("per " in source) != ("per " in target) and "/" not in source + target:
         # "5 hours per day" answers a question about the hours of a day.
         source, target = (re.sub(r" per (?:day|week|month|year).*", "", text) for text in (source, target))
     given, wanted = _read(source)[0], _read(target)[0]
     if given is None or wanted is None:
-        return sympy.Integer(1)
+        names = {given or _symbol(source), wanted or _symbol(target)}
+        return sympy.Integer(1) if None in names or len(names) == 1 else None
     if {given, wanted} in ({_size(units.degree), _CELSIUS}, {_size(units.degree), _FAHRENHEIT}):
         return sympy.Integer(1)
     factor = given / wanted
     return None if factor.free_symbols else factor
+
+
+def _symbol(text: str) -> str | None:
+    """The symbol with which a text starts, without a plural's s."""
+    symbol = _SYMBOL.match(text)
+    return symbol[0].removesuffix("s") if symbol else None
 
 
 def _read(text: str) -> tuple[Any, bool]:
@@ -101,6 +119,7 @@ def _read(text: str) -> tuple[Any, bool]:
     text = re.sub(r"(?:°|\bdegrees?) ?(?=(?i:celsius|fahrenheit|kelvin))", "", text)
     text = re.sub(r"(?<=m)(?=[23]\b)", "^", text.replace(" squared", "^2").replace(" cubed", "^3"))
     text = re.sub(r"\ban (?=hour)", "per ", re.sub(r"\bin (?=[^\W\d])(?!per\b).*", "?", text))
+    text = re.sub(r"\bfl\.? ?(?=oz)", "", text)
     factors: list[Any] = []
     sign = power = 1
     words = _WORD.findall(re.sub(r"[.()*]", " ", text))

@@ -1,6 +1,9 @@
 import pytest
 
-from forge_rl.config import RewardConfig
+from forge_rl.config import DataConfig, RewardConfig
+from forge_rl.data.columns import Columns
+from forge_rl.data.row_rules import RowRules
+from forge_rl.data.table import Table
 from forge_rl.errors import SetupError
 from forge_rl.rewards.gold_check import gold_check
 from tests.rewards.test_equality import rows
@@ -52,6 +55,22 @@ def test_only_the_rewards_of_the_recipe_count():
     assert exact("rows.csv:7", PROOF, {}) is None
     with pytest.raises(SetupError, match="is empty, so `exact` cannot"):
         exact("rows.csv:7", '[""]', {})
+
+
+@pytest.mark.parametrize(
+    ("count", "ending"),
+    [
+        (1, r"a `function`\.$"),
+        (2, r"2 gold answers are refused: \S*rows.jsonl:2, \S*rows.jsonl:4\.$"),
+        (11, r"11 gold answers are refused: .*rows.jsonl:20 and 1 more\.$"),
+    ],
+)
+def test_one_error_counts_the_refused_rows_and_names_the_first(tmp_path, count, ending):
+    path = tmp_path / "rows.jsonl"
+    path.write_text('{"prompt": "a", "answer": "1"}\n{"prompt": "b", "answer": "N/A"}\n' * count)
+    columns = Columns(DataConfig(path=str(path)), "data", True, RowRules(), True)
+    with pytest.raises(SetupError, match=f"rows.jsonl:2: the gold answer 'N/A' .*{ending}"):
+        Table(columns, gold_check(MATH))
 
 
 def test_no_public_answer_is_refused():

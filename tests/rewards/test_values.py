@@ -92,6 +92,14 @@ SAME = [
     ("(3, 4)", "(3,4)"),
     ("[2, ∞)", r"[2,\infty)"),
     ("±3", r"\pm 3"),
+    ("5 nF", "5000 pF"),
+    ("2 THz", "2000 GHz"),
+    ("5 kpc", "5"),
+    ("8 fl oz", "8 ounces"),
+    ("500 mg", "500"),
+    ("5kg", "5"),
+    ("36 m²", "36"),
+    ("log 5", r"\log(5)"),
 ]
 DIFFERENT = [
     ("3 million", "3"),
@@ -165,6 +173,21 @@ DIFFERENT = [
     ("(3, 4)", "(4, 3)"),
     ("[3, 4)", "(3, 4)"),
     ("±3", "3"),
+    ("5 pF", "5 nF"),
+    ("5 THz", "5 GHz"),
+    ("5 TeV", "5 GeV"),
+    ("5 TB", "5 GB"),
+    ("5 kpc", "5 Mpc"),
+    ("5 kpc", "5 km"),
+    ("5 dm", "5 cm"),
+    ("4 cups", "4 gallons"),
+    ("17 to 18", "18"),
+    ("17 to 18", "17"),
+    ("log 5", "5"),
+    ("sin 30", "30"),
+    ("3M", "3"),
+    ("2R", "2"),
+    ("1:2:6", "1:3:4"),
 ]
 # These are only written in a box.
 SAME_FORMULAS = [
@@ -201,6 +224,18 @@ SAME_FORMULAS = [
     ("一百零五", "105"),
     ("两万三千", "23000"),
     ("52_8", "52_{8}"),
+    (r"\emptyset", r"\varnothing"),
+    ("∅", r"\varnothing"),
+    (r"\textbf{(073)}", "073"),
+    (r"\textbf{(073) }", "73"),
+    ("2mg", "2gm"),
+    ("2mg", r"2 \text{ mg}"),
+    (r"\frac{GMm}{R_1 + r_1}", r"\frac{mMG}{r_1 + R_1}"),
+    (r"\pi(R^2 - r^2)", r"\pi(R - r)(R + r)"),
+    ("1,2,2", "2,1,2"),
+    ("1:2:3", "2:4:6"),
+    (r"a:b:c = 1:\sqrt{3}:2", r"2:\sqrt{12}:4"),
+    ("1:02:03", "01:02:03"),
 ]
 DIFFERENT_FORMULAS = [
     (r"3 \text{ million}", "3"),
@@ -226,6 +261,22 @@ DIFFERENT_FORMULAS = [
     (r"\begin{pmatrix} 2^{-70} \\ 1 \end{pmatrix}", r"\begin{pmatrix} 2^{-71} \\ 1 \end{pmatrix}"),
     ("x > 2", r"[2, \infty)"),
     ("52_8", "52_9"),
+    ("2mg", "2"),
+    ("2 m g", "2"),
+    (r"\frac{1}{2}mg", r"\frac{1}{2}"),
+    (r"\frac{1}{2} mg", r"\frac{1}{2}"),
+    (r"\frac{1}{2}m", r"\frac{1}{2}"),
+    ("3 m^2", "3"),
+    ("6m^2", "6"),
+    (r"\frac{M}{m}", r"\frac{m}{M}"),
+    ("R-r", "0"),
+    (r"\frac{R}{r}", "1"),
+    (r"\Omega - \omega", "0"),
+    ("R", "r"),
+    ("1,1,2", "1,2,2"),
+    ("1,1,2", "1,2"),
+    ("1:2:6", "1:12"),
+    ("1:02:03", "2:04:06"),
 ]
 FRAMES = ["\\boxed{{{}}}", "The answer is {}.", "After 9 steps we get {}."]
 
@@ -282,6 +333,8 @@ def test_another_value(one, other):
         ("#### 3 million", "3", False),
         ("It is 5 km.", "He walks 2 + 3, which is 5 miles.", False),
         ("What is 2^3 + 5?", "13", False),
+        (r"\boxed{0}", "x+y=0", False),
+        (r"\boxed{5}", "AB = 5", True),
         ("The line is y = 2x + 1.", "y=2x+1", True),
         (r"\boxed{2x + 1 = 5}", "x = 2", False),
         (r"\boxed{2x > 4}", "x > 2", False),
@@ -351,3 +404,88 @@ def test_exact_at_the_cut(text, answer, right):
 )
 def test_a_list_of_numbers_is_also_one_answer(text, numbers, right):
     assert math_equal(text, numbers) is right
+
+
+@pytest.mark.parametrize(
+    ("completion", "answer", "right"),
+    [
+        (r"\boxed{9}", "9 (apples)", True),
+        (r"\boxed{8}", "9 (apples)", False),
+        ("The answer is 9 apples", "9 (apples)", True),
+        (r"\boxed{9 (apples)}", "9", True),
+        ("So 9 are needed.", "9 (school-buses)", True),
+        ("So it is 5 m long.", "5 (m)", True),
+        ("So it is 5.", "5 (cm)", True),
+        ("So it is 5 km.", "5 (cm)", False),
+        (r"\boxed{\$0.75}", "75 (cents)", True),
+        (r"\boxed{2}", "2 (x)", False),
+        (r"\boxed{2}", "2 (sin x)", False),
+        (r"\boxed{23}", "23  (tanks)", True),
+        (r"\boxed{3}", "3 (DS games)", True),
+        ("It is 36 square inches.", "36 (sq. inches)", True),
+        ("It is 36 sq. inches.", "36 square inches", True),
+        (r"\boxed{2}", "2 (a-b)", False),
+        (r"\boxed{6}", "$6m$", False),
+        (r"\boxed{2}", "$2s$", False),
+        ("It is 2 here.", "$2s$", False),
+        (r"\boxed{6}", r"So it is $\boxed{6m}$.", False),
+        (r"\boxed{m \cdot 6}", "$6m$", True),
+        (r"\boxed{600 \text{ cm}}", "$6m$", True),
+        ("So the force is $2mg$.", "2", False),
+        ("So the force is $F = 2 m g$.", "2mg", True),
+        ("So the sum is $6m$.", "6", False),
+        ("So the sum is $6m$.", "6m", True),
+        ("So it is $6 cm$.", "6", True),
+        ("The dose is 2mg.", "2", True),
+        ("The area is 3 m^2.", "3", True),
+        ("She has 8 hundred-dollar bills.", "8", True),
+        ("She has 8 hundred-dollar bills.", "800", False),
+        (r"\boxed{8 \text{ hundred dollar bills}}", "8", True),
+        ("It is a 3 million-dollar home.", "3", False),
+        ("She has 8 hundred dollars.", "800", True),
+        (r"\boxed{11}", "10和11之间", False),
+        ("So $a = - 2$.", "-2", True),
+        ("So $a = - 2$.", "2", False),
+        ("The answer is - 2.", "2", False),
+        ("It is $- 2$.", "2", False),
+        ("It rose from 17 to 18.", "18", True),
+        ("We round 17.6 to 18.", "18", True),
+        ("They log 5 hours.", "5", True),
+        (r"\boxed{b}", "B", True),
+        (r"\boxed{new york}", "New York", True),
+    ],
+)
+def test_what_stands_around_a_number(completion, answer, right):
+    assert math_equal(completion, answer) is right
+
+
+@pytest.mark.parametrize(
+    "answer",
+    ["10和11之间", "17 to 18", "71 or 72", "$45 / 98$ meters, $30 / 49$ seconds", "$x$ for all real $t > 0$"],
+)
+def test_a_gold_answer_matches_itself(answer):
+    assert math_equal(answer, answer)
+    assert math_equal(rf"So \boxed{{{answer}}}.", answer)
+    assert not math_equal(rf"\boxed{{{answer}}} \boxed{{5}}", answer)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "text", "answer", "right"),
+    [
+        ("一共花了多少万元？", r"\boxed{12\text{万元}}", "12", True),
+        ("一共花了多少万元？", "答：一共花了12万元。", "12", True),
+        ("一共花了多少万元？", "答：一共花了12亿元。", "12", False),
+        ("赤道长多少万千米？", "答：长4万千米。", "4", True),
+        ("车价是12万元。一共花了多少元？", "12万元", "12", False),
+        ("What is the profit, in millions of dollars?", r"\boxed{\$2.5 \text{ million}}", "2.5", True),
+        ("Give the profit in millions.", "It is 2.5.", "2.5 million", True),
+        ("How many million people live there?", "2.5 million", "2.5", True),
+        ("How many million people live there?", "2.5 million", "2500000", True),
+        ("Give the profit in millions.", "2.5 billion", "2.5", False),
+        ("It is sold in millions of shops. What does it cost?", "3 million", "3", False),
+        ("What is the profit?", "3 million", "3", False),
+    ],
+)
+def test_a_scale_word_may_be_left_out_only_where_the_prompt_asks_in_it(prompt, text, answer, right):
+    assert builtin.math(Sample(prompt=prompt, completion=text, response=text, answer=answer)) is right
+    assert math_equal(text, answer, prompt=prompt) is right
