@@ -17,7 +17,7 @@ import xxhash
 from forge_rl.data.columns import Columns, Example
 from forge_rl.data.content import canonical
 from forge_rl.data.json_files import WrittenFloat
-from forge_rl.data.overlap import RowHashes, row_hashes
+from forge_rl.data.overlap import RowHashes, comparable, holdout_ranks, row_hashes
 from forge_rl.data.rows import CHUNK, Row
 from forge_rl.data.sources import read_source
 from forge_rl.errors import SetupError
@@ -53,9 +53,9 @@ class Table:
                 self.source_key,
             ) from error
         by_row = np.asarray(hashes).reshape(-1, len(RowHashes._fields))
-        self.hashes = by_row[:, :3]  # by which rows overlap
+        self.hashes = comparable(by_row)  # by which rows overlap
         self.contents = by_row[:, 2]
-        self.ranks = by_row[:, 3]
+        self.ranks = holdout_ranks(by_row)
         # What this run's holdout compares. In formats 1 and 2 that was the exact prompt alone.
         self.identities = np.asarray(exact).view(np.uint64)[:, None] if exact else self.hashes
         self.sizes = np.asarray(sizes)  # bytes of each conversation
@@ -108,7 +108,7 @@ class Table:
                 is_joined = len(own) == 1 or not self.rules.compares_prompt_parts
                 exact.append(hash(own_text if is_joined else tuple(map(str.strip, own))))
             content = canonical(row)
-            hashes.extend(row_hashes(example, own, content))
+            hashes.extend(row_hashes(example, own, content, self.data.system_prompt))
             self._content.update(content)
             self._rows.append(row)
         refused.raise_if_any()
