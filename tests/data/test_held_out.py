@@ -147,3 +147,49 @@ def test_a_limit_takes_a_fixed_random_sample(load):
     assert chosen == sample(rows[::-1], 200)[::-1]
     assert set(sample(rows, 50)) < set(chosen)
     assert len(set(sample(rows[:30] * 8, 30))) > 20
+
+
+def chat(number, *turns, system=None):
+    roles = ["user", "assistant"] * len(turns)
+    messages = [{"role": role, "content": turn} for role, turn in zip(roles, turns, strict=False)]
+    if system is not None:
+        messages.insert(0, {"role": "system", "content": system})
+    return {"id": number, "prompt": messages, "answer": "a"}
+
+
+@pytest.mark.parametrize("systems", [(None, None), ("Be kind.", None), (None, "Be kind."), ("One.", "Two.")])
+def test_the_first_turn_of_a_conversation_has_been_seen(systems, load):
+    chats = [chat(row["id"], row["prompt"], "a", "Sure?", "a", system=systems[0]) for row in ROWS]
+    questions = [chat(row["id"], row["prompt"], system=systems[1]) for row in ROWS]
+    with pytest.raises(SetupError, match="trained on all but 0"):
+        load(questions, holdout=5, after=load(chats, "sft"))
+    first = load(chats, "sft", holdout=5)
+    assert evaluated(load(questions, holdout=5, after=first)) == evaluated(first)
+    assert evaluated(load(questions, holdout=5)) == evaluated(first)
+
+
+def test_conversations_that_only_begin_alike_are_different_prompts(load):
+    chats = [chat(n, "Hi.", "Hello.", f"Spell {n}.") for n in range(20)]
+    assert len(load(chats[:15], sets={"test": chats[15:]}, holdout=3)) == 12
+
+
+@pytest.mark.parametrize("system_prompt", [None, "Be brief."])
+def test_a_system_message_of_the_rows_own_tells_rows_apart(system_prompt, load):
+    rows = [chat(n, f"Question {n % 2}?", system=f"Passage {n // 2}.") for n in range(60)]
+    prompts = load(rows[:42], sets={"test": rows[40:]}, holdout=12, system_prompt=system_prompt)
+    assert trained(prompts) == set(range(40)) - set(evaluated(prompts))
+    assert {n % 2 for n in evaluated(prompts)} == {0, 1}
+    one_passage = [chat(n, f"Question {n}?", system="Another passage.") for n in range(2)]
+    assert len(load(rows, sets={"test": one_passage}, system_prompt=system_prompt)) == 60
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [(["Be kind."], [None]), ([None], ["Be kind."]), (["One."], ["Two."]), (["One.", "Two."], [None])],
+)
+def test_a_generic_system_message_does_not_make_another_question(ours, theirs, load):
+    rows = [chat(n, f"Spell {n}.", system=ours[n % len(ours)]) for n in range(10)]
+    test = [chat(n, f"Spell {n}.", system=theirs[0]) for n in range(7, 12)]
+    assert trained(load(rows, sets={"test": test})) == set(range(7))
+    first = load(rows, system_prompt="Be brief.")
+    assert evaluated(load(ROWS[50:], sets={"test": test}, after=first), "test") == [10, 11]
