@@ -77,6 +77,7 @@ def test_rollouts_hold_every_completion(run, scored_group):
         "reward": 1.0,
         "rewards": {"math": 1.0},
         "failed": [],
+        "penalties": {},
         "advantage": 0.5,
         "tokens": 2,
         "truncated": False,

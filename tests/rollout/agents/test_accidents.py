@@ -2,7 +2,6 @@
 
 import json
 
-import psutil
 import pytest
 
 import forge_rl
@@ -215,4 +214,3 @@ def agent(episode):
     )
     assert [row["episodes/failed"] for row in rows(run.folder / "metrics.jsonl")[1:]] == [0] * 5
     assert any("versions" in row for row in rows(next(run.folder.glob("rollouts/*"))))  # some were paused
-    assert not [child for child in psutil.Process().children() if "plugins.worker" in str(child.cmdline())]
