@@ -50,6 +50,12 @@ def no_compiler_trace(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
+def no_waiting_for_the_disk(monkeypatch):
+    """No test cuts the power. Those of failed writes put their faults on top of this."""
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
+
+
+@pytest.fixture(autouse=True)
 def own_import_path(monkeypatch):
     """Loading a user's file puts its folder first, where it would hide a later test's file of that name."""
     monkeypatch.setattr(sys, "path", list(sys.path))

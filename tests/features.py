@@ -46,6 +46,18 @@ NAMES = [
     "dpo",
     "distill",
 ]
+# Each feature is in one of these, so that the quick tests need few runs.
+COMBINED = [
+    "dr_grpo+lora+mix",
+    "dapo+model",
+    "gspo+agent",
+    "cispo+episodes",
+    "rloo+own",
+    "reinforce_pp+partial",
+    "sft",
+    "dpo",
+    "distill",
+]
 
 
 def config(names, folder, compile=False, **changes):

@@ -13,7 +13,26 @@ def lines(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
-@pytest.mark.parametrize("name", features.NAMES)
+def consumers_of(name):
+    """What the flag must compile."""
+    others = {"sft": set(), "dpo": {"reference"}, "distill": {"teacher", "generator"}}
+    if name in others:
+        return {"trainer"} | others[name]
+    names = set(name.split("+"))
+    reference = {"reference"} if names & {"rloo", "reinforce_pp", "lora"} else set()
+    return {"trainer", "generator"} | reference | ({"reward/judge"} if "model" in names else set())
+
+
+ALONE = [
+    pytest.param(name, marks=pytest.mark.slow) for name in features.NAMES if name not in features.COMBINED
+]
+
+
+def test_every_feature_is_among_the_quick_tests():
+    assert sorted("+".join(features.COMBINED).split("+")) == sorted(features.NAMES)
+
+
+@pytest.mark.parametrize("name", [*features.COMBINED, *ALONE])
 def test_the_promises_hold(name, tmp_path, aot_eager):
     def train(output, compile=False, **changes):
         config = features.config(name, tmp_path, compile, output_dir=str(tmp_path / output), **changes)
@@ -52,13 +71,7 @@ def test_the_promises_hold(name, tmp_path, aot_eager):
     assert [step["compile/new_graphs"] for step in lines(wide / "metrics.jsonl")[-3:]] == [0, 0, 0]
     report = json.loads((wide / "compile.json").read_text())
     assert all(consumer["compiled"] for consumer in report.values())
-    assert ("reward/judge" in report) == (name == "model")
-    consumers = {
-        "sft": {"trainer"},
-        "dpo": {"trainer", "reference"},
-        "distill": {"trainer", "teacher", "generator"},
-    }
-    assert set(report) == consumers.get(name, set(report))
+    assert set(report) == consumers_of(name)
     assert tiny.worst_relative_error(gradient_average(wide), gradient_average(whole)) < 1e-3
 
 

@@ -29,7 +29,13 @@ HUB = {
 }
 
 
-@pytest.mark.parametrize("path", sorted(RECIPES.glob("*.yaml")), ids=lambda path: path.stem)
+def case(path):
+    """A recipe that only names a preset is a slow test, as test_features.py trains with each preset."""
+    is_preset = path.stem in ("dr_grpo", "dapo", "gspo", "cispo", "rloo", "reinforce_pp")
+    return pytest.param(path, marks=[pytest.mark.slow] if is_preset else [], id=path.stem)
+
+
+@pytest.mark.parametrize("path", [case(path) for path in sorted(RECIPES.glob("*.yaml"))])
 def test_it_runs_for_two_steps_on_a_tiny_model(path, tmp_path, aot_eager, request, monkeypatch):
     if path.stem == "judge":
         (server := request.getfixturevalue("server")).answer = lambda response: verdict(len(response) % 2)

@@ -118,7 +118,7 @@ def test_a_run_resumed_at_every_step_is_bit_identical(staleness, kind, recipe):
 
 
 @pytest.mark.parametrize("error", [Killed(), OSError(errno.ENOSPC, "No space left on device")], ids=repr)
-@pytest.mark.parametrize("stride", [7, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("stride", [13, pytest.param(1, marks=pytest.mark.slow)])
 def test_a_kill_or_a_full_disk_at_each_write_loses_nothing(stride, error, recipe, monkeypatch):
     def fail():
         raise error

@@ -43,7 +43,7 @@ def test_each_consumer_is_observed(compile, folder_of, tmp_path, aot_eager, caps
 def test_graphs_grow_neither_with_depth_nor_with_steps(folder_of, tmp_path, aot_eager):
     """Steps of random lengths and row counts, one-row steps among them, with evaluation in between."""
     config = tiny.config(
-        folder_of("gemma2", num_hidden_layers=10, eos_token_id=tuple(range(256, 280))),
+        folder_of("gemma2", num_hidden_layers=4, eos_token_id=tuple(range(256, 280))),
         compile=True,
         steps=40,
         output_dir=str(tmp_path),

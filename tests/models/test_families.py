@@ -23,16 +23,23 @@ IN_VLLM += ["ministral3", "nemotron_h", "granite4_h"]
 MULTIMODAL = [name for name, (_, settings) in families.FAMILIES.items() if "vision_config" in settings]
 
 
-def each_family(*quick):
-    return [n if n in quick else pytest.param(n, marks=pytest.mark.slow) for n in families.FAMILIES]
+def each_family(case, label, quick):
+    """The case for every family. It is a slow test for those that are not in `quick`."""
+    return [
+        pytest.param(name, *case, marks=[] if name in quick else [pytest.mark.slow], id=f"{name}-{label}")
+        for name in families.FAMILIES
+    ]
 
 
 def tensors(folder):
     return load_file(Path(folder, "model.safetensors"))
 
 
-@pytest.mark.parametrize("lora", [None, {"rank": 2}], ids=["full", "LoRA"])
-@pytest.mark.parametrize("name", each_family("qwen3_5_moe", "gemma4_e2b", "nemotron_h", "ministral3"))
+@pytest.mark.parametrize(
+    ("name", "lora"),
+    each_family([None], "full", ["qwen3_5_moe", "ministral3"])
+    + each_family([{"rank": 2}], "LoRA", ["gemma4_e2b", "nemotron_h"]),
+)
 def test_it_trains_resumes_is_evaluated_and_comes_back_as_published(name, lora, tmp_path):
     source = families.save(tmp_path / "source", name)
 
@@ -105,8 +112,11 @@ def check_packed_rows(name, folder, compile, checkpointing):
     assert (compiler.report()["trainer"]["compiled"], compiler.new_graphs()) == (compile, 0)
 
 
-@pytest.mark.parametrize(("compile", "checkpointing"), [(False, False), (True, True)])
-@pytest.mark.parametrize("name", each_family(*KINDS))
+@pytest.mark.parametrize(
+    ("name", "compile", "checkpointing"),
+    each_family([False, False], "eager", KINDS)
+    + each_family([True, True], "compiled", ["qwen3_5", "nemotron_h", "gemma4_moe"]),
+)
 def test_packed_sequences_stay_apart_and_have_transformers_gradients(
     name, compile, checkpointing, tmp_path, aot_eager
 ):

@@ -18,6 +18,8 @@ STOP = "q"
 
 def case(engine, compile, tied):
     marks = [pytest.mark.vllm] if engine == "vllm" else []
+    if (engine, compile, tied) == ("torch", True, True):
+        marks.append(pytest.mark.slow)
     name = f"{engine}-{'compiled' if compile else 'eager'}-{'tied' if tied else 'untied'}"
     return pytest.param((engine, compile, tied), marks=marks, id=name)
 
