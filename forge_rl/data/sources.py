@@ -22,6 +22,11 @@ from forge_rl.system import python_objects
 log = logging.getLogger(__name__)
 
 EVAL_SPLITS = ("test", "validation", "valid", "val", "dev", "eval")
+_SOUNDS_HELD_OUT = re.compile(
+    r"(?<![a-z])(h[eo]ld[-_ ]?out|unseen|evaluation|(test|val|valid|validation|dev|eval)(s|ing|set|data|mini))"
+    r"(?![a-z])",
+    re.IGNORECASE,
+)
 BLANK_ROWS = {"train": range(10_000), "test": range(10_000, 10_500)}
 
 
@@ -46,7 +51,7 @@ def read_source(data: DataConfig, key: str, wanted: set[str], rules: RowRules) -
             )
         return _file_rows([path], data, key, wanted, rules)
     if path.is_dir() and not (_is_saved(path) or _has_card(path)):
-        return _file_rows(_split_files(path, data, key), data, key, wanted, rules)
+        return _file_rows(_split_files(path, data, key, rules), data, key, wanted, rules)
     if not path.exists() and (path.is_absolute() or suffix(path) in SUFFIXES):
         raise SetupError(f"{path} does not exist. Give a file, a folder or a hub data set's name.")
     return _dataset_rows(data, key)
@@ -109,7 +114,7 @@ def _names(name: str, *splits: str) -> bool:
     return any(re.search(rf"(?<![a-z]){re.escape(split)}(?![a-z])", name, re.IGNORECASE) for split in splits)
 
 
-def _split_files(folder: Path, data: DataConfig, key: str) -> list[Path]:
+def _split_files(folder: Path, data: DataConfig, key: str, rules: RowRules) -> list[Path]:
     if data.subset is not None:
         folder = folder / data.subset
         if not folder.is_dir():
@@ -122,6 +127,13 @@ def _split_files(folder: Path, data: DataConfig, key: str) -> list[Path]:
     chosen = [name for name in names if _names(name, data.split)]
     if not chosen and data.split == "train":
         chosen = [name for name in names if not _names(name, *EVAL_SPLITS)]
+        doubtful = [name for name in chosen if _SOUNDS_HELD_OUT.search(name)]
+        if doubtful and rules.refuses_doubtful_rows:
+            raise SetupError(
+                f"{folder} holds {_some(doubtful)}, which may be meant for evaluation and would be trained "
+                "on. Put `train` into the names of the training files, or set `path` to one file.",
+                f"{key}.path",
+            )
     if not chosen:
         raise SetupError(
             f"No file in {folder} is named for the split {data.split!r}; it holds {_some(names)}. "

@@ -123,3 +123,13 @@ def test_gsm8k(load):
     prompts = load(folder, prompt_field="question", eval=evaluation)
     assert (len(prompts), len(prompts.eval_sets["test"])) == (7473, 1319)
     assert prompts.batch(1)[0].answer.endswith("#### 72")
+
+
+@pytest.mark.parametrize("name", ["holdout", "held_out", "gsm_testset", "Evaluation", "testmini"])
+def test_a_file_that_sounds_held_out_is_not_trained_on_with_the_rest_of_its_folder(load, tmp_path, name):
+    (tmp_path / "data").mkdir()
+    for each in "contests", name:
+        (tmp_path / f"data/{each}.jsonl").write_text(f'{{"prompt": "{each}", "answer": 1}}')
+    with pytest.raises(SetupError, match=rf"holds {name}.jsonl, which may be meant for evaluation"):
+        load(tmp_path / "data")
+    assert len(load(tmp_path / "data", run_format=2)) == 2
