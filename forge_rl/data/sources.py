@@ -23,8 +23,8 @@ log = logging.getLogger(__name__)
 
 EVAL_SPLITS = ("test", "validation", "valid", "val", "dev", "eval")
 _SOUNDS_HELD_OUT = re.compile(
-    r"(?<![a-z])(h[eo]ld[-_ ]?out|unseen|evaluation|(test|val|valid|validation|dev|eval)(s|ing|set|data|mini))"
-    r"(?![a-z])",
+    r"(?<![a-z])(h[eo]ld[-_ ]?out|unseen|evaluation"
+    r"|(test|val|valid|validation|dev|eval)(s|ing|set|data|mini))(?![a-z])",
     re.IGNORECASE,
 )
 BLANK_ROWS = {"train": range(10_000), "test": range(10_000, 10_500)}
