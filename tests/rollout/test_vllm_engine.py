@@ -162,3 +162,14 @@ assert sysconfig.get_path("scripts") in os.get_exec_path()
     assert result.returncode == 0, result.stderr
     assert _VLLM_WARNING.findall(result.stderr)
     assert "at every step" not in result.stderr
+
+
+def test_prompts_that_are_computed_in_parts_get_the_same_samples(folder_of):
+    rollout = {"engine": "vllm", "vllm": {"max_num_batched_tokens": 48, "max_num_seqs": 8}}
+    with ExitStack() as cleanup:
+        generator, trainer, _ = tiny.build(folder_of(), cleanup=cleanup, rollout=rollout)
+        requests = [tiny.requests(range(n, n + 39), 1, 8)[0] for n in range(6)]
+        together = tiny.generate(generator._engine, requests)
+        generator.load_weights(trainer.weights(), version=1)  # which empties the prefix cache
+        alone = [tiny.generate(generator._engine, [request])[0] for request in requests]
+    assert [output.token_ids for output in together] == [output.token_ids for output in alone]

@@ -88,6 +88,8 @@ class VllmEngine:
                 for observed in self._llm.collective_rpc("observe_compilation"):
                     scope.observe_vllm(observed["kernels"], observed["cuda_graphs"], device)
                 self._llm.collective_rpc("prepare_policy")
+                if device.type == "cpu":
+                    self._llm.collective_rpc("keep_seeds_of_split_prompts")
             except SetupError:
                 self.close()
                 raise
