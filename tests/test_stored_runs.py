@@ -66,6 +66,6 @@ def test_its_report_opens():
 
 @pytest.mark.cluster
 @pytest.mark.slow
-def test_a_sharded_run_of_format_2_resumes_on_shards(private_ray):
+def test_a_sharded_run_of_format_2_resumes_on_shards():
     forge_rl.train(Config(**recipe_of("sharded")))
     assert_ends_as_it_did("sharded")

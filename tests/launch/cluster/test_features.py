@@ -23,7 +23,7 @@ def slow(*values, vllm=False):
         slow("sft+muon", {"replicas": 2}, False, None),
         slow("dpo+adapters", {"shards": 2}, True, None),
         slow("distill", {"shards": 2}, True, "torch"),
-        slow("agent", {"shards": 2}, False, "torch"),
+        slow("gspo+agent", {"shards": 2}, False, "torch"),
         slow("dapo+own+mix", {"replicas": 2}, False, "torch"),
         slow("gspo+lora", {"shards": 2, "tensor_parallel": 2}, True, "torch"),
         slow("dr_grpo+lora+episodes+partial", {"shards": 2}, False, "vllm", vllm=True),
