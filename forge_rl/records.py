@@ -129,7 +129,7 @@ class Completion:
     turn_rewards: tuple[float, ...] = ()  # one for each call of the environment's `step`
     failure: str | None = None  # how the environment or the agent failed
     outage: bool = False  # whether it failed through no fault of the policy, as when a service was down
-    turn_times: tuple[int, ...] = ()  # for each call of an agent, the length of the chain of calls up to it
+    turn_times: tuple[int, ...] = ()  # when each of an agent's calls came: 1 + the time of its latest reply
     opening: Opening | None = None  # which `tokens` and `turns` follow, in place of the group's prompt
     branches: tuple["Completion", ...] = ()  # an agent's other conversations, each with an opening
     environment_state: Mapping[str, Any] | None = None  # the attributes of an environment written for TRL

@@ -39,8 +39,8 @@ def _score(rewards: Sequence[Reward], completion: Completion, outcomes: Sequence
     terms: dict[str, float | None] = {}
     extras: dict[str, float | str] = {}
     failed = {}
-    unpriced = []  # whether each failure that has no number as its `on_error` leaves the completion out
-    has_priced_episode = False
+    leaves_out = []  # for each failure whose `on_error` is no number: whether it leaves the completion out
+    episode_has_on_error = False  # whether `builtin: environment` gives the failed episode a number
     for reward, outcome in zip(rewards, outcomes, strict=True):
         config = reward.config
         if not isinstance(outcome, CallError):
@@ -52,14 +52,15 @@ def _score(rewards: Sequence[Reward], completion: Completion, outcomes: Sequence
         if not config.weight:  # a reward that is only watched has no say in training
             continue
         if isinstance(config.on_error, str):
-            unpriced.append(reward.leaves_out(outcome))
+            leaves_out.append(reward.leaves_out(outcome))
         elif config.builtin == "environment":
-            has_priced_episode = True
-    if completion.failure is not None and (unpriced or not has_priced_episode):
+            episode_has_on_error = True
+    if completion.failure is not None and (leaves_out or not episode_has_on_error):
         # The policy cannot have caused a failure that came before its first token.
-        unpriced.append(completion.outage or not completion.sampled)
-    is_left_out = any(unpriced)
-    return Score(None, terms, failed, extras, bool(unpriced) and not is_left_out, is_left_out)
+        leaves_out.append(completion.outage or not completion.sampled)
+    is_left_out = any(leaves_out)
+    ranks_last = bool(leaves_out) and not is_left_out
+    return Score(None, terms, failed, extras, ranks_last=ranks_last, is_left_out=is_left_out)
 
 
 def _with_total(

@@ -29,7 +29,7 @@ REMEDY = (
 _STILL_LOADING = "To wait for a server that is still starting, set `outage_timeout`."
 TRIAL_RESPONSE = "I do not know."
 _TRIAL_CONNECTIONS = 3  # a wrong URL is the likeliest cause of no connection, so the trial soon gives up
-_SILENT_CALLS = 3
+_SILENT_CALLS = 3  # timeouts with no reply to any call meanwhile, after which the server is taken for hung
 
 _INSTRUCTIONS = """\
 You grade a response by this rubric:
@@ -58,6 +58,10 @@ class _NoConnection(Outage):
     """The judge's server could not be reached."""
 
 
+class _InternalError(Outage):
+    """The judge's server answered with status 500, as some do to a request for structured output."""
+
+
 class Judge:
     """Asks a judge for verdicts. Its calls overlap on an event loop in this process."""
 
@@ -66,7 +70,8 @@ class Judge:
         self._config = config
         self._judge = config.judge
         self._asks_for_schema = "response_format" not in config.args
-        self._last_reply = self._found_hung = 0.0  # by the event loop's clock
+        self._last_reply = 0.0  # by the event loop's clock
+        self._found_hung = 0.0  # when the server was last taken for hung, by the same clock
         self._silent_calls = 0
         self._vacancies = asyncio.Semaphore(config.concurrency)
         self._loop = asyncio.new_event_loop()
@@ -107,8 +112,8 @@ class Judge:
                 asyncio.run_coroutine_threadsafe(self._ask(sample), self._loop).result()
                 return
             except ServiceError as error:
-                # Servers that lack structured output refuse it in many ways, some of them with a 500.
-                if self._asks_for_schema and (not isinstance(error, Outage) or "500" in error.summary):
+                may_lack_schemas = isinstance(error, _InternalError) or not isinstance(error, Outage)
+                if self._asks_for_schema and may_lack_schemas:
                     self._asks_for_schema = False
                     continue
                 connections += isinstance(error, _NoConnection) and not is_patient
@@ -201,7 +206,11 @@ class Judge:
 
 
 def _status_failure(status: int, detail: str) -> ServiceError:
-    kind = Outage if status in (408, 409, 429) or status >= 500 else ServiceRefusal
+    kind: type[ServiceError] = ServiceRefusal
+    if status == 500:
+        kind = _InternalError
+    elif status in (408, 409, 429) or status > 500:
+        kind = Outage
     return kind(f"got status {status} from the judge's server", detail)
 
 

@@ -43,7 +43,7 @@ class Conversation:
         self._tasks: dict[int, asyncio.Task[tuple[Call, Choice]]] = {}  # by seed
         self._claimed: set[int] = set()  # the seeds whose replies the agent has got, or is waiting for
         self._last: Call | None = None  # whose reply it got last
-        self._time = 0  # the latest of the replies that it has got
+        self._time = 0  # the `Call.time` of the latest reply that the agent has got
         self._paused: set[int] = set()
         self._is_sampling, self._has_called = False, False
         self._next_slice, self._changed = asyncio.Event(), asyncio.Event()
