@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 from forge_rl.errors import SetupError
 from forge_rl.models.attention import IMPLEMENTATION, AttentionParams, masked_attention
 from forge_rl.models.recurrence import accept_recurrence, is_recurrent
+from forge_rl.models.routing import Routing
 from forge_rl.models.row_tree import RowTree
 from forge_rl.models.structure import Projection, blocks_of, decoder_of
 from forge_rl.models.tower import Tower
@@ -30,6 +31,7 @@ class Architecture:
     windows: tuple[int | None, ...] = ()  # of its attention layers, if they take ours
     recurrent: bool = False  # some layers carry a state from token to token
     tower: Tower | None = None  # in a run with images
+    routing: Routing | None = None  # of a mixture of experts
 
     @property
     def shares_rows(self) -> bool:

@@ -8,10 +8,11 @@ import shlex
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from forge_rl.config import RESERVED_LABELS, Config, stored_recipe, with_defaults
 from forge_rl.config.secrets import concealed_names, hide_named, same_but_for_credentials
+from forge_rl.config.sections.base import Section
 from forge_rl.config.sections.rollout import FORMER_MAX_REPLY_TOKENS
 from forge_rl.config.sections.tasks import within_task
 from forge_rl.errors import SetupError
@@ -23,6 +24,8 @@ from forge_rl.system.files import checksum
 from forge_rl.system.plain_data import Key, at, dotted, leaves_of, texts_in
 
 log = logging.getLogger(__name__)
+
+S = TypeVar("S", bound=Section)
 
 # A key, or a section, that changes how a run is carried out or watched, and not what it learns.
 MAY_CHANGE = (
@@ -49,6 +52,8 @@ EARLIER_DEFAULTS: dict[str, object] = {
     "data.max_prompt_tokens": 1024,
     "episodes.max_reply_tokens": FORMER_MAX_REPLY_TOKENS,
 }
+# Keys that those formats lacked, with the value that says what their runs did.
+_ADDED_KEYS: dict[str, object] = {"rollout.router_replay": False, "trainer.router_aux_loss_coef": 0.0}
 _ENTRY = re.compile(r"^(rewards|episodes\.mcp)\.[^.]+")
 _EVALUATION_KEYS = ("sets", "limit", "samples", "temperature")  # those that change its scores
 
@@ -79,10 +84,8 @@ def with_defaults_of(identity: Identity, config: Config) -> Config:
     """Return the recipe with the defaults that a run began with, for the keys that it leaves out."""
     if identity.first_format >= 3:
         return config
-    for key, default in EARLIER_DEFAULTS.items():
-        section, name = key.split(".")
-        if getattr(config, section) and (identity.recipe.get(section) or {}).get(name, default) == default:
-            config = config.model_copy(update={section: getattr(config, section).with_default(name, default)})
+    for key, default in (EARLIER_DEFAULTS | _ADDED_KEYS).items():
+        config = _with_default(config, identity.recipe, key, default)
     # A rubric named no columns then.
     rubrics = [each["judge"]["rubric"] for each in identity.recipe.get("rewards", ()) if each.get("judge")]
     rewards = list(config.rewards)
@@ -91,6 +94,17 @@ def with_defaults_of(identity: Identity, config: Config) -> Config:
             judge = reward.judge.with_default("literal_braces", True)
             rewards[index] = reward.model_copy(update={"judge": judge})
     return config.model_copy(update={"rewards": rewards}) if rubrics else config
+
+
+def _with_default(section: S, stored: dict[str, Any], key: str, default: object) -> S:
+    """Return the section with a default for a dotted key, unless the run has stored another value."""
+    name, _, rest = key.partition(".")
+    if not rest:
+        return section.with_default(name, default) if stored.get(name, default) == default else section
+    inner = getattr(section, name)
+    if inner is None:
+        return section
+    return section.model_copy(update={name: _with_default(inner, stored.get(name) or {}, rest, default)})
 
 
 def earlier_run(config: Config) -> Identity | None:
@@ -141,6 +155,11 @@ def _allow_for_equivalents(
             then["on_error"] = "auto"
         if identity.format < 3 and then["judge"]:
             then["judge"]["literal_braces"] = True
+    for key, value in _ADDED_KEYS.items() if identity.format < 3 else ():
+        *section, name = key.split(".")
+        with suppress(LookupError, TypeError):  # of a section that the recipe lacks
+            if at(new, (*section, name)) == value:
+                at(old, tuple(section))[name] = value
     # Writing down what the run chose for itself changes nothing.
     if identity.commit in (None, config.revision):
         old["revision"] = new["revision"]

@@ -43,6 +43,7 @@ class PackedRow(NamedTuple):
     tokens: Tensor  # [T]
     positions: Tensor  # [T]
     ends: Tensor  # [T] the offset after the last token that continues this one
+    counts: Tensor  # [T] the number of sequences that hold this token, which is 0 for padding
     sources: Tensor  # [N] the offset whose hidden state predicts each trained token
     targets: Tensor  # [N] the trained tokens
     samples: Tensor  # [N] the index of each one's datum
@@ -243,6 +244,7 @@ def _lay_out(contents: _Contents, prompts: _SortedPrompts, row_tokens: int) -> P
     tokens = np.zeros(row_tokens, np.int64)
     positions = np.zeros(row_tokens, np.int64)
     ends = offsets[1:].astype(np.int32)  # padding sees only itself
+    counts = np.zeros(row_tokens, np.float32)
     parents = offsets[:-1] - 1
     used = 0
     sources = []
@@ -266,7 +268,10 @@ def _lay_out(contents: _Contents, prompts: _SortedPrompts, row_tokens: int) -> P
         previous = prompt
         path = np.concatenate([path[:shared], append(prompt[shared:], path[:shared])])
         for n, completion in contents[index].items():
-            sources += [path[-1:], append(np.asarray(completion.ids)[:-1], path)]
+            branch = append(np.asarray(completion.ids)[:-1], path)
+            sources += [path[-1:], branch]
+            counts[path] += 1
+            counts[branch] = 1
             laid.append((n, completion))
         ends[path] = used
     spans = [span for _, completion in laid for span in completion.spans]
@@ -279,5 +284,5 @@ def _lay_out(contents: _Contents, prompts: _SortedPrompts, row_tokens: int) -> P
     )
     if not trained.all():
         by_token = tuple(column[trained] for column in by_token)
-    tensors = map(torch.from_numpy, (tokens, positions, ends, *by_token))
+    tensors = map(torch.from_numpy, (tokens, positions, ends, counts, *by_token))
     return PackedRow._make([*tensors, parents[:used], *mask_table(spans), None, (), None])

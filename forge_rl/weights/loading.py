@@ -1,5 +1,7 @@
 """Loads weights into a model built on the meta device, a tensor at a time, so that no rank holds them all."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
@@ -7,9 +9,11 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from forge_rl.models import nf4
 from forge_rl.models.architecture import Architecture, choose_attention
+from forge_rl.models.experts import expert_layers
 from forge_rl.models.image_processor import ImageProcessor
 from forge_rl.models.loading import Pretrained, skeleton
 from forge_rl.models.lora import nf4_weights
+from forge_rl.models.routing import probe_routing
 from forge_rl.models.structure import block_kinds, blocks_of, decoder_of, tower_modules
 from forge_rl.models.tower_probe import with_tower
 from forge_rl.models.weights import (
@@ -90,8 +94,9 @@ def allocate(model: PreTrainedModel, device: torch.device) -> None:
 
 
 def probe(model: PreTrainedModel, images: ImageProcessor | None) -> Architecture:
-    """Choose the fp32 model's attention and, in a run with images, find out how it takes those."""
-    architecture = choose_attention(model)
+    """Choose the fp32 model's attention, and find out how it routes to any experts and takes any images."""
+    routing = probe_routing(model)
+    architecture = replace(choose_attention(model), routing=routing)
     return architecture if images is None else with_tower(model, architecture, images)
 
 
@@ -102,13 +107,16 @@ def probe_first_blocks(
     model = skeleton(config, images.model.tower if images else None)
     blocks = blocks_of(model)
     kinds = block_kinds(model)
+    layers = len(expert_layers(model))
     if len(model.all_tied_weights_keys) <= 1:  # any more are blocks that share weights, as in Zamba2
         del blocks[max(map(kinds.index, kinds)) + 1 :]
     _shorten_vocabulary(model)
     files.fill(model, device)
     architecture = probe(model, images)
     model.to_empty(device="meta")  # its modules may refer to themselves, and so outlive this function
-    return architecture
+    return replace(
+        architecture, routing=architecture.routing and replace(architecture.routing, layers=layers)
+    )
 
 
 def _shorten_vocabulary(model: PreTrainedModel) -> None:

@@ -59,6 +59,8 @@ class RolloutConfig(Section):
 
     `auto` is 0.5, but the run's first gap may be only about three times its precision's rounding error.
     """
+    router_replay: bool | Literal["auto"] = "auto"
+    """Train each token of a mixture on the experts that sampled it. `auto` does so wherever it can."""
     vllm: dict[str, Any] = Field(default_factory=dict)
     """Further arguments for vLLM's engine."""
 
