@@ -4,12 +4,15 @@ import random
 from collections.abc import Sequence
 from itertools import takewhile
 
+from forge_rl.config import RewardConfig
 from forge_rl.records import Sample
 from forge_rl.rewards.judge import JudgeReward, Question, background, object_schema, quoted, texts_shown
 from forge_rl.rewards.reward import Samples
 from forge_rl.rewards.terms import Outcome, Term
 from forge_rl.rewards.verdicts import read_ranks, writes_verdict
 from forge_rl.workers.failures import CallError
+
+_ENOUGH_FAILED_CALLS = 8  # in a row, to tell a broken judge from a few bad groups
 
 _INSTRUCTIONS = """\
 You compare responses by this rubric:
@@ -35,16 +38,27 @@ class RankingJudge(JudgeReward):
 
     scope = "group"
 
+    def __init__(self, config: RewardConfig, key: str) -> None:
+        super().__init__(config, key)
+        self._failed_calls: list[CallError] = []  # since the last batch in which a group was ranked
+
     async def score(self, samples: Samples) -> list[Outcome]:
         """Rank the episodes that did not fail. One that did scores 0, however good it looks."""
         sound = {i: each.sample for i, each in enumerate(samples) if each.sample.failure is None}
         outcomes = await self._rank(sound)
         return [outcomes.get(i, Term(0.0, {})) for i in range(len(samples))]
 
+    async def finish_batch(self, groups: Sequence[Samples], outcomes: list[Outcome]) -> list[Outcome]:
+        outcomes = await super().finish_batch(groups, outcomes)
+        failures = dict.fromkeys(each for each in outcomes if isinstance(each, CallError))  # one a call
+        has_ranked = any(each.extras for each in outcomes if not isinstance(each, CallError))
+        self._failed_calls = [] if has_ranked else [*self._failed_calls, *failures]
+        return outcomes
+
     def refuse_total_failure(self, outcomes: Sequence[Outcome], has_answers: bool) -> None:
-        """Go by the outcomes of calls, since a group that needed none says nothing about the server."""
-        asked = [each for each in outcomes if isinstance(each, CallError) or each.extras]
-        super().refuse_total_failure(asked, has_answers)
+        """Go by the calls since the last ranking. A batch may need just one, whose failure proves nothing."""
+        if len(self._failed_calls) >= _ENOUGH_FAILED_CALLS:
+            super().refuse_total_failure(self._failed_calls, has_answers)
 
     async def _rank(self, samples: dict[int, Sample]) -> dict[int, Outcome]:
         """Return the samples' outcomes, by their places in the group."""

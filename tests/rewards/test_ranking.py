@@ -109,10 +109,21 @@ def test_episodes_are_shown_with_their_own_turns_and_a_failed_one_is_not_shown(j
     assert turns == {"a": [{"role": "tool", "content": "1"}], "bb": [{"role": "tool", "content": "2"}]}
 
 
-def test_a_group_that_needs_no_call_does_not_hide_a_broken_judge(judge):
-    judge.answer = lambda _: (401, "{}")
-    with pytest.raises(RunError, match="teaches nothing"):
-        scored(judge, group("a", "a"), group("a", "b"))
+@pytest.mark.parametrize(("on_error", "total"), [("auto", None), (-1, -1)])
+def test_a_batchs_only_call_may_fail_until_the_judge_has_proved_broken(judge, on_error, total):
+    batch = [group("a", "a"), group("a", "bb")]  # the first needs no call, so it is no sign of life
+    with tiny.scorer([RewardConfig(**judge.entry | {"on_error": on_error})]) as scorer:
+
+        def totals_with(answer):
+            judge.answer = answer
+            return [score.total for each in scorer.score(batch) for score in each.scores]
+
+        for _ in range(2):
+            assert totals_with(by_length) == [0.5, 0.5, 0, 1]
+            for _ in range(7):
+                assert totals_with(lambda _: (401, "{}")) == [0.5, 0.5, total, total]
+        with pytest.raises(RunError, match="All 8 calls of reward `judge` failed"):
+            scorer.score(batch)
 
 
 RANK = {"judge": {"url": "http://127.0.0.1:1/v1", "model": "m", "rubric": "Be right.", "compare": True}}
