@@ -15,6 +15,7 @@ from forge_rl.data.example import Example, read_messages
 from forge_rl.data.layouts import CONVERSATION_COLUMNS, ROLLOUT_COLUMNS, SYSTEM_COLUMNS, likely_column
 from forge_rl.data.rows import Row, as_text, fold, structure
 from forge_rl.images import Image, is_image
+from forge_rl.messages.image_parts import IMAGE_TAG
 from forge_rl.system.plain_data import texts_in
 
 SAMPLED_VALUES = 1000  # of a column, to tell whether it is a copy
@@ -36,10 +37,12 @@ _MEDIA_COLUMN = re.compile(
 )
 _IMAGE_NAME_COLUMN = re.compile(r"(image|img)(_?(url|path|file))?")
 _IMAGE_TEXT = re.compile(r"data:image/|\S+\.(png|jpe?g|gif|webp|bmp|tiff?)\Z", re.IGNORECASE)
+_PLACE_OF_IMAGE = re.compile(rf"(?<![`'\"]){IMAGE_TAG}(?! (tag|element|token))")
 _IMAGE_BYTES = re.compile(rb"\x89PNG|\xff\xd8\xff|GIF8|RIFF....WEBP", re.DOTALL)
 MEDIA_FILE = re.compile(r"\.(png|jpe?g|gif|webp|bmp|tiff?|mp[34]|wav|flac|avi)\b|^data:", re.IGNORECASE)
 _METADATA = re.compile(r"(.*_)?(id|source|url|title|category|license|dataset|model|meta|metadata|date|time)")
 _LETTER = re.compile(r"[^\W\d]")
+_BLIND = "Take those rows out or, for images, name a model that takes them."
 _SHORTEST_THOUGHT = 10  # characters. A shorter value is a switch, such as "on" or "medium"
 
 
@@ -70,6 +73,7 @@ class UnreadColumns:
         self._refuse = refuse
         self._needs_prompt = needs_prompt
         self._takes_images = takes_images
+        self._template = data.prompt_template or ""
         self._ignored = set(map(fold, data.ignore_columns))
         if data.prompt_field != "prompt" or data.prompt_template:  # the recipe has said what the prompt is
             self._ignored.add("prompt")
@@ -100,7 +104,9 @@ class UnreadColumns:
         self, place: str, row: Row, example: Example, read: Collection[str], images: Sequence[Image]
     ) -> None:
         """Look at a row's suspects, but for the columns that were `read` to make its example and `images`."""
-        if self._rows_to_search or self._stray_image:
+        if self._needs_prompt and not self._takes_images:
+            self._search_behind_tag(place, row, example, read)
+        elif self._rows_to_search or self._stray_image:
             self._search_for_images(place, row, read, is_shown=bool(images or example.all_images()))
         for name, test in (self._beside_plain_text if example.is_plain else self._suspects).items():
             if name in read or self._seen[name] >= SAMPLED_VALUES:
@@ -139,11 +145,25 @@ class UnreadColumns:
             self._stray_image = None
         elif self._stray_image is None:
             self._rows_to_search -= 1
-            name = next(
-                (each for each in self._unignored if each not in read and _holds_image(row[each])), ""
-            )
+            name = self._column_with_image(row, read)
             if name:
                 self._stray_image = self._refusal(place, name, _unread_media(name, has_images=False))
+
+    def _search_behind_tag(self, place: str, row: Row, example: Example, read: Collection[str]) -> None:
+        """For a model without images, note the first row that marks a place for one, and holds one."""
+        turns = (turn for messages in (example.messages, *example.replies) for turn in messages)
+        texts = [turn["content"] for turn in turns if turn["role"] != "assistant"]
+        if self._stray_image or not any(
+            map(_marks_image, [self._template, *texts, *example.values.values()])
+        ):
+            return
+        name = self._column_with_image(row, read)
+        if name:
+            fault = f"holds an image for the row's {IMAGE_TAG}, which the model cannot be shown. {_BLIND}"
+            self._stray_image = self._refusal(place, name, fault)
+
+    def _column_with_image(self, row: Row, read: Collection[str]) -> str | None:
+        return next((name for name in self._unignored if name not in read and _holds_image(row[name])), None)
 
     def _refusal(self, place: str, name: str, fault: str) -> str:
         remedy = f"If it is not for the model, set `{self._key}.ignore_columns: [{name}]`."
@@ -157,6 +177,11 @@ class UnreadColumns:
         if not self._needs_prompt:
             return None
         return _lost_prompt if name.endswith(("_context", "_contexts", "_passage")) else _TESTS.get(name)
+
+
+def _marks_image(text: str) -> bool:
+    """Whether a text has a place for an image. Its tag is markup if it is quoted, called a tag, or closed."""
+    return IMAGE_TAG in text and "</image>" not in text and bool(_PLACE_OF_IMAGE.search(text))
 
 
 def _holds_image(value: Any) -> bool:
@@ -195,8 +220,7 @@ def _lost_boxes(cell: _Cell) -> str | None:
 def _lost_media(cell: _Cell) -> str | None:
     if isinstance(cell.value, int | float):
         return None
-    remedy = "Take those rows out or, for images, name a model that takes them."
-    return f"holds images, sound or video, which the model cannot be shown. {remedy}"
+    return f"holds images, sound or video, which the model cannot be shown. {_BLIND}"
 
 
 def _lost_media_file(cell: _Cell) -> str | None:

@@ -206,6 +206,21 @@ def test_a_set_whose_only_images_are_nested_in_a_column_is_refused(start):
     assert shown(start(rows, {"image_field": "extra_info.figures"})) == ["[red]Q"]
 
 
+@pytest.mark.parametrize("prompt", ["<image>Q", "Is <image> red?", [says("Q\n<image>")]])
+def test_a_model_without_images_refuses_a_tag_whose_image_is_nested_in_a_column(start, prompt, folder_of):
+    rows = [{"prompt": prompt, "extra_info": {"index": 0, "figures": ["red.png"]}}]
+    with pytest.raises(SetupError, match=r"data\.jsonl:1: the column 'extra_info' holds an image for"):
+        start(rows, model=folder_of())
+    assert start(rows, {"ignore_columns": ["extra_info"]}, model=folder_of()).images is None
+
+
+def test_a_model_without_images_takes_text_that_only_has_the_word(start, folder_of):
+    about_markup = ["Use no <image> element.", "Explain `<image>`.", "<image>\n</image>", '<image href="a"/>']
+    rows = [{"prompt": text, "extra_info": {"target": "red.png"}} for text in [*about_markup, "Draw."]]
+    rows.append({"prompt": "<image>\nQ", "extra_info": {"target": "a circle"}})
+    assert len(start(rows, model=folder_of()).tasks[0].examples) == len(rows)
+
+
 def test_a_set_with_tags_and_no_column_of_images_is_refused(start):
     rows = [{"prompt": "<image>\nQ"}]
     with pytest.raises(SetupError, match=r"data\.jsonl:1 has <image>, but the set has no column"):
