@@ -10,7 +10,7 @@ from argparse import Namespace
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from forge_rl.errors import RunError, SetupError
 from forge_rl.system.credentials import hide_in_argument
@@ -20,6 +20,9 @@ from forge_rl.version import VERSION
 
 if TYPE_CHECKING:
     from forge_rl.config import Config
+
+_Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
+_Add = Callable[..., object]  # a command's `add_argument`
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -54,7 +57,8 @@ def _parse(argv: Sequence[str] | None) -> Namespace:
     )
     parser.add_argument("--version", action="version", version=VERSION)
     commands = parser.add_subparsers(dest="command", required=True)
-    _declare_commands(commands)
+    for declare in _DECLARATIONS:
+        declare(commands)
     # argparse takes positional arguments on one side of an option only.
     arguments, rest = parser.parse_known_args(argv)
     unknown = [item for item in rest if item.startswith("-") or "items" not in arguments]
@@ -66,93 +70,18 @@ def _parse(argv: Sequence[str] | None) -> Namespace:
     return arguments
 
 
-def _declare_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
-    def command(run: Callable[[Namespace], int | None], summary: str, example: str) -> Callable[..., object]:
-        """Declare the command that `run` is named after, and return its `add_argument`."""
-        name = run.__name__.strip("_")
-        epilog = f"Example: forge-rl {name} {example}"
-        own = commands.add_parser(name, help=summary, description=summary, epilog=epilog, allow_abbrev=False)
-        own.set_defaults(run=run)
-        return own.add_argument
+def _command(commands: _Commands, run: Callable[[Namespace], int | None], summary: str, example: str) -> _Add:
+    """Declare the command that `run` is named after, and return its `add_argument`."""
+    name = run.__name__.strip("_")
+    epilog = f"Example: forge-rl {name} {example}"
+    own = commands.add_parser(name, help=summary, description=summary, epilog=epilog, allow_abbrev=False)
+    own.set_defaults(run=run)
+    return own.add_argument
 
-    def add_recipe(add: Callable[..., object], required: bool = True) -> None:
-        add("--config", required=required, metavar="RECIPE", help="A YAML file, or a bundled recipe's name.")
-        add("items", nargs="*", metavar="OVERRIDE", help="A key's new value, such as trainer.lr=1e-5.")
 
-    add = command(_init, "Copy a bundled recipe into this folder, to edit it.", "smollm2_135m")
-    add("name", nargs="?", metavar="NAME", help="The recipe to copy. Without it, the recipes are listed.")
-
-    add = command(_lint, "Check recipes for mistakes, without running them.", "recipes/")
-    add("items", nargs="+", metavar="PATH", help="A recipe file, or a folder of them.")
-    add("--format", choices=("text", "json", "github"), default="text", help="How problems are printed.")
-
-    summary = "Show what a recipe would run, and whether it fits in memory."
-    add = command(_plan, summary, "--config qwen3_8b --gpu-memory 80GB")
-    add_recipe(add)
-    add("--gpu-memory", metavar="SIZE", help="One GPU's memory, such as 80GB (default: this machine's).")
-    add("--main-memory", metavar="SIZE", help="The machine's main memory, such as 12GB.")
-    add("--format", choices=("text", "json"), default="text", help="How the plan is printed.")
-
-    summary = "Show rows as the model will see them, with the trained tokens marked. It loads no weights."
-    add = command(_preview, summary, "--config sft --rows 5")
-    add_recipe(add)
-    add("--rows", type=int, default=3, metavar="N", help="Rows to show of each training set (default: 3).")
-    add("--format", choices=("text", "json"), default="text", help="How the preview is printed.")
-
-    summary = "Check this machine, try each GPU feature briefly, and check that a given recipe can run here."
-    add_recipe(command(_doctor, summary, "--config qwen3_8b"), required=False)
-
-    summary = "Train a model, or resume the run in output_dir."
-    add = command(_train, summary, "--config smollm2_135m steps=5 output_dir=runs/sums")
-    add_recipe(add)
-    add("-m", "--multirun", action="store_true", help="Sweep: train each combination, as in seed=1,2.")
-    add("--cfg", choices=("job",), help="Only print the recipe, with its overrides and defaults.")
-
-    summary = "Train as a Slurm job, which saves at its time limit and is queued again."
-    add = command(_submit, summary, "--config qwen3_32b --time 12:00:00")
-    add_recipe(add)
-    add("--dry-run", action="store_true", help="Print the job's script, and submit nothing.")
-    add("--gpus-per-node", type=int, default=8, metavar="N", help="The GPUs in a node (default: 8).")
-    add("--time", metavar="LIMIT", help="The time limit, such as 12:00:00 (default: the partition's).")
-    text = "The run starts to save this long before the limit (default: 10)."
-    add("--save-minutes", type=float, default=10.0, metavar="N", help=text)
-    text = "A further option for sbatch, as in --sbatch=--partition=gpu. It may be repeated."
-    add("--sbatch", action="append", default=[], metavar="OPTION", help=text)
-
-    summary = "Score a model on the recipe's evaluation sets."
-    add = command(_eval, summary, "--config smollm2_135m model=runs/sums")
-    add_recipe(add)
-    add("--output", metavar="FOLDER", help="Where the results go (default: evals/<recipe>/<time>).")
-    add("--against", metavar="MODEL", help="A second model, to compare with prompt by prompt.")
-    add("--training-rows", action="store_true", help="Score the training sets instead. That is no test.")
-    add("--pass-reward", metavar="NAME", help="The reward that decides what passes (default: the first).")
-    text = "For pass@k, a completion passes if that reward is at least this (default: 1)."
-    add("--pass-threshold", type=float, default=1.0, metavar="X", help=text)
-
-    summary = "Start a new run from a run's checkpoint, with its optimiser's state, under other settings."
-    add = command(_fork, summary, "runs/sums --step 20 output_dir=runs/slower trainer.lr=1e-6")
-    add("parent", metavar="RUN", help="The folder of the run to go on from.")
-    add("--step", type=int, required=True, metavar="N", help="The step of one of its checkpoints.")
-    add("items", nargs="*", metavar="OVERRIDE", help="output_dir=FOLDER, and the keys that change.")
-
-    add = command(_rollouts, "Find a run's samples, and show how each was scored.", "runs/sums --step 5")
-    add("folder", metavar="RUN", help="The run's folder.")
-    add("--step", type=int, metavar="N", help="Only the samples of this step.")
-    add("--task", metavar="NAME", help="Only those of this task.")
-    add("--search", metavar="TEXT", help="Only those that hold this text, in any case.")
-    add("--failed", action="store_true", help="Only those for which a reward or the episode failed.")
-    add("--format", choices=("text", "json"), default="text", help="With json, each is printed as one line.")
-
-    add = command(_chat, "Talk to a model, with the prompts that it was trained on.", "runs/sums")
-    add("model", metavar="MODEL", help="A run's folder, or anything that a recipe's `model` takes.")
-    add("--task", metavar="NAME", help="The run's task whose prompts are used (default: the first).")
-    add("--system", metavar="TEXT", help="The system prompt (default: the run's).")
-    add("--temperature", type=float, metavar="X", help="0 takes the likeliest tokens (default: the run's).")
-    add("--max-new-tokens", type=int, metavar="N", help="The most tokens in a reply (default: the run's).")
-
-    add = command(_report, "Draw runs on one HTML page, even while they train.", "runs/sums")
-    add("items", nargs="+", metavar="RUN", help="The folder of a run or a sweep. Several runs are compared.")
-    add("--output", metavar="FILE", help="The page (default: report.html in RUN, or here for several).")
+def _add_recipe(add: _Add, required: bool = True) -> None:
+    add("--config", required=required, metavar="RECIPE", help="A YAML file, or a bundled recipe's name.")
+    add("items", nargs="*", metavar="OVERRIDE", help="A key's new value, such as trainer.lr=1e-5.")
 
 
 def _config(arguments: Namespace) -> "Config":
@@ -161,10 +90,23 @@ def _config(arguments: Namespace) -> "Config":
     return load_config(arguments.config, arguments.items)
 
 
+def _declare_init(commands: _Commands) -> None:
+    summary = "Copy a bundled recipe into this folder, to edit it."
+    add = _command(commands, _init, summary, "smollm2_135m")
+    add("name", nargs="?", metavar="NAME", help="The recipe to copy. Without it, the recipes are listed.")
+
+
 def _init(arguments: Namespace) -> None:
     from forge_rl.commands.init import copy_recipe
 
     print(literal(copy_recipe(arguments.name)))
+
+
+def _declare_lint(commands: _Commands) -> None:
+    summary = "Check recipes for mistakes, without running them."
+    add = _command(commands, _lint, summary, "recipes/")
+    add("items", nargs="+", metavar="PATH", help="A recipe file, or a folder of them.")
+    add("--format", choices=("text", "json", "github"), default="text", help="How problems are printed.")
 
 
 def _lint(arguments: Namespace) -> int:
@@ -173,6 +115,15 @@ def _lint(arguments: Namespace) -> int:
     recipes, problems = lint(arguments.items)
     print(literal(render(recipes, problems, arguments.format)))
     return 2 if problems else 0
+
+
+def _declare_plan(commands: _Commands) -> None:
+    summary = "Show what a recipe would run, and whether it fits in memory."
+    add = _command(commands, _plan, summary, "--config qwen3_8b --gpu-memory 80GB")
+    _add_recipe(add)
+    add("--gpu-memory", metavar="SIZE", help="One GPU's memory, such as 80GB (default: this machine's).")
+    add("--main-memory", metavar="SIZE", help="The machine's main memory, such as 12GB.")
+    add("--format", choices=("text", "json"), default="text", help="How the plan is printed.")
 
 
 def _plan(arguments: Namespace) -> int:
@@ -185,12 +136,25 @@ def _plan(arguments: Namespace) -> int:
     return 0 if fits else 2
 
 
+def _declare_preview(commands: _Commands) -> None:
+    summary = "Show rows as the model will see them, with the trained tokens marked. It loads no weights."
+    add = _command(commands, _preview, summary, "--config sft --rows 5")
+    _add_recipe(add)
+    add("--rows", type=int, default=3, metavar="N", help="Rows to show of each training set (default: 3).")
+    add("--format", choices=("text", "json"), default="text", help="How the preview is printed.")
+
+
 def _preview(arguments: Namespace) -> None:
     config = _config(arguments)
 
     from forge_rl.commands.preview import preview
 
     preview(config, arguments.rows, as_json=arguments.format == "json")
+
+
+def _declare_doctor(commands: _Commands) -> None:
+    summary = "Check this machine, try each GPU feature briefly, and check that a given recipe can run here."
+    _add_recipe(_command(commands, _doctor, summary, "--config qwen3_8b"), required=False)
 
 
 def _doctor(arguments: Namespace) -> int:
@@ -202,6 +166,14 @@ def _doctor(arguments: Namespace) -> int:
     from forge_rl.commands.doctor.command import examine
 
     return 0 if examine(config) else 2
+
+
+def _declare_train(commands: _Commands) -> None:
+    summary = "Train a model, or resume the run in output_dir."
+    add = _command(commands, _train, summary, "--config smollm2_135m steps=5 output_dir=runs/sums")
+    _add_recipe(add)
+    add("-m", "--multirun", action="store_true", help="Sweep: train each combination, as in seed=1,2.")
+    add("--cfg", choices=("job",), help="Only print the recipe, with its overrides and defaults.")
 
 
 def _train(arguments: Namespace) -> None:
@@ -226,11 +198,36 @@ def _train_one(config: "Config") -> None:
     train(config)
 
 
+def _declare_submit(commands: _Commands) -> None:
+    summary = "Train as a Slurm job, which saves at its time limit and is queued again."
+    add = _command(commands, _submit, summary, "--config qwen3_32b --time 12:00:00")
+    _add_recipe(add)
+    add("--dry-run", action="store_true", help="Print the job's script, and submit nothing.")
+    add("--gpus-per-node", type=int, default=8, metavar="N", help="The GPUs in a node (default: 8).")
+    add("--time", metavar="LIMIT", help="The time limit, such as 12:00:00 (default: the partition's).")
+    text = "The run starts to save this long before the limit (default: 10)."
+    add("--save-minutes", type=float, default=10.0, metavar="N", help=text)
+    text = "A further option for sbatch, as in --sbatch=--partition=gpu. It may be repeated."
+    add("--sbatch", action="append", default=[], metavar="OPTION", help=text)
+
+
 def _submit(arguments: Namespace) -> None:
     from forge_rl.commands.submit import SlurmOptions, submit
 
     options = SlurmOptions(arguments.gpus_per_node, arguments.time, arguments.save_minutes, arguments.sbatch)
     submit(arguments.config, arguments.items, options, arguments.dry_run)
+
+
+def _declare_eval(commands: _Commands) -> None:
+    summary = "Score a model on the recipe's evaluation sets."
+    add = _command(commands, _eval, summary, "--config smollm2_135m model=runs/sums")
+    _add_recipe(add)
+    add("--output", metavar="FOLDER", help="Where the results go (default: evals/<recipe>/<time>).")
+    add("--against", metavar="MODEL", help="A second model, to compare with prompt by prompt.")
+    add("--training-rows", action="store_true", help="Score the training sets instead. That is no test.")
+    add("--pass-reward", metavar="NAME", help="The reward that decides what passes (default: the first).")
+    text = "For pass@k, a completion passes if that reward is at least this (default: 1)."
+    add("--pass-threshold", type=float, default=1.0, metavar="X", help=text)
 
 
 def _eval(arguments: Namespace) -> None:
@@ -242,10 +239,29 @@ def _eval(arguments: Namespace) -> None:
     print(literal(evaluate_model(config, *options, arguments.training_rows)))
 
 
+def _declare_fork(commands: _Commands) -> None:
+    summary = "Start a new run from a run's checkpoint, with its optimiser's state, under other settings."
+    add = _command(commands, _fork, summary, "runs/sums --step 20 output_dir=runs/slower trainer.lr=1e-6")
+    add("parent", metavar="RUN", help="The folder of the run to go on from.")
+    add("--step", type=int, required=True, metavar="N", help="The step of one of its checkpoints.")
+    add("items", nargs="*", metavar="OVERRIDE", help="output_dir=FOLDER, and the keys that change.")
+
+
 def _fork(arguments: Namespace) -> None:
     from forge_rl.commands.fork import fork
 
     fork(arguments.parent, arguments.step, arguments.items)
+
+
+def _declare_rollouts(commands: _Commands) -> None:
+    summary = "Find a run's samples, and show how each was scored."
+    add = _command(commands, _rollouts, summary, "runs/sums --step 5")
+    add("folder", metavar="RUN", help="The run's folder.")
+    add("--step", type=int, metavar="N", help="Only the samples of this step.")
+    add("--task", metavar="NAME", help="Only those of this task.")
+    add("--search", metavar="TEXT", help="Only those that hold this text, in any case.")
+    add("--failed", action="store_true", help="Only those for which a reward or the episode failed.")
+    add("--format", choices=("text", "json"), default="text", help="With json, each is printed as one line.")
 
 
 def _rollouts(arguments: Namespace) -> None:
@@ -257,6 +273,16 @@ def _rollouts(arguments: Namespace) -> None:
             print(literal(text), flush=True)
 
 
+def _declare_chat(commands: _Commands) -> None:
+    summary = "Talk to a model, with the prompts that it was trained on."
+    add = _command(commands, _chat, summary, "runs/sums")
+    add("model", metavar="MODEL", help="A run's folder, or anything that a recipe's `model` takes.")
+    add("--task", metavar="NAME", help="The run's task whose prompts are used (default: the first).")
+    add("--system", metavar="TEXT", help="The system prompt (default: the run's).")
+    add("--temperature", type=float, metavar="X", help="0 takes the likeliest tokens (default: the run's).")
+    add("--max-new-tokens", type=int, metavar="N", help="The most tokens in a reply (default: the run's).")
+
+
 def _chat(arguments: Namespace) -> None:
     from forge_rl.commands.chat import ChatOptions, chat
 
@@ -265,7 +291,31 @@ def _chat(arguments: Namespace) -> None:
         chat(arguments.model, options)
 
 
+def _declare_report(commands: _Commands) -> None:
+    summary = "Draw runs on one HTML page, even while they train."
+    add = _command(commands, _report, summary, "runs/sums")
+    add("items", nargs="+", metavar="RUN", help="The folder of a run or a sweep. Several runs are compared.")
+    add("--output", metavar="FILE", help="The page (default: report.html in RUN, or here for several).")
+
+
 def _report(arguments: Namespace) -> None:
     from forge_rl.commands.report import write_report
 
     print(literal(str(write_report(arguments.items, arguments.output))))
+
+
+# In the order of --help.
+_DECLARATIONS = (
+    _declare_init,
+    _declare_lint,
+    _declare_plan,
+    _declare_preview,
+    _declare_doctor,
+    _declare_train,
+    _declare_submit,
+    _declare_eval,
+    _declare_fork,
+    _declare_rollouts,
+    _declare_chat,
+    _declare_report,
+)

@@ -175,50 +175,14 @@ def load_prompts(
 
     `tools` are the JSON Schemas that every prompt lists. Rows that the model has `seen` are not evaluated.
     """
-
-    def read(data: DataConfig, key: str) -> tuple[PromptTable, Limit]:
-        # In SFT and DPO, rewards score only what is evaluated.
-        is_evaluated = key.startswith("eval") or (key == "data" and bool(config.eval.holdout))
-        is_graded = is_evaluated or not config.is_offline
-        columns = _columns_for(config, data, key, rules, needs_answer and is_graded, renderers.takes_images)
-        rows = read_source(columns, config.origin.objects.rows)
-        check = (
-            partial(check_gold, is_evaluation=key.startswith("eval")) if check_gold and is_graded else None
-        )
-        table = Table(columns, rows, check)
-        limit = limit_for(config, data, key, renderers.model)
-        if table.has_images:
-            limit = limit._replace(remedy=f"{limit.remedy}, or give images fewer tokens in processor_kwargs")
-        kind = DemonstrationTable if config.is_offline else PromptTable
-        return kind(table, renderers, tools, limit.tokens), limit
-
-    streams = []
-    censuses = {}
-    for key, data in config.data.training_sets().items():
-        source, limit = read(data, key)
-        rows, longest, lengths = measure(source)
-        source.warn_of_special_tokens()
-        censuses[key] = Census(source.table, limit, lengths)
-        censuses[key].warn_of_outliers(f"{key}.{config.limit_name}")
-        streams.append(PromptStream(source, rows, longest, config.seed))
-
+    reader = _SetReader(config, renderers, needs_answer, tools, rules, check_gold)
+    censuses = reader.censuses
+    streams = [reader.training_set(key, data) for key, data in config.data.training_sets().items()]
     eval_sets = {}
     withheld = seen.withheld if seen else NO_HASHES
-    training = [(stream.source.table, stream.rows) for stream in streams]
     for name, data in config.eval_sets().items():
-        key = f"eval.sets.{name}"
-        source, limit = read(data, key)
-        order = held_out.sample_order(source.table, bool(config.eval.sets[name].get("shuffle")), seen)
-        chosen, lengths = first_that_fit(source, order, config.eval.limit)
-        source.warn_of_special_tokens()
-        censuses[key] = Census(source.table, limit, lengths)
-        indices = sorted(chosen) if rules.samples_evaluation_sets else list(chosen)
-        eval_sets[name] = [chosen[index] for index in indices]
-        # Also the rows beyond the limit are withheld, as a resume may raise it and `forge-rl eval` lifts it.
-        evaluated = order if rules.drops_evaluated_prompts else np.array(indices)
-        held_out.check_set(source.table, evaluated, training)
-        if rules.drops_evaluated_prompts:
-            withheld = union([withheld, source.table.hashes[order]])
+        eval_sets[name], hashes = reader.evaluation_set(name, data, streams, seen)
+        withheld = union([withheld, hashes])
     held = NO_HASHES
     if config.eval.holdout:
         eval_sets["holdout"], held = _hold_out(streams, censuses, config.eval, seen)
@@ -232,34 +196,82 @@ def load_prompts(
     prompts = Prompts(streams, config.batch_size, eval_sets, longest, inherited, withheld, censuses, held)
     if refuses_dropped_rows:
         prompts.refuse_dropped_rows()
-    sizes = "".join(f"; {name}: {len(each):,}" for name, each in eval_sets.items())
+    _log_sizes(config, prompts)
+    return prompts
+
+
+@dataclass(frozen=True)
+class _SetReader:
+    """Reads a recipe's sets of data one at a time, and keeps a census of each."""
+
+    config: Config
+    renderers: Renderers
+    needs_answer: bool
+    tools: Sequence[Any]
+    rules: RowRules
+    check_gold: Callable[..., None] | None
+    censuses: dict[str, Census] = field(default_factory=dict)
+
+    def training_set(self, key: str, data: DataConfig) -> PromptStream:
+        source, limit = self._read(data, key)
+        rows, longest, lengths = measure(source)
+        source.warn_of_special_tokens()
+        self.censuses[key] = Census(source.table, limit, lengths)
+        self.censuses[key].warn_of_outliers(f"{key}.{self.config.limit_name}")
+        return PromptStream(source, rows, longest, self.config.seed)
+
+    def evaluation_set(
+        self, name: str, data: DataConfig, training: Sequence[PromptStream], seen: Seen | None
+    ) -> tuple[list[Prompt], Hashes]:
+        """Return the set's prompts, and the hashes of the rows that it withholds from training."""
+        key = f"eval.sets.{name}"
+        source, limit = self._read(data, key)
+        order = held_out.sample_order(source.table, bool(self.config.eval.sets[name].get("shuffle")), seen)
+        chosen, lengths = first_that_fit(source, order, self.config.eval.limit)
+        source.warn_of_special_tokens()
+        self.censuses[key] = Census(source.table, limit, lengths)
+        indices = sorted(chosen) if self.rules.samples_evaluation_sets else list(chosen)
+        # Also the rows beyond the limit are withheld, as a resume may raise it and `forge-rl eval` lifts it.
+        evaluated = order if self.rules.drops_evaluated_prompts else np.array(indices)
+        held_out.check_set(source.table, evaluated, [(each.source.table, each.rows) for each in training])
+        withheld = source.table.hashes[order] if self.rules.drops_evaluated_prompts else NO_HASHES
+        return [chosen[index] for index in indices], withheld
+
+    def _read(self, data: DataConfig, key: str) -> tuple[PromptTable, Limit]:
+        config = self.config
+        # In SFT and DPO, rewards score only what is evaluated.
+        is_evaluated = key.startswith("eval") or (key == "data" and bool(config.eval.holdout))
+        is_graded = is_evaluated or not config.is_offline
+        columns = self._columns(data, key, self.needs_answer and is_graded)
+        check = None
+        if self.check_gold and is_graded:
+            check = partial(self.check_gold, is_evaluation=key.startswith("eval"))
+        table = Table(columns, read_source(columns, config.origin.objects.rows), check)
+        limit = limit_for(config, data, key, self.renderers.model)
+        if table.has_images:
+            limit = limit._replace(remedy=f"{limit.remedy}, or give images fewer tokens in processor_kwargs")
+        kind = DemonstrationTable if config.is_offline else PromptTable
+        return kind(table, self.renderers, self.tools, limit.tokens), limit
+
+    def _columns(self, data: DataConfig, key: str, needs_answer: bool) -> Columns:
+        config = self.config
+        makes_prompts = config.episodes is not None and config.episodes.makes_prompts
+        needs_prompt = not (makes_prompts and self.rules.allows_rows_without_prompts)
+        common = data, key, self.rules, needs_answer, needs_prompt
+        takes_images = self.renderers.takes_images
+        if not config.is_offline:
+            return Columns(*common, takes_images=takes_images)
+        are_pairs = config.algorithm.trains_on_pairs
+        needs_reply = not (config.rewards and key.startswith("eval"))
+        return ReplyColumns(*common, are_pairs, needs_reply, without_markup, takes_images=takes_images)
+
+
+def _log_sizes(config: Config, prompts: Prompts) -> None:
+    sizes = "".join(f"; {name}: {len(each):,}" for name, each in prompts.eval_sets.items())
     log.info(f"Prompts: {len(prompts):,} to train on{sizes}")
     if len(prompts) < config.batch_size:
         key = "trainer.batch_size" if config.is_offline else "rollout.prompts_per_step"
         log.warning(f"data: there are fewer rows than {key}, so each step repeats some")
-    return prompts
-
-
-def _columns_for(
-    config: Config, data: DataConfig, key: str, rules: RowRules, needs_answer: bool, takes_images: bool
-) -> Columns:
-    makes_prompts = config.episodes is not None and config.episodes.makes_prompts
-    needs_prompt = not (makes_prompts and rules.allows_rows_without_prompts)
-    if not config.is_offline:
-        return Columns(data, key, rules, needs_answer, needs_prompt, takes_images=takes_images)
-    are_pairs = config.algorithm.trains_on_pairs
-    needs_reply = not (config.rewards and key.startswith("eval"))
-    return ReplyColumns(
-        data,
-        key,
-        rules,
-        needs_answer,
-        needs_prompt,
-        are_pairs,
-        needs_reply,
-        without_markup,
-        takes_images=takes_images,
-    )
 
 
 def _keep(stream: PromptStream, rows: Indices, censuses: dict[str, Census], cause: str) -> None:
