@@ -2,12 +2,16 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from forge_rl.training.context import ContextGroup
+
+if TYPE_CHECKING:  # only a cluster needs torch's sharding
+    from forge_rl.training.expert_parallel import ExpertGroup
 
 
 class Layout:
@@ -21,6 +25,7 @@ class Layout:
         self.ranks = 1
         self.tp_size = 1  # the ranks that tensor parallelism splits each layer over
         self.context: ContextGroup | None = None  # the ranks that split each row
+        self.experts: ExpertGroup | None = None  # the ranks that share each layer's experts
 
     def split(self, model: PreTrainedModel) -> None:
         """Apply tensor parallelism."""

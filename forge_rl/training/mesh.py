@@ -1,12 +1,13 @@
-"""A trainer on a mesh of workers: replicas x shards x context x tensor parallelism."""
+"""A trainer on a mesh of workers: replicas x shards x context x tensor parallelism, and split experts."""
 
 import logging
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from fnmatch import fnmatchcase
-from itertools import product
-from typing import Any
+from functools import partial
+from itertools import pairwise, product
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -24,6 +25,7 @@ from forge_rl.models.lora import target_layers
 from forge_rl.training.adamw_8bit import BLOCK, has_blocks
 from forge_rl.training.context import ContextGroup
 from forge_rl.training.cpu_collectives import InPlaceAllGather, InPlaceReduceScatter
+from forge_rl.training.expert_parallel import ExpertGroup
 from forge_rl.training.layout import Layout
 from forge_rl.weights.loading import WeightFiles
 
@@ -88,7 +90,11 @@ class MeshLayout(Layout):
         self._by_rows = rows.get_group("row")
         if sizes.context_parallel > 1:
             self.context = ContextGroup(rows.get_group("context"))
-        for group in (*mesh.get_all_groups(), *rows.get_all_groups()):
+        meshes = [mesh, rows]
+        if sizes.expert_parallel > 1:
+            self.experts = ExpertGroup(sizes, device)
+            meshes.append(self.experts.mesh)
+        for group in (group for each in meshes for group in each.get_all_groups()):
             set_timeout(timedelta(seconds=config.timeout), group)  # they do not inherit the default group's
         self._data = mesh["replica", "shard"] if sizes.replicas > 1 else mesh["shard"]
         self._tensor = mesh["tensor"]
@@ -106,14 +112,21 @@ class MeshLayout(Layout):
         """Shard each block, and the rest as the root's, so that the head is not gathered for each chunk."""
         # Casting the inputs would round the RoPE tables that some models keep in fp32.
         precision = MixedPrecisionPolicy(self.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+        shard = partial(fully_shard, mesh=self._data, mp_policy=precision, reshard_after_forward=True)
+        placements = {block: self.experts.placements_in(block) for block in blocks} if self.experts else {}
         for module in (*blocks, root):
-            sharded = fully_shard(module, mesh=self._data, mp_policy=precision, reshard_after_forward=True)
+            of_experts = placements.get(module)
+            sharded: Any = shard(module, shard_placement_fn=of_experts.get if of_experts else None)
             # The loss already has its one divisor, so ranks add their gradients and do not average them.
             sharded.set_gradient_divide_factor(1.0)
             sharded.set_force_sum_reduction_for_comms(True)
-            if self.device.type == "cpu":
+            if self.device.type == "cpu" and not of_experts:  # FSDP takes these for one mesh only
                 sharded.set_custom_all_gather(InPlaceAllGather())
                 sharded.set_custom_reduce_scatter(InPlaceReduceScatter())
+        # The host waits for the device in each exchange of tokens, so FSDP cannot count on its running ahead.
+        for block, following in pairwise(blocks):
+            if placements.get(block):
+                cast(Any, block).set_modules_to_forward_prefetch([following])
 
     def load(self, model: PreTrainedModel) -> None:
         self._files.fill(model, self.device)

@@ -13,7 +13,7 @@ from forge_rl.compilation import CompileScope
 from forge_rl.config import TrainerConfig
 from forge_rl.errors import LEAVE_FP16, RunError
 from forge_rl.models.structure import blocks_of
-from forge_rl.models.weights import full_tensor, plain_name, shard_like
+from forge_rl.models.weights import export_weights, full_tensor, local_tensor, plain_name, shard_like
 from forge_rl.training.adamw_8bit import AdamW8bit, has_blocks
 from forge_rl.training.loss_scale import MAX_SKIPS, PREFIX, LossScale
 
@@ -43,12 +43,14 @@ class Optimizer:
         self._max_grad_norm = config.max_grad_norm or math.inf
         self._compute = {plain_name(name): p for name, p in model.named_parameters() if p.requires_grad}
         self.master = dict(self._compute)
-        if dtype != torch.float32:
-            for name, parameter in self._compute.items():
-                self.master[name] = nn.Parameter(parameter.data)
+        saved = export_weights(model)
+        for name, parameter in self._compute.items():
+            if dtype != torch.float32:
+                self._set_master(name, parameter.data)
                 parameter.data = parameter.data.to(dtype)
-                parameter.register_post_accumulate_grad_hook(_move_gradient)
-                parameter.__dict__["master"] = self.master[name]
+            elif saved[name].shape != parameter.shape:  # split experts, which are updated as whole stacks
+                self._set_master(name, saved[name])
+        if dtype != torch.float32:
             # A dense gradient, the size of the vocabulary, costs a CPU more than a whole block does.
             for module in model.modules():
                 if isinstance(module, nn.Embedding):
@@ -104,7 +106,7 @@ class Optimizer:
         for name, parameter in self._compute.items():
             if parameter is not self.master[name]:
                 # In place: the torch engine and its CUDA graph read this very memory.
-                parameter.copy_(self.master[name])
+                local_tensor(parameter).copy_(local_tensor(self.master[name]))
 
     def zero_grad(self) -> None:
         """Free the gradient on a GPU, for the KV cache. A CPU only zeroes it, to spare page faults."""
@@ -116,6 +118,12 @@ class Optimizer:
     def offload(self) -> None:
         """Move the moments to main memory until the next update."""
         self._move_moments(to_host=True)
+
+    def _set_master(self, name: str, values: Tensor) -> None:
+        """Have a parameter's gradient and its updates go through a master weight with these values."""
+        self.master[name] = nn.Parameter(values)
+        self._compute[name].register_post_accumulate_grad_hook(_move_gradient)
+        self._compute[name].__dict__["master"] = self.master[name]
 
     def _refuse_unless_skipped(self) -> None:
         if self.loss_scale is None:
@@ -195,7 +203,7 @@ class Optimizer:
 
 
 def _by_mesh(parameters: Iterable[Tensor]) -> list[list[Tensor]]:
-    """Group parameters by their mesh, as no operation can span the two that tensor parallelism leaves."""
+    """Group parameters by their mesh, as no operation can span those that split layers or experts leave."""
     groups = defaultdict(list)
     for parameter in parameters:
         groups[getattr(parameter, "device_mesh", None)].append(parameter)
@@ -219,4 +227,4 @@ def _move_gradient(parameter: Tensor) -> None:
     if gradient is not None and gradient.is_sparse:
         total.index_add_(0, gradient._indices()[0], gradient._values().float())
     elif gradient is not None:
-        total.add_(gradient)
+        local_tensor(total).add_(local_tensor(gradient))

@@ -24,6 +24,8 @@ class TrainerLayout(Section):
     """The workers, on one node, that split each matrix product."""
     context_parallel: int = Field(default=1, ge=1)
     """The workers that split each row, for long sequences. They also shard the weights."""
+    expert_parallel: int = Field(default=1, ge=1)
+    """The workers, among those that shard the weights, that each hold some of a mixture's experts."""
     offload: bool | Literal["auto"] = "auto"
     """With `colocate`, keep Adam's state in main memory while the generator has the GPU."""
     gathered_blocks: Annotated[int, Field(ge=0)] | Literal["auto"] = "auto"
@@ -43,7 +45,15 @@ class TrainerLayout(Section):
         if self.context_parallel > 1:
             sizes["context parallel"] = self.context_parallel
         sizes["tensor parallel"] = self.tensor_parallel
-        return f"{' x '.join(map(str, sizes.values()))} ({' x '.join(sizes)})"
+        experts = f", with experts split over {self.expert_parallel}" if self.expert_parallel > 1 else ""
+        return f"{' x '.join(map(str, sizes.values()))} ({' x '.join(sizes)}){experts}"
+
+    def check_experts(self) -> Faults:
+        if self.expert_parallel > 1 and self.tensor_parallel > 1:
+            yield "expert_parallel", "does not work with `tensor_parallel`. Set that to 1, and use `shards`."
+        elif self.weight_shards % self.expert_parallel:
+            shards = f"`shards` times `context_parallel`, which is {self.weight_shards}"
+            yield "expert_parallel", f"takes its workers from the shards, so it must divide {shards}."
 
 
 class GeneratorLayout(Section):
