@@ -36,6 +36,7 @@ from forge_rl.sizing.workload import Workload
 from forge_rl.system.hardware import PROBE_TEXT, Hardware
 from forge_rl.training.layout import Layout
 from forge_rl.training.roles import Teacher
+from forge_rl.training.routers import balancing_coefficient
 from forge_rl.training.worker import TrainerWorker
 from forge_rl.weights.loading import WeightFiles, allocate, empty_model, load_policy, probe
 from forge_rl.weights.starting_adapter import fill_adapters, trained_tokens
@@ -61,6 +62,7 @@ class Blueprint:
     token_rows: tuple[int, ...] = ()  # the tokens whose rows of the output layer LoRA trains
     probe_ids: tuple[int, ...] = ()  # a text, on which the models are tried in fp16
     images: ImageProcessor | None = None  # None for a run of text alone, which loads no tower
+    balancing: float = 0.0  # the weight of the experts' balancing loss
 
     @classmethod
     def of(
@@ -80,6 +82,7 @@ class Blueprint:
             from forge_rl.training.mesh import check_8bit_split  # only a cluster needs torch's sharding
 
             check_8bit_split(recipe.model.skeleton, config.cluster.trainer.tensor_parallel, trainer.lora)
+        balancing = balancing_coefficient(config, recipe.model.skeleton)
         if images is not None:
             _check_teachers_see(recipe, images)
             recipe = _with_towers(recipe)
@@ -111,9 +114,8 @@ class Blueprint:
         blueprint = cls(
             config, recipe.model, recipe.teachers, specs, engine, hardware.device, dtype, size, plan, why
         )
-        return replace(
-            blueprint, token_rows=tuple(sorted(trained_tokens(recipe.model.adapter))), images=images
-        )
+        token_rows = tuple(sorted(trained_tokens(recipe.model.adapter)))
+        return replace(blueprint, token_rows=token_rows, images=images, balancing=balancing)
 
     def with_tokens(self, renderers: Renderers) -> Self:
         """Add what the chat template decides. For SFT or DPO with LoRA, that reads the output layer."""
@@ -152,6 +154,11 @@ class Blueprint:
                 then = "Those of its blocks are then rounded to NF4."
             method = quantisation["quant_method"].upper()
             log.info(f"Its {method} weights are dequantised as they are loaded. {then}")
+        if training and self.balancing and self.config.trainer.router_aux_loss_coef == "auto":
+            log.info(
+                f"The routers' balancing loss is added with the model's own weight, {self.balancing:g}. "
+                "trainer.router_aux_loss_coef=0 leaves it out, which saves a forward pass in each update."
+            )
         if self.plan.hopeless:
             raise SetupError(str(self.shortfall), "model")
         if self.shortfall:

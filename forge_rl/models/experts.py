@@ -22,7 +22,7 @@ def takes_indices(module: nn.Module) -> bool:
 
 def stacks_of(module: nn.Module) -> dict[str, nn.Parameter]:
     """Return a module's own parameters that hold a matrix for each expert, by name."""
-    if isinstance(module, nn.Conv1d):
+    if isinstance(module, nn.Conv1d | nn.ParameterDict):
         return {}
     return {name: p for name, p in module.named_parameters(recurse=False) if p.ndim == 3 and min(p.shape) > 1}
 

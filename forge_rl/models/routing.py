@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch._dynamo.utils import _disable_side_effect_safety_checks_for_current_subtracer
 from torch.nn.functional import linear
 from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
@@ -133,8 +134,12 @@ class _AttachLoss(torch.autograd.Function):
 
 
 def _steered_forward(router: Any, *args: Any, **kwargs: Any) -> Any:
-    with _Intercept(router.steering):
-        return type(router).forward(router, *args, **kwargs)
+    def forward() -> Any:
+        with _Intercept(router.steering):
+            return type(router).forward(router, *args, **kwargs)
+
+    # Dynamo allows a checkpointed block no side effect, and counts entering a mode as one.
+    return _disable_side_effect_safety_checks_for_current_subtracer(forward)
 
 
 @torch.no_grad()

@@ -192,6 +192,22 @@ def updates_skipped(history: History) -> Iterator[Symptom]:
         )
 
 
+def router_collapse(history: History) -> Iterator[Symptom]:
+    # Narrow data favour a few experts from the start, so it takes nearly all tokens, or a steep rise.
+    count = min(3, history.length)
+    start = history.first("moe/top_share", 1)
+    now = history.last("moe/top_share", count)
+    if start and now and min(now) > min(0.95, max(0.75, start[0] + 0.25)):
+        imbalance = fmean(history.last("moe/imbalance", count))
+        yield Symptom(
+            count,
+            f"In one layer, the same few experts got {fmean(now):.0%} of the router's choices, against "
+            f"{start[0]:.0%} at first. The busiest had {imbalance:.1f} times the mean load.",
+            "The other experts hardly learn. Raise trainer.router_aux_loss_coef, as to 0.01, lower "
+            "trainer.lr, or use more varied data. LoRA leaves the routers' weights as they are.",
+        )
+
+
 def _influences(history: History, count: int) -> dict[str, float]:
     """Return each reward's share of the differences within a group, in the steps in which it had any."""
     columns = {each.label: history.last(f"influence/{each.label}", count) for each in history.config.rewards}
@@ -370,8 +386,9 @@ def waiting(history: History) -> Iterator[Symptom]:
 
 CHECKS = (
     *(no_signal, solved, weak_signal, cut_off, entropy_collapse, kl_growing, sampler_gap, updates_skipped),
+    router_collapse,
     *(constant_reward, dominant_reward, dominant_task, watched_reward_falls, overfitting),
     *(reward_errors, episodes_failing, waiting),
 )
 # The others look at each task.
-OF_WHOLE_RUN = (kl_growing, sampler_gap, updates_skipped, dominant_task, waiting)
+OF_WHOLE_RUN = (kl_growing, sampler_gap, updates_skipped, router_collapse, dominant_task, waiting)

@@ -62,7 +62,10 @@ def _named_loss(config: Config) -> Loss:
         tasks[name].task_weight = config.task_weights[name]
         if task.algorithm.teacher:
             tasks[name].reference = config.teachers()[task.algorithm.teacher]
-    return kind(algorithm, config.rollout.max_new_tokens, own, tasks)
+    loss = kind(algorithm, config.rollout.max_new_tokens, own, tasks)
+    if config.trainer.router_aux_loss_coef not in ("auto", 0):  # which has a gradient on every token
+        loss.is_zero_without_advantage = False
+    return loss
 
 
 def _checked_advantages(function: Callable[..., Any], rewards: Rewards, lengths: list[list[int]]) -> Rewards:

@@ -51,9 +51,12 @@ class ContextGroup:
         """
         assert row.own is not None
         spread = own.new_zeros(len(row.targets) + 1).index_copy(0, row.own, own)[:-1]
-        total = spread.detach().clone()
-        dist.all_reduce(total, group=self._group)
-        return total + (spread - spread.detach())
+        return self.sum(spread.detach().clone()) + (spread - spread.detach())
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        """Add up a tensor over the row's parts, in place."""
+        dist.all_reduce(tensor, group=self._group)
+        return tensor
 
     def around(self, attend: Attend) -> Attend:
         return _ByHeads(attend, self._group.group_name, self.rank, self.size)

@@ -45,6 +45,7 @@ class UpdateMetrics:
             "lr": self._lr,
             "entropy": sums["entropy"] / sums["tokens"],
         } | self._loss.metrics(sums)
+        metrics |= {name: sums[name] / len(self._grad_norms) for name in sums if name.startswith("moe/")}
         if "loss_scale" in sums:
             metrics["loss_scale"] = sums["loss_scale"] / len(self._grad_norms)
             metrics["skipped_updates"] = len(self._grad_norms) - len(norms)

@@ -54,6 +54,7 @@ class PackedRow(NamedTuple):
     own: Tensor | None = None  # with context parallelism, the indices of this rank's targets
     images: tuple[Appearance, ...] = ()
     starts: Tensor | None = None  # [T] as `run_starts` gives them, in a run with images
+    routes: Tensor | None = None  # [T, expert layers, k] in a run that replays them. -1 where none is known
 
     @property
     def used_tokens(self) -> int:
@@ -285,4 +286,4 @@ def _lay_out(contents: _Contents, prompts: _SortedPrompts, row_tokens: int) -> P
     if not trained.all():
         by_token = tuple(column[trained] for column in by_token)
     tensors = map(torch.from_numpy, (tokens, positions, ends, counts, *by_token))
-    return PackedRow._make([*tensors, parents[:used], *mask_table(spans), None, (), None])
+    return PackedRow._make([*tensors, parents[:used], *mask_table(spans), None, (), None, None])

@@ -22,6 +22,7 @@ from forge_rl.training.head import Scores
 from forge_rl.training.masks import with_all_ends
 from forge_rl.training.optimizer import Optimizer
 from forge_rl.training.packing import PackedRow, Sharing
+from forge_rl.training.routers import balancing_coefficient, routers_for
 from forge_rl.training.row_batch import RowPacker
 from forge_rl.training.row_model import RowModel, wrap
 from forge_rl.training.trainer import ModelRole
@@ -78,11 +79,17 @@ class Roles:
         # The copy comes first, as wrapping changes the model.
         frozen = frozen_copy(model, layout.dtype) if has_reference and not config.trainer.lora else None
         self._scope = compiler.scope("trainer")
+        routers = routers_for(model, architecture.routing, layout, balancing_coefficient(config, model))
         self.policy = self._wrap(
-            model, architecture, self._scope, fp8=self._fp8, entropy_gradient=entropy_gradient
+            model,
+            architecture,
+            self._scope,
+            fp8=self._fp8,
+            entropy_gradient=entropy_gradient,
+            routers=routers,
         )
         self.optimizer = self._load_policy(model, starting_adapter)
-        self._add_policy(_runs_policy_without_gradient(config, plan, packer.sharing))
+        self._add_policy(packer.balances or _runs_policy_without_gradient(config, plan, packer.sharing))
         for role, teacher in teachers.items():
             self._add_teacher(role, teacher)
         if frozen is not None:
@@ -132,13 +139,13 @@ class Roles:
 
     def _add_adapted_reference(self, model: PreTrainedModel, began_with_adapter: bool) -> None:
         """Add the policy itself as the reference, with its adapters as they were when the run began."""
-        policy = self.models["policy"]
+        policy = self.models["policy"]._replace(run=partial(_with_own_routes, self.policy))
         if began_with_adapter:
             self.models["reference"] = policy._replace(weights_in_place=AdapterSnapshot(model).in_place)
         else:
             rows = TokenRows.of(model)
             adapters = [*lora.adapted_layers(model).values(), *([rows] if rows else [])]
-            self.models["reference"] = policy._replace(run=partial(_without_adapters, self.policy, adapters))
+            self.models["reference"] = policy._replace(run=partial(_without_adapters, policy.run, adapters))
         with self._compiler.scope("reference").warm_up_on(self._scope):
             self._warm_up("reference")
 
@@ -148,10 +155,17 @@ class Roles:
             self.models[role].run(row)
 
 
-def _without_adapters(policy: RowModel, adapters: Sequence[nn.Module], row: PackedRow) -> Scores:
-    with lora.adapters_off(adapters):
-        scores: Scores = policy(row)
+def _with_own_routes(policy: RowModel, row: PackedRow) -> Scores:
+    """Let the routers choose. On the policy's routes, a reference would hide how far those have moved."""
+    scores: Scores = policy(row._replace(routes=None))
     return scores
+
+
+def _without_adapters(
+    run: Callable[[PackedRow], Scores], adapters: Sequence[nn.Module], row: PackedRow
+) -> Scores:
+    with lora.adapters_off(adapters):
+        return run(row)
 
 
 def _as_student(policy: RowModel, row: PackedRow) -> Scores:

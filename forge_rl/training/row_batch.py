@@ -57,12 +57,13 @@ class RowPacker:
     keeps_pairs: bool  # in one row, where they fit one
     shorter: tuple[int, ...] = ()  # the other lengths that a row may have
     has_images: bool = False
+    balances: bool = False  # the experts' load, for which a sequence's last token is read too
 
     def batches(self, data: Sequence[Datum]) -> list[RowBatch]:
         """Return this rank's rows. Every rank gets equally many."""
         layout = self.layout
         settings = self.sharing, layout.rank, layout.ranks, self.keeps_pairs, self.shorter
-        rows = pack(_trees(data), self.row_tokens, *settings)
+        rows = pack(self._trees(data), self.row_tokens, *settings)
         starts = torch.tensor([0, *(datum.tokens.sampled for datum in data)]).cumsum(0)
         numbers = torch.tensor(completion_numbers(data))
         # The last value is for blank rows.
@@ -92,12 +93,12 @@ class RowPacker:
         """Return a row of each length, the longest first, with one trained token, on the host."""
         tree = Tree((0,), {0: TokenArrays.sampled_by(0, [0], [0.0])})
         rows = [pack([tree], length)[0] for length in (self.row_tokens, *self.shorter)]
-        return [self._completed(row, ()) for row in rows if row is not None]
+        return [self._completed(row._replace(counts=0 * row.counts), ()) for row in rows if row is not None]
 
     def may_split_completions(self, data: Sequence[Datum]) -> bool:
         """Whether the sequences of one pair or episode may lie in several rows. All ranks answer alike."""
         if self.keeps_pairs and self.sharing == "prompts":
-            return max(map(tree_size, _trees(data))) > self.row_tokens
+            return max(map(tree_size, self._trees(data))) > self.row_tokens
         return len(set(completion_numbers(data))) < len(data)
 
     def _completed(self, row: PackedRow, images: Collection[Image]) -> PackedRow:
@@ -108,9 +109,10 @@ class RowPacker:
             row = row._replace(images=shown, starts=torch.from_numpy(run_starts(row.tokens)).int())
         return self.layout.context.with_own_targets(row) if self.layout.context else row
 
-
-def _trees(data: Sequence[Datum]) -> list[Tree]:
-    trees: dict[tuple[int, tuple[int, ...]], Tree] = {}
-    for index, datum in enumerate(data):
-        trees.setdefault((datum.group, datum.prompt), Tree(datum.prompt, {})).branches[index] = datum.tokens
-    return list(trees.values())
+    def _trees(self, data: Sequence[Datum]) -> list[Tree]:
+        trees: dict[tuple[int, tuple[int, ...]], Tree] = {}
+        for index, datum in enumerate(data):
+            # A row leaves out a branch's last token, so the data's last is read only if another follows it.
+            tokens = datum.tokens + TokenArrays.context([0]) if self.balances else datum.tokens
+            trees.setdefault((datum.group, datum.prompt), Tree(datum.prompt, {})).branches[index] = tokens
+        return list(trees.values())

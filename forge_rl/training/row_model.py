@@ -14,6 +14,7 @@ from transformers import GradientCheckpointingLayer, PreTrainedModel
 from forge_rl.compilation import CompileScope
 from forge_rl.errors import SetupError
 from forge_rl.models.architecture import Architecture
+from forge_rl.models.experts import routers_of
 from forge_rl.models.lora import adapted_layers
 from forge_rl.models.row_tree import RowTree
 from forge_rl.models.structure import Projection, blocks_of, decoder_of, tower_modules, tower_parameters
@@ -25,6 +26,7 @@ from forge_rl.training.head import LogprobHead, Scores
 from forge_rl.training.layout import Layout
 from forge_rl.training.offload import ActivationOffload
 from forge_rl.training.packing import PackedRow
+from forge_rl.training.routers import Routers
 from forge_rl.training.tiling import tile_mlps
 
 FP8_MULTIPLE = 16  # of every size in a matrix product, for the kernels
@@ -41,6 +43,7 @@ class RowModel(nn.Module):
         recurrent: bool,
         context: ContextGroup | None = None,
         tower: Tower | None = None,
+        routers: Routers | None = None,
     ) -> None:
         super().__init__()
         self.model = model
@@ -49,6 +52,7 @@ class RowModel(nn.Module):
         self.recurrent = recurrent
         self.context = context
         self.tower = tower
+        self.routers = routers
 
     def forward(self, row: PackedRow) -> Scores:
         """Score each of the row's targets."""
@@ -77,6 +81,8 @@ class RowModel(nn.Module):
     def _hidden(self, row: PackedRow, part: slice, **packing: Any) -> Tensor:
         """Return the hidden states of a part of the row."""
         tokens = row.tokens[part]
+        if self.routers is not None:
+            self.routers.steer(row, part)
         if self.tower is not None:
             placed = self.tower.place(self.model, row.images, len(row.tokens)).part(part)
             hidden = self.tower.decode(self.model, tokens, row.positions[part], placed, **packing)
@@ -108,6 +114,7 @@ def wrap(
     fp8: bool = False,
     entropy_gradient: bool = False,
     ends: tuple[int, ...] = (),
+    routers: Routers | None = None,
 ) -> RowModel:
     """Wrap a model in the one order: FP8, tensor parallelism, activation checkpointing, FSDP, compilation.
 
@@ -130,9 +137,11 @@ def wrap(
     head = LogprobHead(
         plan.head_chunk, temperature, scope, trainable, entropy_gradient, ends, plan.keeps_logits
     )
-    root = RowModel(model, attention, head, architecture.recurrent, layout.context, architecture.tower)
+    root = RowModel(
+        model, attention, head, architecture.recurrent, layout.context, architecture.tower, routers
+    )
     if fp8:
-        _convert_to_fp8(blocks, layout)
+        _convert_to_fp8(model, layout)
     layout.split(model)
     if trainable and plan.tiled:
         tile_mlps(blocks)
@@ -151,15 +160,19 @@ def wrap(
     return root
 
 
-def _convert_to_fp8(blocks: Sequence[nn.Module], layout: Layout) -> None:
-    """Have the blocks' matrix products run in FP8. Weights, gradients and all else keep their types."""
+def _convert_to_fp8(model: PreTrainedModel, layout: Layout) -> None:
+    """Have the blocks' linear layers run in FP8. Routers, weights and gradients keep their types."""
     from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 
     device = layout.device
+    blocks = blocks_of(model)
+    in_routers = {module for router in routers_of(model) for module in router.modules()}
     multiple = FP8_MULTIPLE * layout.tp_size
 
     def suits(layer: nn.Module, _name: str = "") -> bool:
-        return type(layer) is nn.Linear and layer.in_features % multiple == layer.out_features % multiple == 0
+        if type(layer) is not nn.Linear or layer in in_routers:
+            return False
+        return layer.in_features % multiple == layer.out_features % multiple == 0
 
     if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 9):
         raise SetupError(

@@ -1,7 +1,7 @@
 """The trainer's computation in one process: all of it, or one rank's share."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -35,6 +35,7 @@ from forge_rl.training.head import Scores
 from forge_rl.training.layout import Layout
 from forge_rl.training.packing import Sharing
 from forge_rl.training.roles import Roles, Teacher
+from forge_rl.training.routers import balancing_coefficient
 from forge_rl.training.row_batch import RowBatch, RowPacker
 from forge_rl.training.row_model import FP8_MULTIPLE
 from forge_rl.training.trainer import BackwardResult, ModelRole, Trainer
@@ -74,6 +75,7 @@ class TrainerWorker(Trainer):
         architectures = [architecture, *(each.architecture for each in teachers.values())]
         self._towers = [each.tower for each in architectures if each.tower]
         self.packer = _packer(config, plan, layout, architectures, self.loss)
+        self.packer.balances = balancing_coefficient(config, model) > 0
         roles = Roles(
             model,
             architecture,
@@ -97,16 +99,26 @@ class TrainerWorker(Trainer):
 
     def forward_backward(self, data: Sequence[Datum], loss: Loss) -> BackwardResult:
         batches = self.packer.batches(data)
-        if loss.needs_totals(data[0].columns) and self.packer.may_split_completions(data):
-            self._add_totals(batches, loss, completions=len(data))
+        routers = self.policy.routers
         scale = {"loss_scale": self.optimizer.loss_scale.choose(data)} if self.optimizer.loss_scale else {}
+        needs_totals = loss.needs_totals(data[0].columns) and self.packer.may_split_completions(data)
+        if needs_totals or self.packer.balances:  # each depends on rows that come later
+            outputs = self._outputs("policy", batches)
+        if needs_totals:
+            self._add_totals(batches, outputs, loss, completions=len(data))
+        if routers is not None and self.packer.balances:
+            routers.balance(scale.get("loss_scale", 1.0))
         sums, logprobs = self.backward(batches, loss)
         usage = self._usage(batches, loss)
         by_row = torch.stack([torch.stack(list(each.values())) for each in sums])
         own = torch.cat([by_row.sum(0), upload(torch.tensor(list(usage.values())), self.layout.device)])
         totals = self.layout.sum(own)
         column = self._as_column(data, batches, logprobs)  # only now does the host wait for the device
-        return BackwardResult(dict(zip([*sums[0], *usage], totals.tolist(), strict=True)) | scale, column)
+        results = dict(zip([*sums[0], *usage], totals.tolist(), strict=True)) | scale
+        if routers is not None:
+            results |= routers.metrics()
+            results["loss"] += routers.coefficient * results.get("moe/balancing_loss", 0)
+        return BackwardResult(results, column)
 
     def backward(
         self, batches: Sequence[RowBatch], loss: Loss
@@ -115,7 +127,7 @@ class TrainerWorker(Trainer):
         all_sums = []
         all_logprobs = []
         with self.layout.keeping_gathered(self.policy, self.models["policy"].gathered_blocks):
-            for batch in batches:
+            for batch in self._tallied(batches):
                 self.layout.before_row(self.policy, last=batch is batches[-1])
                 scores = self.policy(batch.row)
                 sums = loss.sums(batch.loss_inputs(scores))
@@ -180,7 +192,11 @@ class TrainerWorker(Trainer):
         """Return each row's scores, without a gradient."""
         run, root, gathered_blocks, weights_in_place = self.models[model]
         with weights_in_place(), self.layout.keeping_gathered(root, gathered_blocks):
-            return [run(batch.row) for batch in batches]
+            return [run(batch.row) for batch in self._tallied(batches)]
+
+    def _tallied(self, batches: Sequence[RowBatch]) -> Iterable[RowBatch]:
+        routers = self.policy.routers
+        return batches if routers is None else routers.tallying(batches)
 
     def _as_column(
         self, data: Sequence[Datum], batches: Sequence[RowBatch], values: Sequence[Tensor]
@@ -194,9 +210,10 @@ class TrainerWorker(Trainer):
             raise RunError(f"A model's activations have overflowed fp16. In a fork of the run, {LEAVE_FP16}.")
         return logprobs
 
-    def _add_totals(self, batches: Sequence[RowBatch], loss: Loss, completions: int) -> None:
-        """Add up the loss's summands by completion, over all rows and ranks. It costs a forward pass."""
-        outputs = self._outputs("policy", batches)
+    def _add_totals(
+        self, batches: Sequence[RowBatch], outputs: Sequence[Scores], loss: Loss, completions: int
+    ) -> None:
+        """Add up the loss's summands by completion, over all rows and ranks."""
         summands = [
             loss.summands(batch.loss_inputs(each)) for batch, each in zip(batches, outputs, strict=True)
         ]

@@ -114,9 +114,8 @@ def probe_first_blocks(
     files.fill(model, device)
     architecture = probe(model, images)
     model.to_empty(device="meta")  # its modules may refer to themselves, and so outlive this function
-    return replace(
-        architecture, routing=architecture.routing and replace(architecture.routing, layers=layers)
-    )
+    routing = architecture.routing and replace(architecture.routing, layers=layers)
+    return replace(architecture, routing=routing)
 
 
 def _shorten_vocabulary(model: PreTrainedModel) -> None:

@@ -37,6 +37,7 @@ _MAIN = {
     "entropy": ("Entropy", "nats a token"),
     "rollout/length": ("Length", "sampled tokens a completion"),
     "rollout/logprob_gap": ("Sampler gap", "log-prob against the trainer's, nats a token"),
+    "moe/imbalance": ("Experts' imbalance", "the busiest expert's load over the mean"),
 }
 _LOSS = {"loss": ("Loss", "of a step's batch")}  # in RL it says little
 # By the name of a task's metric, a title and what is measured.
