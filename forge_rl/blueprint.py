@@ -22,8 +22,10 @@ from forge_rl.errors import LEAVE_FP16, RunError, SetupError, blaming
 from forge_rl.models import loading, lora
 from forge_rl.models.architecture import Architecture
 from forge_rl.models.attention import T4_WIDEST_HEAD
+from forge_rl.models.experts import expert_layers
 from forge_rl.models.image_processor import ImageProcessor, has_processor
 from forge_rl.models.loading import Pretrained
+from forge_rl.models.split_experts import why_unsplittable
 from forge_rl.models.token_rows import holder_of, untrained_tokens
 from forge_rl.models.weights import cast_frozen, export_weights, frozen_copy
 from forge_rl.recipe import TEACHER, ResolvedRecipe
@@ -83,6 +85,7 @@ class Blueprint:
 
             check_8bit_split(recipe.model.skeleton, config.cluster.trainer.tensor_parallel, trainer.lora)
         balancing = balancing_coefficient(config, recipe.model.skeleton)
+        _check_split_experts(recipe)
         if images is not None:
             _check_teachers_see(recipe, images)
             recipe = _with_towers(recipe)
@@ -294,6 +297,25 @@ def _check_teachers_see(recipe: ResolvedRecipe, images: ImageProcessor) -> None:
         if not is_alike:
             cause = f"This run has images, and {teacher} does not take them in the student's tokens"
             raise SetupError(f"{cause}. Name a vision model of the same family.", TEACHER)
+
+
+def _check_split_experts(recipe: ResolvedRecipe) -> None:
+    """Refuse a degree of expert parallelism that does not suit the policy, or a teacher that has experts."""
+    cluster = recipe.config.cluster
+    degree = cluster.trainer.expert_parallel if cluster else 1
+    if degree == 1:
+        return
+    key = "cluster.trainer.expert_parallel"
+    if torch.__version__ < (2, 12):  # until then, FSDP has one mesh for all of a block
+        raise SetupError(f"This needs torch 2.12 or later. Upgrade it from {torch.__version__}.", key)
+    reason = why_unsplittable(recipe.model.skeleton, degree)
+    if reason:
+        raise SetupError(reason, key)
+    for teacher in recipe.teachers.values():
+        with blaming(TEACHER):
+            reason = why_unsplittable(teacher.skeleton, degree) if expert_layers(teacher.skeleton) else None
+        if reason:
+            raise SetupError(f"For the teacher: {reason}", key)
 
 
 def _check_heads_for_t4(model: Pretrained) -> None:

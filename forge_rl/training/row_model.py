@@ -28,6 +28,7 @@ from forge_rl.training.offload import ActivationOffload
 from forge_rl.training.packing import PackedRow
 from forge_rl.training.routers import Routers
 from forge_rl.training.tiling import tile_mlps
+from forge_rl.training.token_exchange import keeping_plans
 
 FP8_MULTIPLE = 16  # of every size in a matrix product, for the kernels
 
@@ -53,6 +54,7 @@ class RowModel(nn.Module):
         self.context = context
         self.tower = tower
         self.routers = routers
+        self.expert_group: Any = None  # an `ExpertGroup`, if experts are split over ranks
 
     def forward(self, row: PackedRow) -> Scores:
         """Score each of the row's targets."""
@@ -83,6 +85,8 @@ class RowModel(nn.Module):
         tokens = row.tokens[part]
         if self.routers is not None:
             self.routers.steer(row, part)
+        if self.expert_group is not None:
+            self.expert_group.is_real = row.counts[part] > 0
         if self.tower is not None:
             placed = self.tower.place(self.model, row.images, len(row.tokens)).part(part)
             hidden = self.tower.decode(self.model, tokens, row.positions[part], placed, **packing)
@@ -143,6 +147,9 @@ def wrap(
     if fp8:
         _convert_to_fp8(model, layout)
     layout.split(model)
+    if layout.experts is not None:
+        layout.experts.split(model, plan.activation_checkpointing)
+        root.expert_group = layout.experts
     if trainable and plan.tiled:
         tile_mlps(blocks)
     if trainable and plan.activation_checkpointing:
@@ -202,7 +209,9 @@ def _checkpointed_forward(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
         added = {name: {k: v for k, v in copies[name].items() if k not in before[name]} for name in copies}
         return output, added
 
-    output, added = checkpoint(forward, *args, use_reentrant=False)
+    keeps_plans = torch.compiler.is_compiling() and hasattr(block, "split_experts")
+    options = {"context_fn": keeping_plans} if keeps_plans else {}
+    output, added = checkpoint(forward, *args, use_reentrant=False, **options)
     for name, entries in added.items():
         shared[name].data.update(entries)
     return output
