@@ -22,6 +22,7 @@ from forge_rl.errors import LEAVE_FP16, RunError, SetupError, blaming
 from forge_rl.models import loading, lora
 from forge_rl.models.architecture import Architecture
 from forge_rl.models.attention import T4_WIDEST_HEAD
+from forge_rl.models.expert_adapters import check_adaptable
 from forge_rl.models.experts import expert_layers
 from forge_rl.models.image_processor import ImageProcessor, has_processor
 from forge_rl.models.loading import Pretrained
@@ -80,6 +81,8 @@ class Blueprint:
         trainer = recipe.config.trainer.model_copy(update={"precision": recipe.precision})
         config = recipe.config.model_copy(update={"trainer": trainer})
         _check_model(recipe.model.config, config, longest, engine)
+        if trainer.lora:
+            check_adaptable(recipe.model.skeleton, trainer.lora)
         if config.cluster and trainer.optimizer.name == "adamw_8bit":
             from forge_rl.training.mesh import check_8bit_split  # only a cluster needs torch's sharding
 
@@ -143,6 +146,9 @@ class Blueprint:
         facts = [f"{self.size.parameters / 1e6:,.0f}M parameters on {self.device}", dtype]
         if self.model.nf4:
             facts.append("NF4 base")
+        adapters = self.config.trainer.lora
+        if training and adapters and self.size.trained_in_experts(adapters):
+            facts.append(f"LoRA with {self.size.trained(adapters) / 1e6:,.0f}M parameters, experts included")
         if training:
             facts.append(f"rows of {self.plan.row_tokens} tokens")
         if training and self.plan.activation_checkpointing:
@@ -263,7 +269,7 @@ class Blueprint:
         if self.model.nf4 and self.config.cluster is None:  # merged, it might not fit where it was trained
             model, architecture, _ = self.policy()
             if self.model.adapter:
-                fill_adapters(model, self.model.adapter)
+                fill_adapters(model, self.model)
             for parameter in model.parameters():
                 if parameter.requires_grad:
                     parameter.data = parameter.data.to(self.dtype)

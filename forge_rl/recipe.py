@@ -48,12 +48,16 @@ def resolve(config: Config, earlier: Identity | None = None, merge: bool = True)
     trained_by = unseen.trained_by(resumed, rules)
     # Runs of earlier formats merged every adapter, ignored the revision of its base, and must go on so.
     is_earlier = identity.first_format < 3
-    whole = None
+    continued = None
     if config.trainer.lora is not None and not is_earlier:
-        whole = base_with_adapter(
+        continued = base_with_adapter(
             config.model, config.trainer.lora, config.revision, config.trainer.train_vision
         )
-    whole = whole or whole_model(config.model, merge, None if is_earlier else config.revision)
+    if continued:
+        whole, adapters = continued
+        config = config.model_copy(update={"trainer": config.trainer.model_copy(update={"lora": adapters})})
+    else:
+        whole = whole_model(config.model, merge, None if is_earlier else config.revision)
     commit = pinned(whole.name, identity.commit or config.revision or whole.commit).commit
     model = replace(whole, commit=commit, nf4=config.trainer.has_nf4_base)
     with blaming(TEACHER):

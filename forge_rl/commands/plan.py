@@ -196,6 +196,9 @@ def _model(blueprint: Blueprint) -> Iterator[str]:
     if lora:
         frozen = "frozen, and the blocks are held in NF4" if config.trainer.has_nf4_base else "frozen"
         yield f"Those are {frozen}. LoRA of rank {lora.rank} trains {size.trained(lora):,} more."
+        in_experts = size.trained_in_experts(lora)
+        if in_experts:
+            yield f"Of those, {in_experts:,} adapt experts, at an `expert_rank` of {lora.rank_of_experts}."
 
 
 def _examples(config: Config, plan: MemoryPlan, engine: str) -> Iterator[str]:

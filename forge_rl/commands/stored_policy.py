@@ -1,5 +1,6 @@
 """A saved model or adapter, as a generator without a trainer loads it."""
 
+import re
 from collections import ChainMap
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -11,16 +12,23 @@ import torch
 from forge_rl.config import Config, LoraConfig
 from forge_rl.data.row_rules import RowRules
 from forge_rl.models import loading, lora
+from forge_rl.models.experts import takes_indices
 from forge_rl.models.loading import Pretrained
 from forge_rl.models.structure import TowerUse
-from forge_rl.models.weights import Weights, export_weights, is_adapter
+from forge_rl.models.weights import Weights, export_weights
 from forge_rl.recipe import ResolvedRecipe
 from forge_rl.runs import identity
 from forge_rl.runs.resuming import with_defaults_of
 from forge_rl.runs.unseen import run_of_model
 from forge_rl.system.extras import require_extra
 from forge_rl.weights.loading import WeightFiles
-from forge_rl.weights.starting_adapter import adapter_of, is_plain_lora, settings_of, trained_tokens
+from forge_rl.weights.starting_adapter import (
+    adapter_of,
+    expert_ranks,
+    is_plain_lora,
+    settings_of,
+    trained_tokens,
+)
 from forge_rl.weights.starting_point import adapts_a_tower, base_of, model_of_run, whole_model
 
 
@@ -48,9 +56,9 @@ class StoredPolicy:
         if is_plain_lora(settings) and Path(name, "adapter_model.safetensors").is_file():
             self._scaling = lora.Adapter(settings["lora_alpha"] / settings["r"], settings["fan_in_fan_out"])
             with loading.reading(name):
-                adapters = dict(lora.load_adapter(Path(name)))
+                adapters = lora.load_adapter(Path(name), self.base.skeleton)
             weights = export_weights(self.base.skeleton)
-            if on_nf4 or all(is_adapter(n) and f"{_layer_of(n)}.weight" in weights for n in adapters):
+            if on_nf4 or all(_weight_of(each) in weights for each in adapters):
                 self._adapters = adapters
         if not self._adapters:
             self.base = whole_model(name, revision=self.base.commit)
@@ -78,6 +86,9 @@ class StoredPolicy:
         unread = _Unread(replace(self.base, tower=tower), dtype)
         tensors = ChainMap(self._adapters, unread)  # type: ignore[arg-type]
         layers = {_layer_of(name): self._scaling for name in self._adapters}
+        for name, module in self.base.skeleton.named_modules():
+            if name in layers and takes_indices(module):
+                layers[name] = self._scaling._replace(transposed=bool(module.is_transposed))
         return lora.Merged(tensors, layers, tuple(trained_tokens(self.base.adapter)))
 
     def _lora(self) -> LoraConfig | None:
@@ -87,10 +98,17 @@ class StoredPolicy:
         for module in ("peft", "torchao"):
             require_extra("nf4", module, key="model", otherwise="<a merged model>")
         if self.base.adapter is None:
-            return LoraConfig(rank=1, base="nf4")  # its adapters are zero
+            return LoraConfig(rank=1, experts=False, base="nf4")  # its adapters are zero
         settings = settings_of(self.base.adapter)
-        targets = [name.partition(".")[2] for name in settings["target_modules"]]
-        return LoraConfig(rank=settings["r"], alpha=settings["lora_alpha"], targets=targets, base="nf4")
+        ranks = expert_ranks(self._adapters, self.base.skeleton)
+        return LoraConfig(
+            rank=settings["r"],
+            alpha=settings["lora_alpha"],
+            targets=[name.partition(".")[2] for name in [*settings["target_modules"], *ranks]],
+            experts=bool(ranks),
+            expert_rank=max(ranks.values(), default=None),
+            base="nf4",
+        )
 
 
 class _Unread(Mapping[str, torch.Tensor]):
@@ -118,3 +136,9 @@ class _Unread(Mapping[str, torch.Tensor]):
 
 def _layer_of(adapter_name: str) -> str:
     return adapter_name.rpartition(".lora_")[0]
+
+
+def _weight_of(adapter_name: str) -> str | None:
+    """Return the name of the weight or the stack that an A or a B changes. None for any other tensor."""
+    name, count = re.subn(r"\.lora_[AB]\.", ".", adapter_name)
+    return name if count else None

@@ -33,6 +33,7 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, WEIGH
 from transformers.utils.hub import cached_file
 
 from forge_rl.errors import SetupError
+from forge_rl.models.expert_products import use_grouped_products
 from forge_rl.models.structure import TowerUse, is_multimodal, keep_tower
 
 # In the order in which transformers looks for them.
@@ -291,6 +292,7 @@ def skeleton(config: PreTrainedConfig, tower: TowerUse = None) -> PreTrainedMode
     except ImportError as error:  # as for a tower from timm
         raise SetupError(f"transformers cannot build this model: {str(error).strip()}", "model") from error
     keep_tower(model, tower)
+    use_grouped_products(model)
     _bypass_kernel_routing(model)
     model.eval()
     return model

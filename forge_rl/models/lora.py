@@ -1,5 +1,9 @@
-"""LoRA, through peft: adapters in a model's blocks, and the plain model's weights with them merged in."""
+"""LoRA: adapters in a model's blocks, and the plain model's weights with them merged in.
 
+peft makes the adapters of linear layers, and `expert_adapters` those of stacked experts.
+"""
+
+import json
 import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -12,13 +16,17 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from forge_rl.config import LoraConfig
 from forge_rl.errors import SetupError
-from forge_rl.models import nf4
+from forge_rl.models import nf4, peft_layout
+from forge_rl.models.expert_adapters import adapter_names, add_expert_adapters, is_named_by, target_stacks
+from forge_rl.models.experts import routers_of, takes_indices
 from forge_rl.models.loading import SPARED_FROM_NF4, reading
+from forge_rl.models.merging import merge_matrix, merge_stack
 from forge_rl.models.structure import blocks_of, tower_modules
 from forge_rl.models.token_rows import TokenRows, holder_of
 from forge_rl.models.weights import (
@@ -29,19 +37,26 @@ from forge_rl.models.weights import (
     export_weights,
     full_tensor,
     is_adapter,
+    local_tensor,
+    own_part,
     shard_like,
 )
 from forge_rl.system.seeds import seed_of
 
-MERGED_AT_ONCE = 2**22  # numbers
 _FILE = "adapter_model.safetensors"
 _PREFIX = "base_model.model."  # of the names in peft's file
 
 
 def target_layers(model: PreTrainedModel, config: LoraConfig) -> dict[str, nn.Linear | Conv1D]:
-    """Return the layers of a plain model that get an adapter: those of its blocks, and of a trained tower."""
+    """Return the layers of a plain model that get an adapter: those of its blocks, and of a trained tower.
+
+    Where experts are adapted, a router that is made of linear layers stays frozen like any other.
+    """
+    stacks = target_stacks(model, config)
     trained = [each for each in tower_modules(model) if any(p.requires_grad for p in each.parameters(False))]
     inside = {*blocks_of(model).modules(), *trained}
+    if stacks:
+        inside -= {module for router in routers_of(model) for module in router.modules()}
     # A subclass of Linear may be a router, so it counts only where there are no others, as in Falcon.
     layers = {n: m for n, m in model.named_modules() if m in inside and type(m) in (nn.Linear, Conv1D)}
     layers = layers or {n: m for n, m in model.named_modules() if m in inside and isinstance(m, nn.Linear)}
@@ -49,8 +64,9 @@ def target_layers(model: PreTrainedModel, config: LoraConfig) -> dict[str, nn.Li
     uses = Counter(id(layer.weight) for layer in layers.values())
     layers = {name: layer for name, layer in layers.items() if uses[id(layer.weight)] == 1}
     for target in config.targets:
-        if not any(name.endswith(f".{target}") for name in layers):
-            known = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in layers))
+        names_a_stack = any(is_named_by(stack, target) for stack in stacks)
+        if not names_a_stack and not any(name.endswith(f".{target}") for name in layers):
+            known = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in [*layers, *stacks]))
             raise SetupError(
                 f"The model's blocks have no linear layer {target!r}. Choose from: {known}.",
                 "trainer.lora.targets",
@@ -61,7 +77,7 @@ def target_layers(model: PreTrainedModel, config: LoraConfig) -> dict[str, nn.Li
 
 def nf4_weights(model: PreTrainedModel) -> dict[str, nn.Parameter]:
     """Return the weights of a plain model that NF4 rounds: of its blocks' linear layers and experts."""
-    linear = {layer.weight for layer in target_layers(model, LoraConfig()).values()}
+    linear = {layer.weight for layer in target_layers(model, LoraConfig(experts=False)).values()}
     holders = [module for module in blocks_of(model).modules() if not isinstance(module, nn.Conv1d)]
     experts = {p for each in holders for p in each.parameters(False) if p.ndim == 3 and min(p.shape) > 1}
     chosen = (linear | experts).intersection(blocks_of(model).parameters())
@@ -113,7 +129,12 @@ def add_adapters(
     for name in nf4_weights(model) if config.base == "nf4" else ():
         holder, _, attribute = name.rpartition(".")
         rounded[model.get_submodule(holder)].append(attribute)
-    peft.inject_adapter_in_model(_peft_config(model, config), model, low_cpu_mem_usage=True).eval()
+    stacks = target_stacks(model, config)
+    settings = _peft_config(model, config)
+    model.requires_grad_(False)
+    if settings.target_modules:
+        peft.inject_adapter_in_model(settings, model, low_cpu_mem_usage=True).eval()
+    add_expert_adapters(model, stacks, config)
     cast_frozen(model, dtype)
     for module, attributes in rounded.items():
         nf4.hold_in_nf4(module, tuple(attributes))
@@ -141,10 +162,11 @@ def initialise(model: PreTrainedModel, seed: int) -> None:
             own.copy_(shard_like(own, torch.stack([frozen[token] for token in rows.tokens])))
         if ".lora_A." in name:
             values = torch.rand(own.shape, generator=torch.Generator().manual_seed(seed_of(seed, name)))
-            own.copy_(shard_like(own, (2 * values - 1) / math.sqrt(own.shape[1])))
+            own.copy_(shard_like(own, (2 * values - 1) / math.sqrt(own.shape[-1])))
 
 
 def adapted_layers(model: nn.Module) -> dict[str, Any]:
+    """Return the linear layers and the modules of experts that have adapters."""
     return {name: module for name, module in model.named_modules() if hasattr(module, "lora_A")}
 
 
@@ -166,7 +188,13 @@ class Adapter(NamedTuple):
 
     @classmethod
     def of(cls, layer: Any) -> "Adapter":
+        if takes_indices(layer):
+            return cls(layer.lora_scaling, layer.is_transposed)
         return cls(layer.scaling["default"], layer.fan_in_fan_out)
+
+    def factors(self, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the two matrices, or stacks of them, whose product has the shape of W."""
+        return (a.mT, b.mT) if self.transposed else (b, a)
 
 
 @dataclass(frozen=True)
@@ -187,17 +215,36 @@ class Merged:
 
     def items(self) -> Iterator[tuple[str, Tensor]]:
         for name in self.keys():
+            if self.is_adapted_stack(name):
+                yield name, full_tensor(self.stack(name))
+                continue
             tensor = nf4.whole_weight(self.tensors, name)
             prefix = name.removesuffix(".weight")
             layer = self.layers.get(prefix)
             if layer:
                 a, b = (full_tensor(self.tensors[f"{prefix}.lora_{x}.weight"].detach()).float() for x in "AB")
-                factors = (a.T, b.T) if layer.transposed else (b, a)
-                tensor = _merge(tensor, *factors, layer.scaling, name)
+                tensor = merge_matrix(tensor, *layer.factors(a, b), layer.scaling, name)
             if prefix + TOKEN_ROWS in self.tensors:
                 tensor = tensor.clone()
                 tensor[list(self.tokens)] = full_tensor(self.tensors[prefix + TOKEN_ROWS].detach()).to(tensor)
             yield name, tensor
+
+    def is_adapted_stack(self, name: str) -> bool:
+        return not name.endswith(".weight") and adapter_names(name)[0] in self.tensors
+
+    def stack(self, name: str) -> Tensor:
+        """Return an adapted stack of experts. If it is sharded, so is the result: a rank merges its own."""
+        like = self.tensors[adapter_names(name)[0]]
+        a, b = (local_tensor(self.tensors[each].detach()).float() for each in adapter_names(name))
+        layer = self.layers[name.rpartition(".")[0]]
+        own = nf4.local_weight(self.tensors, name)
+        merged = merge_stack(own, *layer.factors(a, b), layer.scaling, name, own_part(like)[0].start)
+        if not isinstance(like, DTensor):
+            return merged
+        whole = torch.empty(len(like), *merged.shape[1:], device="meta")
+        return DTensor.from_local(
+            merged, like.device_mesh, like.placements, shape=whole.shape, stride=whole.stride()
+        )
 
 
 def changed_by_training(weights: Weights) -> set[str]:
@@ -217,28 +264,6 @@ def part_of(weights: Weights, names: Collection[str]) -> Weights:
     return {name: tensor for name, tensor in weights.items() if name in names}
 
 
-def _merge(weight: Tensor, left: Tensor, right: Tensor, scaling: float, name: str) -> Tensor:
-    """Return weight + scaling left @ right. A few rows at a time are in fp32, to spare memory."""
-    merged = torch.empty_like(weight)
-    generator = torch.Generator(weight.device).manual_seed(seed_of(name))
-    rows = max(1, MERGED_AT_ONCE // weight.shape[1])
-    for result, part, factor in zip(merged.split(rows), weight.split(rows), left.split(rows), strict=True):
-        exact = torch.addmm(part.float(), factor, right, alpha=scaling)
-        result.copy_(_stochastic_round(exact, weight.dtype, generator) if weight.itemsize == 2 else exact)
-    return merged
-
-
-def _stochastic_round(tensor: Tensor, dtype: torch.dtype, generator: torch.Generator) -> Tensor:
-    """Round fp32 to bf16 or fp16, up or down at random, so that it is right on average.
-
-    W lies on that grid and most of B A is below half its spacing, so the nearest value would be W again.
-    """
-    bits = tensor.contiguous().view(torch.int32)
-    spacing = int(torch.finfo(dtype).eps / torch.finfo(torch.float32).eps)
-    noise = torch.empty_like(bits).random_(spacing, generator=generator)
-    return noise.add_(bits).bitwise_and_(-spacing).view(torch.float32).to(dtype)
-
-
 def save_adapter(
     folder: Path,
     base: PreTrainedModel,
@@ -252,8 +277,16 @@ def save_adapter(
     if tokens:
         layer = next(name for name, module in base.named_modules() if module is holder_of(base))
         settings["trainable_token_indices"] = {layer: list(tokens)}
+    stacks = list(target_stacks(base, config))
+    if stacks:
+        settings["target_parameters"] = stacks
+    if config.rank_of_experts != config.rank:
+        alpha = config.alpha * config.rank_of_experts / config.rank  # so that the scale stays alpha / rank
+        settings["rank_pattern"] = dict.fromkeys(stacks, config.rank_of_experts)
+        settings["alpha_pattern"] = dict.fromkeys(stacks, alpha)
     _peft_config(base, config, **settings).save_pretrained(folder)
-    saved = {_PREFIX + key: tensor.cpu().contiguous() for key, tensor in tensors}
+    stored = peft_layout.to_peft({key: tensor.cpu() for key, tensor in tensors}, stacks)
+    saved = {_PREFIX + key: tensor.contiguous() for key, tensor in stored.items()}
     # Not in adapter_config.json, where peft warns of any key that it does not know. And as the only
     # entry, since safetensors writes several in a random order.
     metadata: dict[str, str] = {"base": config.base} if config.base else {"format": "pt"}
@@ -269,5 +302,8 @@ def was_trained_on_nf4(folder: Path) -> bool:
     return (file.metadata() or {}).get("base") == "nf4"
 
 
-def load_adapter(folder: Path) -> Tensors:
-    return ((name.removeprefix(_PREFIX), tensor) for name, tensor in load_file(folder / _FILE).items())
+def load_adapter(folder: Path, base: PreTrainedModel) -> dict[str, Tensor]:
+    """Read an adapter's tensors, as a model that `add_adapters` has made of the skeleton `base` has them."""
+    settings = json.loads((folder / "adapter_config.json").read_bytes())
+    stored = {name.removeprefix(_PREFIX): tensor for name, tensor in load_file(folder / _FILE).items()}
+    return peft_layout.from_peft(stored, settings, base)

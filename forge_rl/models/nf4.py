@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.nn.functional import embedding, linear
 from torch.utils.checkpoint import checkpoint
 
-from forge_rl.models.weights import full_tensor
+from forge_rl.models.weights import full_tensor, local_tensor
 
 BLOCK = 64
 _PIECE = 2**23  # numbers that are quantised at a time, in fp32
@@ -35,7 +35,7 @@ class Quantised(NamedTuple):
             pairs = _look_up_on_cpu(self.codes, self.levels)
         else:  # compiled, this and the scaling are one kernel
             pairs = embedding(self.codes.int(), self.levels)
-        values: Tensor = pairs.view(*self.scales.shape, -1)
+        values: Tensor = pairs.flatten(-2).unflatten(-1, (self.scales.shape[-1], -1))
         return values.mul_(self.scales[..., None]).flatten(-2)
 
 
@@ -68,6 +68,13 @@ def whole_weight(tensors: Mapping[str, Tensor], name: str) -> Tensor:
     if name in tensors:
         return full_tensor(tensors[name].detach())
     return Quantised(*(full_tensor(tensors[each]) for each in stored_names(name))).dequantise()
+
+
+def local_weight(tensors: Mapping[str, Tensor], name: str) -> Tensor:
+    """Like `whole_weight`, for this rank's rows alone."""
+    if name in tensors:
+        return local_tensor(tensors[name].detach())
+    return Quantised(*(local_tensor(tensors[each].detach()) for each in stored_names(name))).dequantise()
 
 
 def plain_shapes(module: nn.Module) -> list[torch.Size]:

@@ -82,6 +82,7 @@ def with_first_defaults(config: Config) -> Config:
 
 def with_defaults_of(identity: Identity, config: Config) -> Config:
     """Return the recipe with the defaults that a run began with, for the keys that it leaves out."""
+    config = _with_first_experts(identity, config)
     if identity.first_format >= 3:
         return config
     for key, default in (EARLIER_DEFAULTS | _ADDED_KEYS).items():
@@ -105,6 +106,24 @@ def _with_default(section: S, stored: dict[str, Any], key: str, default: object)
     if inner is None:
         return section
     return section.model_copy(update={name: _with_default(inner, stored.get(name) or {}, rest, default)})
+
+
+def _with_first_experts(identity: Identity, config: Config) -> Config:
+    """Adapt experts as the run did. Earlier releases adapted none, and a starting adapter may have chosen."""
+    stored = _stored_lora(identity)
+    lora = config.trainer.lora
+    if lora is None or stored is None:
+        return config
+    if not stored["experts"]:
+        lora = lora.with_default("experts", False)
+    elif lora.expert_rank is None:
+        lora = lora.model_copy(update={"expert_rank": stored.get("expert_rank")})
+    return config.model_copy(update={"trainer": config.trainer.model_copy(update={"lora": lora})})
+
+
+def _stored_lora(identity: Identity) -> dict[str, Any] | None:
+    stored = (identity.recipe.get("trainer") or {}).get("lora")
+    return None if stored is None else {"experts": False} | stored
 
 
 def earlier_run(config: Config) -> Identity | None:
@@ -303,6 +322,8 @@ def _refusal(folder: Path, cause: str) -> OtherRunError:
 def _comparable_recipe(identity: Identity, config: Config) -> dict[str, Any]:
     """Return a run's recipe as it would be stored today. With the defaults, a newer key is no change."""
     recipe = identity.recipe
+    if _stored_lora(identity):
+        recipe = recipe | {"trainer": recipe["trainer"] | {"lora": _stored_lora(identity)}}
     if identity.format == 2:  # it stored expressions for settings too, whose values are lost
         recipe = config.origin.secrets.reveal(recipe)
     return dict(with_defaults(config.origin.secrets.conceal(recipe)))

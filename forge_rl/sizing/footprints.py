@@ -1,6 +1,6 @@
 """What a device holds at its fullest, part by part, for a workload and given sizes."""
 
-from forge_rl.models.lora import MERGED_AT_ONCE
+from forge_rl.models.merging import MERGED_AT_ONCE
 from forge_rl.sizing.row_footprints import (
     TOWER_BLOCK_WIDTHS,
     forward_bytes,

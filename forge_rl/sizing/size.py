@@ -8,6 +8,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from forge_rl.config import Config, LoraConfig, TrainerConfig
 from forge_rl.models import nf4
+from forge_rl.models.expert_adapters import sizes_of, target_stacks
 from forge_rl.models.loading import skeleton
 from forge_rl.models.lora import nf4_weights, target_layers
 from forge_rl.models.structure import TowerUse, blocks_of, is_multimodal, tower_parameters
@@ -148,6 +149,9 @@ class ModelSize:
         adapted = target_layers(model, lora or LoraConfig()).values()
         self.adapter_width = sum(sum(layer.weight.shape) for layer in adapted)  # LoRA's parameters at rank 1
         self.adapter_inputs = sum(layer.weight.shape[1] for layer in adapted)  # those of them in A
+        stacks = [sizes_of(model, name) for name in target_stacks(model, lora or LoraConfig())]
+        self.expert_adapter_width = sum(count * (inputs + outputs) for count, inputs, outputs in stacks)
+        self.expert_adapter_inputs = sum(count * inputs for count, inputs, _ in stacks)
         rounded = set(nf4_weights(model).values())
         self.nf4_parameters = sum(p.numel() for p in rounded)
         self.nf4_bytes = {width: sum(nf4.stored_bytes(p.shape, width) for p in rounded) for width in (2, 4)}
@@ -182,17 +186,26 @@ class ModelSize:
 
     def trained(self, lora: LoraConfig | None) -> int:
         """Return the number of parameters that are trained."""
-        return lora.rank * self.adapter_width if lora else self.parameters - self.frozen_tower
+        if lora is None:
+            return self.parameters - self.frozen_tower
+        return lora.rank * self.adapter_width + self.trained_in_experts(lora)
+
+    def trained_in_experts(self, lora: LoraConfig) -> int:
+        """Return the number of parameters in the adapters of experts."""
+        return lora.rank_of_experts * self.expert_adapter_width if lora.experts else 0
 
     def moment_bytes(self, trainer: TrainerConfig) -> int:
         """Return the bytes of the optimiser's state."""
         lora = trainer.lora
         trained = self.trained(lora)
-        if trainer.optimizer.name == "muon":  # which has one moment, and leaves the ends to AdamW
-            return 4 * trained + (0 if lora else 4 * (self.end_parameters - self.frozen_tower))
+        if trainer.optimizer.name == "muon":  # which has one moment, and leaves the rest to AdamW
+            rest = self.trained_in_experts(lora) if lora else self.end_parameters - self.frozen_tower
+            return 4 * trained + 4 * rest
         in_8_bits = trained if trainer.optimizer.name == "adamw_8bit" else 0
         if in_8_bits and lora and lora.rank % _BLOCK_8BIT:  # B's rows are then no whole blocks
-            in_8_bits = lora.rank * self.adapter_inputs
+            in_8_bits -= lora.rank * (self.adapter_width - self.adapter_inputs)
+        if in_8_bits and lora and lora.experts and lora.rank_of_experts % _BLOCK_8BIT:
+            in_8_bits -= lora.rank_of_experts * (self.expert_adapter_width - self.expert_adapter_inputs)
         return 8 * (trained - in_8_bits) + 2 * (in_8_bits + in_8_bits // _BLOCK_8BIT)
 
 

@@ -14,6 +14,7 @@ from forge_rl.compilation import Compiler
 from forge_rl.config import Config
 from forge_rl.models import lora
 from forge_rl.models.architecture import Architecture
+from forge_rl.models.loading import Pretrained
 from forge_rl.models.structure import Projection
 from forge_rl.models.token_rows import TokenRows
 from forge_rl.models.weights import frozen_copy
@@ -60,7 +61,7 @@ class Roles:
         plan: MemoryPlan,
         packer: RowPacker,
         compiler: Compiler,
-        starting_adapter: str | None,
+        source: Pretrained,
         entropy_gradient: bool,
     ) -> None:
         self._config = config
@@ -88,22 +89,22 @@ class Roles:
             entropy_gradient=entropy_gradient,
             routers=routers,
         )
-        self.optimizer = self._load_policy(model, starting_adapter)
+        self.optimizer = self._load_policy(model, source)
         self._add_policy(packer.balances or _runs_policy_without_gradient(config, plan, packer.sharing))
         for role, teacher in teachers.items():
             self._add_teacher(role, teacher)
         if frozen is not None:
             self._add_frozen_reference(frozen, architecture)
         elif has_reference:
-            self._add_adapted_reference(model, began_with_adapter=bool(starting_adapter))
+            self._add_adapted_reference(model, began_with_adapter=bool(source.adapter))
 
-    def _load_policy(self, model: PreTrainedModel, starting_adapter: str | None) -> Optimizer:
+    def _load_policy(self, model: PreTrainedModel, source: Pretrained) -> Optimizer:
         """Give the wrapped policy its weights, and return its optimiser."""
         layout = self._layout
         layout.load(model)
         lora.initialise(model, self._config.seed)
-        if starting_adapter:
-            fill_adapters(model, starting_adapter)
+        if source.adapter:
+            fill_adapters(model, source)
         in_fp16 = layout.dtype == torch.float16
         return Optimizer(model, self._config.trainer, layout.parameter_dtype, scales_loss=in_fp16)
 

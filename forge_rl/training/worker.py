@@ -84,7 +84,7 @@ class TrainerWorker(Trainer):
             plan=plan,
             packer=self.packer,
             compiler=compiler,
-            starting_adapter=source.adapter,
+            source=source,
             entropy_gradient=self.loss.uses_entropy,
         )
         self.policy = roles.policy

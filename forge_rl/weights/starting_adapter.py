@@ -15,6 +15,7 @@ from transformers import PreTrainedModel
 from forge_rl.config import LoraConfig
 from forge_rl.errors import SetupError
 from forge_rl.models import loading, lora
+from forge_rl.models.expert_adapters import adaptable_stacks, adapter_names
 from forge_rl.models.loading import Pretrained
 from forge_rl.models.token_rows import TokenRows
 from forge_rl.models.weights import (
@@ -37,6 +38,7 @@ _PLAIN_SETTINGS = (
     *("peft_type", "peft_version", "task_type", "auto_mapping", "base_model_name_or_path", "revision"),
     *("r", "lora_alpha", "lora_dropout", "fan_in_fan_out", "inference_mode", "trainable_token_indices"),
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
+    *("target_parameters", "rank_pattern", "alpha_pattern"),
     *("megatron_core", "qalora_group_size"),
 )
 _PLAIN_VALUES = (("bias", "none"), ("init_lora_weights", True), ("init_lora_weights", "gaussian"))
@@ -48,7 +50,7 @@ def settings_of(adapter: str | Path) -> dict[str, Any]:
 
 
 def is_plain_lora(settings: dict[str, Any]) -> bool:
-    """Return whether an adapter with these settings adds alpha / rank B A to an unchanged base."""
+    """Return whether an adapter with these settings adds a multiple of B A to an unchanged base."""
     others = (item for item in settings.items() if item[0] not in _PLAIN_SETTINGS)
     return settings.get("peft_type") == "LORA" and all(item in _PLAIN_VALUES for item in others if item[1])
 
@@ -78,10 +80,10 @@ def _is_in_a_run(name: str) -> bool:
 
 def base_with_adapter(
     name: str, config: LoraConfig, revision: str | None, train_vision: bool = False
-) -> Pretrained | None:
-    """Return the base of the adapter that `name` is or holds, if `config` can train it further.
+) -> tuple[Pretrained, LoraConfig] | None:
+    """Return the base of the adapter that `name` is or holds, and `config` as it trains that further.
 
-    Otherwise return None, and log why if there is an adapter.
+    If it cannot, return None, and log why if there is an adapter.
     """
     merged = model_of_run(name)
     folder = adapter_of(name)
@@ -95,7 +97,7 @@ def base_with_adapter(
     try:
         base = whole_model(str(folder), merge=False, revision=revision)
         on_nf4 = on_nf4 or base.is_stored_in_nf4
-        obstacle = _obstacle(folder, base, config, train_vision)
+        config, obstacle = _fitted(folder, base, config, train_vision)
     except SetupError as error:
         if not has_merged:
             raise
@@ -115,42 +117,87 @@ def base_with_adapter(
     log.info(f"The adapter of {name} is trained further, on its base {base}.")
     # Earlier releases saved a run's chat template and end tokens only with its merged model.
     tokenizer = merged if has_merged else base.tokenizer
-    return replace(base, adapter=str(folder), tokenizer=tokenizer and str(Path(tokenizer).absolute()))
+    tokenizer = tokenizer and str(Path(tokenizer).absolute())
+    return replace(base, adapter=str(folder), tokenizer=tokenizer), config
 
 
-def _obstacle(folder: Path, base: Pretrained, config: LoraConfig, train_vision: bool) -> str | None:
-    """Return why the adapter is not one that `config` would make of the base, or None if it is."""
+def expert_ranks(tensors: dict[str, Tensor], base: PreTrainedModel) -> dict[str, int]:
+    """Return the rank of each stack of experts for which these tensors hold adapters."""
+    names = {stack: adapter_names(stack)[0] for stack in adaptable_stacks(base)}
+    return {stack: tensors[name].shape[1] for stack, name in names.items() if name in tensors}
+
+
+def _fitted(
+    folder: Path, base: Pretrained, config: LoraConfig, train_vision: bool
+) -> tuple[LoraConfig, str | None]:
+    """Return `config` with the defaults that suit the adapter, and why it cannot train that, if it cannot."""
     settings = settings_of(folder)
     if not is_plain_lora(settings) or not (folder / "adapter_model.safetensors").is_file():
-        return "It is not plain LoRA in safetensors."
+        return config, "It is not plain LoRA in safetensors."
     if (settings["r"], settings["lora_alpha"]) != (config.rank, config.alpha):
-        return f"That needs rank {settings['r']} and alpha {settings['lora_alpha']:g} in trainer.lora."
+        return (
+            config,
+            f"That needs rank {settings['r']} and alpha {settings['lora_alpha']:g} in trainer.lora.",
+        )
     if lora.was_trained_on_nf4(folder) and config.base != "nf4":
-        return "That needs trainer.lora.base=nf4."
+        return config, "That needs trainer.lora.base=nf4."
+    if base.vocabulary:
+        return config, "It adds tokens to its base."
+    with loading.reading(str(folder)):
+        saved = lora.load_adapter(folder, base.skeleton)
+    rank = max(expert_ranks(saved, base.skeleton).values(), default=0)
+    fitted = config
+    if rank:
+        fitted = config.with_default("experts", True)
+        if not fitted.experts:
+            return config, "That needs trainer.lora.experts=true."
+        if config.expert_rank is None and rank != config.rank:
+            fitted = fitted.model_copy(update={"expert_rank": rank})
+        if fitted.rank_of_experts < rank:
+            return config, f"That needs trainer.lora.expert_rank={rank}, or more."
+    elif config.expert_rank is None:
+        fitted = config.with_default("experts", config.experts and not _adapts_a_router(saved, base))
     model = loading.skeleton(base.config, "trained" if train_vision else None)
-    lora.add_adapters(model, config, torch.float32, tuple(trained_tokens(str(folder))))
+    lora.add_adapters(model, fitted, torch.float32, tuple(trained_tokens(str(folder))))
     expected = {name: each.shape for name, each in export_weights(model).items() if is_adapter(name)}
-    found = {name: each.shape for name, each in lora.load_adapter(folder)}
+    found = {name: each.shape for name, each in saved.items()}
+    # The adapters of experts may be new, or of a higher rank.
+    found |= {name: shape for name, shape in expected.items() if len(shape) == 3}
     differing = sorted(name for name in expected | found if expected.get(name) != found.get(name))
     if differing:
-        return f"Its tensors are not those that trainer.lora.targets gives, as {differing[0]} shows."
-    return "It adds tokens to its base." if base.vocabulary else None
+        return config, f"Its tensors are not those that trainer.lora.targets gives, as {differing[0]} shows."
+    return fitted, None
+
+
+def _adapts_a_router(tensors: dict[str, Tensor], base: Pretrained) -> bool:
+    """Whether a router's linear layer has an adapter, as it gets only where the experts have none."""
+    layers = lora.target_layers(base.skeleton, LoraConfig(experts=False))
+    routers = layers.keys() - lora.target_layers(base.skeleton, LoraConfig())
+    return any(f"{name}.lora_A.weight" in tensors for name in routers)
 
 
 @torch.no_grad()
-def fill_adapters(model: PreTrainedModel, adapter: str) -> None:
-    """Give a model's adapters the saved values. Token rows that the saved adapter lacks stay as they are."""
+def fill_adapters(model: PreTrainedModel, source: Pretrained) -> None:
+    """Give a model's adapters the values of `source.adapter`. What that lacks stays as it is.
+
+    That may be token rows, the adapters of experts, or a part of their rank.
+    """
+    assert source.adapter
     weights = export_weights(model)
     rows = TokenRows.of(model)
-    with loading.reading(adapter):
-        saved = dict(lora.load_adapter(Path(adapter)))
+    with loading.reading(source.adapter):
+        saved = lora.load_adapter(Path(source.adapter), source.skeleton)
     for name, tensor in saved.items():
         own = weights[name]
         values = tensor.to(own.device, own.dtype)
         if rows is not None and name.endswith(TOKEN_ROWS):
             by_token = dict(zip(rows.tokens, full_tensor(own), strict=True))
-            by_token |= zip(trained_tokens(adapter), values, strict=True)
+            by_token |= zip(trained_tokens(source.adapter), values, strict=True)
             values = torch.stack(list(by_token.values()))
+        elif values.shape != own.shape:
+            whole = full_tensor(own).clone()
+            whole[tuple(map(slice, values.shape))] = values
+            values = whole
         own.copy_(shard_like(own, values))
 
 

@@ -170,6 +170,7 @@ def _merge(adapter: Path, base: Pretrained, folder: Path) -> None:
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("error", ".*missing adapter keys")
+            warnings.filterwarnings("error", r".*unexpected adapter keys.*\.experts\.")
             adapted: Any = peft.PeftModel.from_pretrained(
                 model, adapter, torch_device="cpu", key_mapping=names
             )

@@ -44,7 +44,8 @@ def stored_state(folder: Path, source: Pretrained, has_adapter: bool) -> Iterato
         [*folder.glob(f"{OPTIMIZER}*.safetensors"), *folder.glob(f"{OPTIMIZER}/*.safetensors")]
     )
     if has_adapter:
-        yield from (StoredTensor(name, each.shape, each.__getitem__) for name, each in load_adapter(folder))
+        adapters = load_adapter(folder, source.skeleton)
+        yield from (StoredTensor(name, each.shape, each.__getitem__) for name, each in adapters.items())
         yield from optimizer
         return
     model = skeleton(source.config, source.tower)

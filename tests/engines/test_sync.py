@@ -59,8 +59,8 @@ def layers(names):
     return {name.split(".")[-2] for name in names}
 
 
-def test_a_lora_sync_of_the_35b_recipe_is_under_a_tenth():
-    config = load_config("qwen3_5_35b_a3b", [])
+def test_a_lora_sync_of_the_35b_recipe_is_under_a_tenth_if_it_spares_the_experts():
+    config = load_config("qwen3_5_35b_a3b", ["trainer.lora.experts=false", "trainer.lora.expert_rank=null"])
     model = skeleton(transformers.Qwen3_5MoeTextConfig())  # whose defaults are that model's
     plain = export_weights(model)
     lora.add_adapters(model, config.trainer.lora, torch.bfloat16)
@@ -94,7 +94,7 @@ def test_a_torch_replica_gets_the_adapted_layers_and_the_trained_rows(folder_of)
 @pytest.mark.vllm
 def test_vllm_follows_a_large_change_of_adapted_layers_and_shares_a_hybrids_prompt(tmp_path, monkeypatch):
     source = families.save(tmp_path, "qwen3_5_moe", wide=True)
-    adapters = {"rank": 4, "targets": ["q_proj", "in_proj_qkv", "up_proj"]}
+    adapters = {"rank": 4, "targets": ["q_proj", "in_proj_qkv", "up_proj"], "experts": False}
     sections = {
         "rollout": {"engine": "vllm", "prompts_per_step": 8},
         "trainer": {"precision": "bf16", "lora": adapters},
@@ -176,3 +176,40 @@ def test_fp8_follows_the_trainer_and_a_reload_that_does_not_is_refused(folder_of
         assert gap(generator, trainer) > 0.5
         session.publish(version=1)
         assert 0.02 < gap(generator, trainer) < 0.2
+
+
+@pytest.mark.vllm
+@pytest.mark.parametrize(
+    ("name", "stack"),
+    [
+        ("qwen3_moe", "down_proj"),
+        *(
+            pytest.param(name, "gate_up_proj", marks=pytest.mark.slow)
+            for name in ("qwen3_5_moe", "qwen3_vl_moe", "gemma4_moe", "gpt_oss")
+        ),
+    ],
+)
+def test_vllm_follows_a_large_change_in_the_adapters_of_experts(name, stack, tmp_path, monkeypatch):
+    from forge_rl.engines.vllm_worker import WorkerExtension
+
+    load = WorkerExtension.load_policy
+
+    def with_sinks(worker, weights):  # which the CPU build loses in a whole reload
+        missing = load(worker, weights)
+        for key, tensor in weights.items():
+            if key.endswith(".sinks"):
+                worker.get_model().model.layers[int(key.split(".")[2])].attn.sinks.data.copy_(tensor)
+        return [each for each in missing if each != "those of OAIAttention"]
+
+    monkeypatch.setattr(WorkerExtension, "load_policy", with_sinks)
+    adapters = {"rank": 4, "alpha": 8.0, "targets": [f"experts.{stack}"]}
+    sections = {"rollout": {"engine": "vllm"}, "trainer": {"precision": "bf16", "lora": adapters}}
+    with started(families.save(tmp_path, name, wide=True), **sections) as session:
+        generator, trainer = session.generator, session.trainer
+        for _ in range(2):
+            change_adapters(trainer)
+            before = gap(generator, trainer)
+            assert layers(sync(generator, trainer)) == {"experts"}
+            after = gap(generator, trainer)
+            print("GAP", name, before, after)
+            assert after < 0.06 < 0.2 < before

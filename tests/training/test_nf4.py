@@ -11,7 +11,9 @@ from forge_rl import compilation
 from forge_rl.config import LoraConfig
 from forge_rl.models import lora, nf4
 from forge_rl.models.loading import Pretrained
+from forge_rl.models.peft_layout import from_peft
 from forge_rl.weights.saving import ModelWriter
+from forge_rl.weights.starting_adapter import settings_of
 from tests import tiny
 
 to_nf4 = pytest.importorskip("torchao.quantization").to_nf4
@@ -92,6 +94,7 @@ def test_gradient_sampler_and_reference_are_pefts_on_the_dequantised_base(
             ((-advantage * logprobs + 0.5 * (d.exp() - d - 1)).mean() / 12).backward()
     trained = {n: p.grad for n, p in model.base_model.model.named_parameters() if p.requires_grad}
     expected = {name.replace(".default", ""): gradient for name, gradient in trained.items()}
+    expected = from_peft(expected, settings_of(tmp_path), Pretrained(folder).skeleton)
     assert tiny.worst_relative_error(tiny.gradients(trainer, groups), expected) < 1e-4
 
     generator.load_weights(trainer.weights(), version=1)

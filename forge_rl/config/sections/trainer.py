@@ -1,12 +1,19 @@
 """`trainer`: the optimiser, its schedule, precision, packing and LoRA."""
 
-from typing import Annotated, Literal
+import re
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
 from forge_rl.config.sections.base import Faults, Section, Text
 
 ROW_MULTIPLE = 128  # FlexAttention's block
+# For each stack of experts, the names that mean it: its own, and those of its layers in checkpoints.
+STACK_NAMES = {
+    "gate_up_proj": ("gate_up_proj", "gate_proj", "up_proj", "w1", "w3"),
+    "up_proj": ("up_proj",),
+    "down_proj": ("down_proj", "w2"),
+}
 
 
 class LoraConfig(Section):
@@ -16,8 +23,31 @@ class LoraConfig(Section):
     """An adapter's output is multiplied by `alpha` / `rank`."""
     targets: list[Text] = Field(default_factory=list)
     """The blocks' linear layers that get adapters, such as `q_proj`. An empty list means all."""
+    experts: bool = True
+    """Give each routed expert of a mixture its own adapters. The router then stays frozen.
+
+    It is false by default if `targets` names layers, and none that an expert has, such as `down_proj`.
+    """
+    expert_rank: int | None = Field(default=None, ge=1)
+    """The rank of each expert's adapters, whose scale stays `alpha` / `rank`. Null means `rank`."""
     base: Literal["nf4"] | None = None
     """With `nf4`, the frozen blocks are rounded to 4 bits (QLoRA). Null leaves them as they are."""
+
+    @classmethod
+    def implied_defaults(cls, given: dict[str, Any]) -> dict[str, Any]:
+        targets = given.get("targets")
+        if not targets or not isinstance(targets, list) or given.get("expert_rank"):
+            return {}
+        layers = {re.sub(r"^(.*\.)?experts\.", "", str(target)) for target in targets}
+        return {} if any(layers.intersection(names) for names in STACK_NAMES.values()) else {"experts": False}
+
+    @property
+    def rank_of_experts(self) -> int:
+        return self.expert_rank or self.rank
+
+    def check_expert_rank(self) -> Faults:
+        if self.expert_rank and not self.experts:
+            yield "expert_rank", "has no effect, as `experts` is false. Remove one of the two."
 
 
 class OptimizerConfig(Section):
