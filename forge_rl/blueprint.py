@@ -2,7 +2,7 @@
 
 import logging
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import numpy as np
@@ -17,6 +17,7 @@ from forge_rl.config import Config
 from forge_rl.engines.build import embedded_engine
 from forge_rl.engines.engine import Engine, Sampling
 from forge_rl.engines.generator import LocalGenerator
+from forge_rl.engines.replay import RouterReplay
 from forge_rl.engines.vllm_engine import VllmEngine
 from forge_rl.errors import LEAVE_FP16, RunError, SetupError, blaming
 from forge_rl.models import loading, lora
@@ -66,6 +67,7 @@ class Blueprint:
     probe_ids: tuple[int, ...] = ()  # a text, on which the models are tried in fp16
     images: ImageProcessor | None = None  # None for a run of text alone, which loads no tower
     balancing: float = 0.0  # the weight of the experts' balancing loss
+    replay: RouterReplay = field(default_factory=RouterReplay)
 
     @classmethod
     def of(
@@ -89,6 +91,7 @@ class Blueprint:
             check_8bit_split(recipe.model.skeleton, config.cluster.trainer.tensor_parallel, trainer.lora)
         balancing = balancing_coefficient(config, recipe.model.skeleton)
         _check_split_experts(recipe)
+        replay = RouterReplay.of(config, recipe.model.skeleton, engine) if training else RouterReplay()
         if images is not None:
             _check_teachers_see(recipe, images)
             recipe = _with_towers(recipe)
@@ -121,7 +124,7 @@ class Blueprint:
             config, recipe.model, recipe.teachers, specs, engine, hardware.device, dtype, size, plan, why
         )
         token_rows = tuple(sorted(trained_tokens(recipe.model.adapter)))
-        return replace(blueprint, token_rows=token_rows, images=images, balancing=balancing)
+        return replace(blueprint, token_rows=token_rows, images=images, balancing=balancing, replay=replay)
 
     def with_tokens(self, renderers: Renderers) -> Self:
         """Add what the chat template decides. For SFT or DPO with LoRA, that reads the output layer."""
@@ -207,6 +210,7 @@ class Blueprint:
             compiler=compiler,
             source=self.model,
             teachers={role: self._teacher(each) for role, each in self.teachers.items()},
+            replayed=self.replay.routing(architecture),
         )
         if self.dtype == torch.float16 and self.probe_ids:
             self._refuse_overflow(trainer)
@@ -257,11 +261,13 @@ class Blueprint:
                 images=self.images,
                 replica_devices=cluster.generator.tensor_parallel if cluster else 0,
                 colocated=not self.config.overlaps,
+                records_routes=self.replay.records,
             )
             cleanup.callback(engine.close)
         else:
             model, architecture = policy or self._own_policy()
-            engine = embedded_engine(model, architecture, sampling, self.plan, scope)
+            recorded = self.replay.routing(architecture)
+            engine = embedded_engine(model, architecture, sampling, self.plan, scope, recorded)
         return LocalGenerator(engine, set(export_weights(self.model.skeleton)))
 
     def _own_policy(self) -> tuple[PreTrainedModel, Architecture]:

@@ -35,6 +35,7 @@ class Placement(Protocol):
     engine: str
     version: int = 0  # of the trainer's weights: the number of steps that they have been trained for
     trainer: Trainer
+    replays_routes: bool  # the trainer's probe has the last word on that
     generator: Generator | None = None  # it stays None if the recipe samples nothing
     reward_models: dict[str, ScoringModel]  # by label
     compile_report: Report
@@ -82,6 +83,7 @@ class InProcess(Placement):
         model, architecture, _ = blueprint.policy()
         unwrapped = sharing_weights(model)
         self.trainer = blueprint.trainer(model, architecture, Layout(device, blueprint.dtype), compiler)
+        self.replays_routes = self.trainer.replays_routes()
         if sampling is not None and self.engine == "torch":
             self.generator = blueprint.generator(sampling, compiler, self._cleanup, (unwrapped, architecture))
         self.reward_models = blueprint.scoring_models(compiler)

@@ -3,6 +3,10 @@
 A `Prompt` is sampled by a `SampleRequest` for each turn, which gives a `Completion`. A prompt's completions
 are a `Group`, to which rewards add a `Score` each (`ScoredGroup`), and the estimator an advantage each
 (`TrainingGroup`). Users' code sees only `Sample` and `Episode`.
+
+For router replay, tokens carry routes: the bytes of an array [tokens, expert layers, k] of experts. A token's
+route is that of the position that *predicts* it, which reads the token before. So each sampled token has one,
+and a prompt has one for each token but its first. Routes that are not all there count as unknown.
 """
 
 from array import array
@@ -16,6 +20,11 @@ from forge_rl.images import Image, images_of
 Message = dict[str, Any]
 Metrics = dict[str, float]
 TopLogprobs = tuple[tuple[int, float], ...]  # the likeliest tokens at one position with their log-probs
+
+
+def route_type(experts: int) -> str:
+    """Return the name of the integer type in which routes hold the number of an expert."""
+    return "uint8" if experts <= 256 else "int16"
 
 
 @dataclass(frozen=True)
@@ -62,6 +71,7 @@ class SampleRequest(NamedTuple):
     top_logprobs: int = 0  # how many to report for each token
     streams: bool = False  # its tokens are reported as they come
     images: tuple[Image, ...] = ()  # one for each appearance in `prompt`, in order
+    routes_from: int | None = None  # the first token whose route is wanted, from 1 to len(prompt), if any is
 
 
 class Span(NamedTuple):
@@ -86,6 +96,7 @@ class TokenArrays:
     ids: "array[int]" = field(default_factory=lambda: array("i"))
     logprobs: "array[float]" = field(default_factory=lambda: array("f"))  # as they were really sampled
     spans: tuple[Span | ConstrainedSpan, ...] = ()
+    routes: bytes = field(default=b"", repr=False)
 
     @classmethod
     def sampled_by(cls, version: int, ids: Iterable[int], logprobs: Iterable[float]) -> "TokenArrays":
@@ -98,15 +109,17 @@ class TokenArrays:
         return cls.sampled_by(0, ids, array("f", [0.0]) * len(ids))
 
     @classmethod
-    def context(cls, ids: Sequence[int]) -> "TokenArrays":
+    def context(cls, ids: Sequence[int], routes: bytes = b"") -> "TokenArrays":
         """Return tokens that the model reads, and is not trained on."""
-        return cls(array("i", ids), array("f", [0.0]) * len(ids), (Span(len(ids), None),))
+        return cls(array("i", ids), array("f", [0.0]) * len(ids), (Span(len(ids), None),), routes)
 
     def __len__(self) -> int:
         return len(self.ids)
 
     def __add__(self, other: "TokenArrays") -> "TokenArrays":
-        return TokenArrays(self.ids + other.ids, self.logprobs + other.logprobs, self.spans + other.spans)
+        spans = self.spans + other.spans
+        routes = self.routes + other.routes
+        return TokenArrays(self.ids + other.ids, self.logprobs + other.logprobs, spans, routes)
 
     def first(self, count: int) -> "TokenArrays":
         """Return the first `count` tokens."""
@@ -116,7 +129,8 @@ class TokenArrays:
             if left > 0:
                 spans.append(span._replace(length=min(span.length, left)))
             left -= span.length
-        return TokenArrays(self.ids[:count], self.logprobs[:count], tuple(spans))
+        routes = self.routes[: count * self.route_bytes]
+        return TokenArrays(self.ids[:count], self.logprobs[:count], tuple(spans), routes)
 
     def constrained(self, masks: Iterable[bytes]) -> "TokenArrays":
         """Return these tokens of one version as sampled under a grammar, with each one's mask."""
@@ -124,6 +138,11 @@ class TokenArrays:
         runs = groupby(masks)
         spans = (ConstrainedSpan(len(list(run)), version if mask else None, mask) for mask, run in runs)
         return replace(self, spans=tuple(spans))
+
+    @property
+    def route_bytes(self) -> int:
+        """The size of one token's route, or 0 if they have none."""
+        return len(self.routes) // max(len(self), 1)
 
     @property
     def sampled(self) -> int:
@@ -155,6 +174,7 @@ class SampleResult(NamedTuple):
     tokens: TokenArrays
     stopped: bool  # by an end token or a stop text, and not by the limit
     top_logprobs: tuple[TopLogprobs, ...] = ()  # for each token, best first, if the request asked for any
+    prompt_routes: bytes = b""  # of the prompt's tokens from the request's `routes_from` on
 
 
 class RenderedPrompt(NamedTuple):
@@ -190,6 +210,8 @@ class Completion:
     opening: RenderedPrompt | None = None  # which `tokens` and `turns` follow, in place of the group's prompt
     branches: tuple["Completion", ...] = ()  # an agent's other conversations, each with an opening
     environment_state: Mapping[str, Any] | None = None  # the attributes of an environment written for TRL
+    # Only with router replay:
+    prompt_routes: bytes = field(default=b"", repr=False)  # of the prompt that `tokens` follow
 
     @property
     def sampled(self) -> int:

@@ -255,6 +255,7 @@ class Session(ExitStack):
         self.blueprint.announce(training=True)
         blueprint = self.blueprint.with_tokens(self.renderers)
         self.placement.build(blueprint, self.sampling if self.config.generates else None)
+        blueprint.replay.announce(self.placement.replays_routes)
         self.dtype = self.blueprint.dtype
         self.trainer = self.placement.trainer
         self.generator = self.placement.generator
@@ -272,7 +273,10 @@ class Session(ExitStack):
         if config.is_offline:
             measures.append(self._loss)
         else:
-            self.rollouts = Rollouts(config, self.tasks, sampler, reward_models, self.timers, in_flight)
+            records = self.placement.replays_routes
+            self.rollouts = Rollouts(
+                config, self.tasks, sampler, reward_models, self.timers, in_flight, records
+            )
         self.evaluator = Evaluator(config.eval, self.tasks, measures, config.steps, config.task_weights)
 
     def start_without_trainer(self, weights: Callable[[torch.dtype, TowerUse], Weights]) -> SampledSets:

@@ -32,6 +32,7 @@ class Datum:
     columns: Mapping[str, "array[float]"] = field(default_factory=dict)
     task: str = ""
     images: tuple[Image, ...] = ()  # one for each appearance in `prompt` and `tokens`, in order
+    prompt_routes: bytes = field(default=b"", repr=False)  # for router replay. `tokens` have their own
 
 
 def with_column(data: Sequence[Datum], name: str, values: Column) -> list[Datum]:
@@ -60,12 +61,15 @@ def completion_numbers(data: Sequence[Datum]) -> list[int]:
 
 def rollout_data(groups: Sequence[Group]) -> list[Datum]:
     """Return a datum without columns for each completion, or for each branch of an episode."""
-    return [
-        _with_images(Datum(prompt, tokens, g, i, task=group.prompt.task), _shown(group.prompt, completion))
-        for g, group in enumerate(groups)
-        for i, completion in enumerate(group.completions)
-        for prompt, tokens in completion.sequences(group.prompt)
-    ]
+    data = []
+    for g, group in enumerate(groups):
+        for i, completion in enumerate(group.completions):
+            images = _shown(group.prompt, completion)
+            routes = (each.prompt_routes for each in completion.conversations(group.prompt))
+            for (prompt, tokens), own in zip(completion.sequences(group.prompt), routes, strict=True):
+                datum = Datum(prompt, tokens, g, i, task=group.prompt.task, prompt_routes=own)
+                data.append(_with_images(datum, images))
+    return data
 
 
 def rl_minibatches(groups: Sequence[TrainingGroup], loss: Loss, count: int) -> list[list[Datum]]:

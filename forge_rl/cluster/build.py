@@ -25,6 +25,7 @@ from forge_rl.engines.engine import Sampling
 from forge_rl.placement import Placement, Report
 from forge_rl.records import Metrics, Sample
 from forge_rl.system.hardware import Hardware
+from forge_rl.training.worker import TrainerWorker
 
 log = logging.getLogger(__name__)
 
@@ -83,6 +84,7 @@ class Cluster(Placement):
             trainer_building = self._ranks.start(TrainerActor.build, blueprint, compiler)
         trainer_report, manifest = self._ranks.results(trainer_building)[0]
         self.trainer = RemoteTrainer(self._ranks, blueprint)
+        self.replays_routes = self._ranks.ask(0, TrainerActor.run, TrainerWorker.replays_routes)
         self.compile_report = report | trainer_report
         for call in scorers_building:
             self.compile_report |= self._result(call, "a reward model")

@@ -12,6 +12,7 @@ from forge_rl.engines.torch_engine import TorchEngine
 from forge_rl.engines.transformers_engine import GenerateEngine
 from forge_rl.errors import SetupError
 from forge_rl.models.architecture import Architecture
+from forge_rl.models.routing import Routing
 from forge_rl.models.structure import decoder_of
 from forge_rl.sizing.memory import MemoryPlan
 from forge_rl.system.extras import install_command, is_installed, require_extra
@@ -59,9 +60,13 @@ def embedded_engine(
     sampling: Sampling,
     plan: MemoryPlan,
     scope: CompileScope,
+    recorded: Routing | None = None,
 ) -> Engine:
-    """Build the torch engine, or `GenerateEngine` for a model that the probe has found unfit for it."""
+    """Build the torch engine, or `GenerateEngine` for a model that the probe has found unfit for it.
+
+    With `recorded`, it can tell the routes of its tokens.
+    """
     if architecture.shares_rows:
-        return TorchEngine(model, sampling, plan, scope, architecture.tower)
+        return TorchEngine(model, sampling, plan, scope, architecture.tower, recorded)
     decoder_of(model).set_attn_implementation(architecture.attention)
-    return GenerateEngine(model, sampling, plan, scope)
+    return GenerateEngine(model, sampling, plan, scope, recorded)

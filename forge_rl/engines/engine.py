@@ -4,8 +4,9 @@ import math
 from array import array
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Protocol
+from typing import Any, Protocol
 
+from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 
 from forge_rl.chat.matcher import GrammarCompiler, Matcher
@@ -78,6 +79,9 @@ class Output:
     matcher: Matcher | None = None  # of the request's grammar
     top_count: int = 0  # of the log-probs that are noted for each token
     top_logprobs: list[TopLogprobs] = field(default_factory=list)
+    # Once it has ended, if the request has `routes_from`:
+    routes: bytes = b""
+    prompt_routes: bytes = b""
 
     @classmethod
     def of(cls, request: SampleRequest, sampling: Sampling) -> "Output":
@@ -108,6 +112,11 @@ class Output:
         possible = [pair for pair in candidates if pair[1] > -math.inf]
         self.top_logprobs.append(tuple(sorted(possible, key=lambda pair: -pair[1])[: self.top_count]))
 
+    def set_routes(self, routes: NDArray[Any]) -> None:
+        """Note the routes [tokens, layers, k] from the request's `routes_from` to the last sampled token."""
+        self.prompt_routes = routes[: -len(self.token_ids)].tobytes()
+        self.routes = routes[-len(self.token_ids) :].tobytes()
+
     def copy(self) -> "Output":
         """Return the output as it is now. The matcher is shared, and may go on."""
         return replace(
@@ -121,10 +130,10 @@ class Output:
                 "The model's logits are not finite, so nothing can be sampled. In fp16 its activations have "
                 f"overflowed: {LEAVE_FP16}. Otherwise its weights have diverged."
             )
-        tokens = TokenArrays.sampled_by(version, self.token_ids, self.logprobs)
+        tokens = replace(TokenArrays.sampled_by(version, self.token_ids, self.logprobs), routes=self.routes)
         if self.matcher is not None:
             tokens = tokens.constrained(self.matcher.masks[: len(tokens)])
-        return SampleResult(tokens, self.stopped, tuple(self.top_logprobs))
+        return SampleResult(tokens, self.stopped, tuple(self.top_logprobs), self.prompt_routes)
 
 
 class Engine(Protocol):

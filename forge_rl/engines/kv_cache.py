@@ -19,8 +19,10 @@ from forge_rl.engines.decode_attention import (
     filled_blocks,
     seen_blocks,
 )
+from forge_rl.engines.route_recorder import route_dtype
 from forge_rl.engines.slot_states import SlotStates
 from forge_rl.models.attention import Attend, AttentionParams, masked_attention, shared_memory_bytes
+from forge_rl.models.routing import Routing
 from forge_rl.models.structure import decoder_of
 
 FREE = -1  # the position of a slot with no sequence. It writes to the last column, which no sequence needs
@@ -33,7 +35,9 @@ class KVCache:
     transformers' caches do, would cost a graph for every layer.
     """
 
-    def __init__(self, model: PreTrainedModel, slots: int, length: int, scope: CompileScope) -> None:
+    def __init__(
+        self, model: PreTrainedModel, slots: int, length: int, scope: CompileScope, recorded: Routing | None
+    ) -> None:
         self._on_gpu = model.device.type == "cuda"
         self._length = length + -length % (FLEX_BLOCK if self._on_gpu else CPU_BLOCK)
         self._kernel: Callable[..., Tensor] = attend_by_block
@@ -49,6 +53,10 @@ class KVCache:
             for key, tensor in distinct.items()
         }
         self._tensors = list(caches.values())
+        if recorded is not None:  # each position's experts, which go wherever its keys do
+            shape = slots, recorded.layers, self._length, recorded.k
+            self.routes = torch.zeros(shape, dtype=route_dtype(recorded), device=model.device)
+            self._tensors.append(self.routes)
         self.states = SlotStates(model, slots, run_one_token)
         self._is_released = False
         # The keys and values [slots, key heads, length, D] of each layer, in the order in which they run.
@@ -78,6 +86,11 @@ class KVCache:
             neighbours = [slot for _, slot in run]
             for tensor in self._tensors:
                 tensor[neighbours[0] : neighbours[-1] + 1, :, :tokens] = tensor[source, :, :tokens]
+
+    def write_routes(self, positions: Tensor, routes: Tensor) -> None:
+        """Keep the routes [width, layers, k] of one new token in each of the first slots."""
+        slots = torch.arange(len(positions), device=positions.device)
+        self.routes[slots, :, positions % self._length] = routes
 
     def attend_at(self, positions: Tensor, shared: SharedPrompts) -> Attend:
         """Return the attention for one new token in each of the first `len(positions)` slots."""

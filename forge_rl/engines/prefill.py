@@ -12,6 +12,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from forge_rl.engines.kv_cache import KVCache
+from forge_rl.engines.route_recorder import RouteRecorder
 from forge_rl.images import Image
 from forge_rl.models.attention import AttentionParams, causal_mask, masked_attention
 from forge_rl.models.structure import decoder_of
@@ -38,7 +39,12 @@ class Piece(NamedTuple):
 
 @torch.no_grad()
 def prefill(
-    model: PreTrainedModel, tower: Tower | None, cache: KVCache, pieces: Sequence[Piece], row_tokens: int
+    model: PreTrainedModel,
+    tower: Tower | None,
+    cache: KVCache,
+    pieces: Sequence[Piece],
+    row_tokens: int,
+    recorder: RouteRecorder | None,
 ) -> dict[int, int]:
     """Compute the pieces in order. They come in every shape, so the model runs eager.
 
@@ -53,6 +59,10 @@ def prefill(
             }
             shifts |= {slot: placed.after for slot, placed in seen.items()}
         _run_row(model, tower, cache, row, seen)
+        if recorder is not None:
+            routes = recorder.take().transpose(0, 1)[None].split([len(piece.tokens) for piece in row], 2)
+            for piece, own in zip(row, routes, strict=True):
+                _extend(cache.routes, piece, own)
     return shifts
 
 
@@ -110,7 +120,7 @@ def _run_row(
 
 
 def _extend(cache: Tensor, piece: Piece, new: Tensor) -> Tensor:
-    """Write a piece's keys or values into its slot, and return all that the slot then holds."""
+    """Write a piece's keys, values or routes into its slot, and return all that the slot then holds."""
     held = cache[piece.slot, None, :, : piece.start + new.shape[2]]
     if piece.source is not None:
         held[:, :, : piece.start] = cache[piece.source, :, : piece.start]

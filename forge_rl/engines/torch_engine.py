@@ -17,10 +17,12 @@ from forge_rl.engines.engine import Output, Sampling
 from forge_rl.engines.kv_cache import FREE, KVCache
 from forge_rl.engines.packed_weights import PackedWeights
 from forge_rl.engines.prefill import prefill
+from forge_rl.engines.route_recorder import RouteRecorder
 from forge_rl.engines.slot_states import slots_that_round_alike
 from forge_rl.engines.slots import ActiveRequest, Slots
 from forge_rl.engines.transformers_engine import TransformersEngine
 from forge_rl.models.lora import adapted_layers
+from forge_rl.models.routing import Routing
 from forge_rl.models.structure import Projection, blocks_of, decoder_of
 from forge_rl.models.tower import Tower
 from forge_rl.models.weights import Weights, sharing_weights
@@ -42,15 +44,18 @@ class TorchEngine(TransformersEngine):
         plan: MemoryPlan,
         scope: CompileScope,
         tower: Tower | None = None,
+        recorded: Routing | None = None,
     ) -> None:
         super().__init__(model, sampling, plan)
         self._tower = tower
         slots = slots_that_round_alike(model, plan.sequences) if self._invariant else plan.sequences
         # Prompts run eager, on `model`. Decoding runs on a copy of its modules, which is compiled.
         self._decoder = sharing_weights(model)
-        self._cache = KVCache(self._decoder, slots, plan.sequence_tokens, scope)
+        self._cache = KVCache(self._decoder, slots, plan.sequence_tokens, scope, recorded)
         self._packed = PackedWeights(self._decoder, slots, self._invariant)
-        fill = partial(prefill, model, tower, self._cache, row_tokens=plan.prefill_tokens)
+        self._recorder = recorded and RouteRecorder(self._decoder, recorded)
+        recorder = recorded and RouteRecorder(model, recorded)
+        fill = partial(prefill, model, tower, self._cache, row_tokens=plan.prefill_tokens, recorder=recorder)
         self._slots = Slots(self._cache, slots, fill, self._invariant)
         # A CPU pays for each slot that it decodes, so it leaves free ones out. But a product may round by its
         # number of rows, and a CUDA graph has one size.
@@ -105,18 +110,32 @@ class TorchEngine(TransformersEngine):
         self._slots.admit()
         self._narrow(next(width for width in self._widths if width >= len(running)))
         tokens, logprobs = (tensor.T.tolist() for tensor in self._burst())
-        ended = {}
+        ended = {}  # by slot
         for slot, active in list(running.items()):
             for token, logprob in zip(tokens[slot], logprobs[slot], strict=True):
                 if active.output.add(token, logprob, active.sampling, active.request.limit):
-                    ended[active.key] = running.pop(slot).output
+                    ended[slot] = running.pop(slot)
                     break
+        self._read_routes(ended)
         if not (running or self._slots.waiting or self._invariant):
             self._slots.forget()  # so that the next batch owes no bit to this one
-        return ended
+        return {active.key: active.output for active in ended.values()}
 
     def progress(self) -> dict[int, Output]:
         return {each.key: each.output for each in self._slots.running.values() if each.request.streams}
+
+    def _read_routes(self, ended: dict[int, ActiveRequest]) -> None:
+        """Give the ended requests that want routes those which their slots hold, in one download."""
+        wanted = [
+            (active.output, self._cache.routes[slot, :, active.request.routes_from - 1 : active.position])
+            for slot, active in ended.items()
+            if active.request.routes_from
+        ]
+        if wanted:
+            joined = torch.cat([routes.transpose(0, 1) for _, routes in wanted]).cpu()
+            parts = joined.split([routes.shape[1] for _, routes in wanted])
+            for (output, _), part in zip(wanted, parts, strict=True):
+                output.set_routes(part.numpy())
 
     def _warm_up(self) -> None:
         """Decode once at each width. One graph serves them all, unless the model's code fixes the size."""
@@ -183,6 +202,8 @@ class TorchEngine(TransformersEngine):
             attend=self._cache.attend_at(positions, self._shared),
             **self._cache.states.for_decoding(self._width),
         )[0][:, 0]
+        if self._recorder is not None:
+            self._cache.write_routes(positions, self._recorder.take())
         inputs = [each[: self._width].detach() for each in (hidden, self._uniforms, self._temperature)]
         self._mark_width(inputs)
         head = self._packed.projection(), self._packed.product

@@ -14,8 +14,10 @@ from transformers import GenerationConfig, PreTrainedModel
 from forge_rl.compilation import CompileScope
 from forge_rl.engines.drawing import random_numbers, revise_draws, sample
 from forge_rl.engines.engine import Output, Sampling
+from forge_rl.engines.route_recorder import RouteRecorder
 from forge_rl.models.loading import context_of
 from forge_rl.models.lora import adapted_layers
+from forge_rl.models.routing import Routing
 from forge_rl.models.structure import blocks_of
 from forge_rl.models.weights import Weights, export_weights
 from forge_rl.records import SampleRequest
@@ -57,13 +59,19 @@ class GenerateEngine(TransformersEngine):
     """
 
     def __init__(
-        self, model: PreTrainedModel, sampling: Sampling, plan: MemoryPlan, scope: CompileScope
+        self,
+        model: PreTrainedModel,
+        sampling: Sampling,
+        plan: MemoryPlan,
+        scope: CompileScope,
+        recorded: Routing | None = None,
     ) -> None:
         super().__init__(model, sampling, plan)
         self._context = context_of(model.config) or sys.maxsize
         self._waiting: dict[int, SampleRequest] = {}
         self._streaming: Future[dict[int, Output]] | None = None  # a batch that another thread generates
         self._progress: dict[int, Output] = {}
+        self._recorder = recorded and RouteRecorder(model, recorded)
         model.generation_config = GenerationConfig()
         scope.name_engine("torch")
         scope.without_cuda_graph("its own cache changes shape at every token", model.device)
@@ -132,9 +140,13 @@ class GenerateEngine(TransformersEngine):
         temperatures = torch.tensor([[float(request.temperature)] for request in requests], device=device)
         samplings = [self._sampling.with_stops(request.stop) for request in requests]
         eager_prefill = ExitStack()
+        recorder = self._recorder if any(request.routes_from for request in requests) else None
+        routes: list[Tensor] = []  # [B, positions, layers, k] of each pass
 
         def choose(_: Tensor, logits: Tensor) -> Tensor:
             eager_prefill.close()
+            if recorder is not None:
+                routes.append(recorder.take().unflatten(0, (len(requests), -1)))
             uniforms = torch.tensor([r.random() for r in randoms], device=device)
             tokens, logprobs = self._sample(logits, uniforms, temperatures, top_p)
             revise_draws((tokens, logprobs), running, logits, uniforms, temperatures, top_p)
@@ -161,4 +173,10 @@ class GenerateEngine(TransformersEngine):
                 logits_processor=[choose],
                 stopping_criteria=[finished],
             )
+        if routes:
+            by_slot = torch.cat(routes, 1).cpu().numpy()
+            for own, request, output in zip(by_slot, requests, outputs.values(), strict=False):
+                if request.routes_from:
+                    first = width - len(request.prompt) + request.routes_from
+                    output.set_routes(own[first - 1 : width + len(output.token_ids) - 1])
         return outputs

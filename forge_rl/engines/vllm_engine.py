@@ -14,6 +14,7 @@ from torch._inductor.runtime.cache_dir_utils import cache_dir
 
 from forge_rl.compilation import CompileScope
 from forge_rl.config import RolloutConfig
+from forge_rl.engines import vllm_routes
 from forge_rl.engines.engine import Output, Sampling
 from forge_rl.engines.vllm_arguments import llm_arguments
 from forge_rl.engines.vllm_images import VllmImages
@@ -56,6 +57,7 @@ class VllmEngine:
         images: ImageProcessor | None = None,
         replica_devices: int = 0,
         colocated: bool = True,
+        records_routes: bool = False,
     ) -> None:
         """Start vLLM. A cluster's replica splits the model over `replica_devices`; `colocated`, it sleeps."""
         self._sampling = sampling
@@ -63,7 +65,8 @@ class VllmEngine:
         self._sleeps = device.type == "cuda" and colocated
         self._asleep: list[str] = []  # the parts whose memory is given back
         self._outputs: dict[int, Output] = {}  # of the unfinished requests
-        self._stops: dict[int, Sampling] = {}  # likewise
+        self._requests: dict[int, SampleRequest] = {}  # likewise
+        self._expert_blocks = vllm_routes.expert_blocks(model.skeleton) if records_routes else []
         self._progress: dict[int, Output] = {}
         self._new_prompts: set[bytes] = set()  # of the requests that were added since the last step
         scope.name_engine("vllm")
@@ -82,8 +85,12 @@ class VllmEngine:
                 arguments = llm_arguments(model, rollout, plan, device, dtype, images)
                 arguments |= scope.vllm_arguments() | parallel | {"enable_sleep_mode": self._sleeps}
                 self._is_hybrid = bool(arguments.get("prefix_match_unit"))
+                if records_routes:
+                    arguments |= vllm_routes.recording_arguments(device.type)
                 self._llm = _start(arguments, rollout)
                 cleanup.callback(self._shut_down)
+                if records_routes:
+                    vllm_routes.connect_scheduler(self._llm)
                 for observed in self._llm.collective_rpc("observe_compilation"):
                     scope.observe_vllm(**observed, device=device)
                 self._llm.collective_rpc("prepare_policy", args=(model.tower,))
@@ -102,7 +109,8 @@ class VllmEngine:
         from vllm.inputs import tokens_input
         from vllm.sampling_params import RequestOutputKind
 
-        sampling = self._stops[key] = self._sampling.with_stops(request.stop)
+        self._requests[key] = request
+        sampling = self._sampling.with_stops(request.stop)
         offset = request.already_sampled
         parameters = SamplingParams(
             temperature=request.temperature,
@@ -115,6 +123,7 @@ class VllmEngine:
             detokenize=bool(sampling.stop),
             logprobs=request.top_logprobs,
             flat_logprobs=True,
+            routed_experts_prompt_start=vllm_routes.first_position(request),
             output_kind=RequestOutputKind.DELTA if request.streams else RequestOutputKind.FINAL_ONLY,
         )
         if self._images and request.images:
@@ -139,10 +148,13 @@ class VllmEngine:
             _extend(self._outputs[key], completion)
             if report.finished:
                 ended[key] = self._outputs.pop(key)
-                sampling = self._stops.pop(key)
+                request = self._requests.pop(key)
                 if isinstance(completion.stop_reason, str):
                     drafted = self._llm.llm_engine.vllm_config.num_speculative_tokens
-                    _cut_at_stop(ended[key], sampling, drafted)
+                    _cut_at_stop(ended[key], self._sampling.with_stops(request.stop), drafted)
+                if request.routes_from:
+                    routes = completion.routed_experts
+                    vllm_routes.add_routes(ended[key], request, routes, self._expert_blocks)
             else:
                 self._progress[key] = self._outputs[key]
         return ended
@@ -239,6 +251,9 @@ def _start(arguments: dict[str, Any], rollout: RolloutConfig) -> Any:
         keys = [f"rollout.{name}" for name in rollout.changed("vllm", "precision")]
         remedy = f"Change {' or '.join(keys) or 'rollout.vllm'}, or set rollout.engine=torch."
         key = keys[0] if keys else "rollout.engine"
+        if "routed-experts" in str(error).lower():
+            remedy = "It cannot record its experts here. Set this to false, or rollout.engine=torch."
+            key = "rollout.router_replay"
         raise SetupError(f"vLLM cannot start: {error}\n{remedy}", key) from error
 
 

@@ -197,6 +197,7 @@ class AgentCalls:
             seed=seed,
             limit=self._limit(request, call_input),
             stop=tuple(request.stop),
+            is_trained=self._is_trained,
             temperature=None if self._is_trained else request.temperature,
             grammar=grammar,
             top_logprobs=request.top_logprobs or 0,

@@ -81,6 +81,7 @@ class ModelCall:
     truncated: bool  # by a limit of the recipe, and not by one that the caller set
     time: int = 0  # of an agent's call: one more than that of the latest reply that the agent had by then
     top_logprobs: Sequence[TopLogprobs] = ()  # for each token, if the caller asked for any
+    added_routes: bytes = b""  # of `input.added_ids`, as this call read them
     children: list["ModelCall"] = field(default_factory=list)
 
     @property
@@ -95,6 +96,12 @@ class ModelCall:
         ids = renderer.bridge(self.tokens.ids[-1], messages, [call.id for call in self.turn.tool_calls])
         return CallInput(renderer, ids, messages, parent=self)
 
+    @property
+    def prompt_routes(self) -> bytes:
+        """The routes of all its input. An earlier reply keeps those under which it was sampled."""
+        earlier = (call.added_routes + call.tokens.routes for call in self.input.earlier_calls())
+        return b"".join([*earlier, self.added_routes])
+
     def completion(self) -> Completion:
         """Return this reply alone as a completion."""
         turn = self.turn
@@ -105,6 +112,7 @@ class ModelCall:
             reasoning=turn.reasoning,
             response=turn.response,
             prefix=turn.prefix,
+            prompt_routes=self.prompt_routes,
         )
 
 
@@ -115,9 +123,10 @@ def join_calls(calls: Sequence[ModelCall]) -> Completion:
     tokens = calls[0].tokens
     turns = [calls[0].message]
     for call in calls[1:]:
-        tokens += TokenArrays.context(call.input.added_ids) + call.tokens
+        tokens += TokenArrays.context(call.input.added_ids, call.added_routes) + call.tokens
         turns += [*call.input.added_messages, call.message]
-    return replace(calls[-1].completion(), tokens=tokens, turns=tuple(turns))
+    last = calls[-1].completion()
+    return replace(last, tokens=tokens, turns=tuple(turns), prompt_routes=calls[0].prompt_routes)
 
 
 class CallTree:

@@ -58,7 +58,7 @@ class SingleTurn(Env):
     renderers: Renderers
 
     async def run(self, prompt: Prompt, policy: Policy, seed: int) -> Completion:
-        call = await policy.take_turn(policy.first_input(prompt, self.renderers.of(prompt)))
+        call = await policy.take_turn(policy.first_input(prompt, self.renderers.of(prompt)), is_shared=True)
         return call.completion()
 
 

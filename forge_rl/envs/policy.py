@@ -10,7 +10,7 @@ start, and the calls that it repeats are answered from that record.
 import asyncio
 from array import array
 from collections.abc import Awaitable, Callable, Collection, Coroutine, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -37,6 +37,7 @@ class GroupSetup:
     place: tuple[str, int]  # the name of the batch, and the group's index in it
     temperature: float
     priority: int
+    records_routes: bool = False
 
 
 class Policy:
@@ -57,12 +58,15 @@ class Policy:
         """Return the input of a first turn that answers the group's prompt as it is."""
         return CallInput(renderer, self.group.prompt_ids, prompt.messages, prefill=prompt.prefill)
 
-    async def take_turn(self, call_input: CallInput) -> ModelCall:
-        """Sample a conversation's next turn. Its turns and the replies to them share `max_new_tokens`."""
+    async def take_turn(self, call_input: CallInput, is_shared: bool = False) -> ModelCall:
+        """Sample a conversation's next turn. Its turns and the replies to them share `max_new_tokens`.
+
+        `is_shared` says that every rollout of the group samples from this very input.
+        """
         number = 1 + len(call_input.earlier_calls())
         seed = self.seed() if number == 1 else self.seed(number)
         limit = self.group.sampling.max_new_tokens - call_input.tokens_used()
-        return await self.sample(call_input, number, seed, limit)
+        return await self.sample(call_input, number, seed, limit, is_shared=is_shared)
 
     def grammar_for(
         self,
@@ -84,6 +88,8 @@ class Policy:
         limit: int,
         stop: tuple[str, ...] = (),
         *,
+        is_trained: bool = True,
+        is_shared: bool = False,
         temperature: float | None = None,
         grammar: str | None = None,
         top_logprobs: int = 0,
@@ -106,6 +112,7 @@ class Policy:
             top_logprobs=top_logprobs,
             streams=on_tokens is not None,
             images=call_input.images(),
+            routes_from=self._routes_from(call_input, is_shared) if is_trained else None,
         )
         result = self.record.calls.get(key, _NOTHING_YET)
         self._open_calls += 1
@@ -169,6 +176,13 @@ class Policy:
         await asyncio.gather(*calls, return_exceptions=True)
         self._is_dropping = False
 
+    def _routes_from(self, call_input: CallInput, is_shared: bool) -> int | None:
+        """Return the first token whose route a call must bring: no earlier call, or rollout, brings it."""
+        if not self.group.records_routes:
+            return None
+        length = len(call_input.ids())
+        return length if is_shared and self._index else max(1, length - len(call_input.added_ids))
+
     async def _extend(
         self, request: SampleRequest, begun: SampleResult, on_tokens: OnProgress | None
     ) -> SampleResult:
@@ -179,6 +193,8 @@ class Policy:
         rest = request._replace(
             prompt=request.prompt + begun.tokens.ids, limit=request.limit - count, already_sampled=count
         )
+        if begun.tokens.routes:  # newer weights read these tokens again, and may route them otherwise
+            rest = rest._replace(routes_from=len(rest.prompt))
         join = partial(_join_slices, self.group.sampling.with_stops(request.stop), begun)
         on_progress = None if on_tokens is None else lambda new: on_tokens(join(new))
         return join(await self.group.generate(rest, on_progress))
@@ -196,8 +212,16 @@ class Policy:
             turn = with_captured_answer(turn, captures or {})
         if not stopped:
             turn = turn._replace(tool_calls=())  # a turn that was cut off calls no tool
-        top = result.top_logprobs
-        return ModelCall(call_input, request.seed, tokens, turn, stopped, not stopped, top_logprobs=top)
+        return ModelCall(
+            call_input,
+            request.seed,
+            tokens,
+            turn,
+            stopped,
+            truncated=not stopped,
+            top_logprobs=result.top_logprobs,
+            added_routes=result.prompt_routes,
+        )
 
     def _end_slice_if_all_paused(self) -> None:
         if self._paused and len(self._paused) >= self._open_calls:
@@ -211,9 +235,14 @@ class Policy:
 
 def _join_slices(sampling: Sampling, begun: SampleResult, new: SampleResult) -> SampleResult:
     """Join two slices of a reply, and cut it at a stop text that spans both, which an engine cannot see."""
+    if new.tokens.routes and not begun.tokens.routes:  # it was streamed by a replica that then failed
+        cut = len(new.prompt_routes) - len(begun.tokens) * new.tokens.route_bytes
+        tokens = replace(begun.tokens, routes=new.prompt_routes[cut:])
+        begun = begun._replace(tokens=tokens, prompt_routes=new.prompt_routes[:cut])
     longest = max((len(stop.encode()) for stop in sampling.stop), default=0)
     for count in range(1, min(longest, len(new.tokens)) + 1):
         if sampling.ends(begun.tokens.ids[-longest:] + new.tokens.ids[:count]):
             new = SampleResult(new.tokens.first(count), True, new.top_logprobs[:count])
             break
-    return SampleResult(begun.tokens + new.tokens, new.stopped, begun.top_logprobs + new.top_logprobs)
+    top_logprobs = begun.top_logprobs + new.top_logprobs
+    return SampleResult(begun.tokens + new.tokens, new.stopped, top_logprobs, begun.prompt_routes)

@@ -43,6 +43,7 @@ class Batch:
     temperature: float
     priority: int = 0  # the lowest is served first
     max_new_tokens: int | None = None  # if its task has a lower limit than the engine
+    records_routes: bool = False  # for router replay
 
     def unstarted(self) -> list[GroupState]:
         return [(PartialRollout(),) * self.group_size] * len(self.prompts)
@@ -98,6 +99,7 @@ class Sampler(AbstractContextManager["Sampler"]):
                 place=(batch.name, group_index),
                 temperature=batch.temperature,
                 priority=batch.priority,
+                records_routes=batch.records_routes,
             )
             problem_seed = seed_of(self._seed, batch.name, group_index) % 2**32
             for index, state in enumerate(group):
@@ -122,9 +124,10 @@ class Sampler(AbstractContextManager["Sampler"]):
                     if isinstance(after[index], Completion):
                         del self._running[place]
             group = _finished_group(batch.prompts[group_index], after)
-            if group is not None:
-                on_group(group_index, group)
-            return tuple(after)
+            if group is None:
+                return tuple(after)
+            on_group(group_index, group)
+            return group.completions
 
         return await asyncio.gather(*map(await_group, batch.prompts, states))
 
@@ -145,4 +148,21 @@ class Sampler(AbstractContextManager["Sampler"]):
 def _finished_group(prompt: Prompt, states: Sequence[RolloutState]) -> Group | None:
     """Return the group, or None while any of its rollouts is unfinished."""
     completions = tuple(state for state in states if isinstance(state, Completion))
-    return Group(prompt, completions) if len(completions) == len(states) else None
+    if len(completions) < len(states):
+        return None
+    return Group(prompt, _sharing_prompt_routes(prompt, completions))
+
+
+def _sharing_prompt_routes(prompt: Prompt, completions: tuple[Completion, ...]) -> tuple[Completion, ...]:
+    """Give all conversations with one prompt the routes of the first, which are then held once."""
+    routes: dict[tuple[int, ...], bytes] = {}
+    for completion in completions:
+        for each in completion.conversations(prompt):
+            if each.prompt_routes:
+                routes.setdefault(each.effective_prompt(prompt).token_ids, each.prompt_routes)
+
+    def shared(each: Completion) -> Completion:
+        first = routes.get(each.effective_prompt(prompt).token_ids, b"")
+        return replace(each, prompt_routes=first, branches=tuple(map(shared, each.branches)))
+
+    return tuple(map(shared, completions)) if routes else completions

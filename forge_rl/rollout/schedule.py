@@ -68,6 +68,7 @@ class Rollouts:
         reward_models: Mapping[str, ScoringModel],
         timers: Timers,
         in_flight: InFlight,
+        records_routes: bool = False,
     ) -> None:
         """`in_flight` comes from a checkpoint."""
         self._config = config
@@ -75,6 +76,7 @@ class Rollouts:
         self._sampler = sampler
         self._reward_models = reward_models
         self._timers = timers
+        self._records_routes = records_routes
         self._step = 0  # that is being trained
         self._busy_before = 0.0  # the sampler's busy seconds as the step began
         self._failed_groups = {task.name: 0 for task in tasks}  # in its latest steps that failed whole
@@ -147,7 +149,14 @@ class Rollouts:
         rows = task.curriculum.batch(step, round_)
         prompts = {index: task.marked(prompt, step) for index, prompt in enumerate(rows, first)}
         batch = Batch(
-            name, task.env, prompts, rollout.group_size, rollout.temperature, step, rollout.max_new_tokens
+            name,
+            task.env,
+            prompts,
+            rollout.group_size,
+            rollout.temperature,
+            priority=step,
+            max_new_tokens=rollout.max_new_tokens,
+            records_routes=self._records_routes,
         )
         scorer = Scorer(task.rewards, self._reward_models, self._config.steps)
         return _TaskBatch(task, batch, batch.unstarted(), scorer)

@@ -2,7 +2,7 @@
 
 The records' fields are stored under their own names. So none may be renamed, and a new one needs a default
 that is right for the checkpoints that lack it. Tokens are stored apart, end to end in one safetensors file,
-in the order in which this module reads them back.
+in the order in which this module reads them back. Routes are stored there too, and equal ones once.
 """
 
 from array import array
@@ -34,6 +34,9 @@ TOKENS = "in_flight.safetensors"
 
 # Each run of tokens: its length, the version that sampled it if any, and under a grammar its mask.
 Spans = list[tuple[Any, ...]]
+# The tensors with the routes of a prompt and of the tokens after it, or None for each that has none.
+RouteNames = Sequence[str | None]
+_NO_ROUTES = (None, None)
 
 
 def write_in_flight(folder: Path, in_flight: InFlight) -> dict[int, Any]:
@@ -43,7 +46,9 @@ def write_in_flight(folder: Path, in_flight: InFlight) -> dict[int, Any]:
         step: [list(map(writer.rollout, group)) for group in groups] for step, groups in in_flight.items()
     }
     if writer.ids:
-        save_file({"ids": np.asarray(writer.ids), "logprobs": np.asarray(writer.logprobs)}, folder / TOKENS)
+        arrays = {"ids": np.asarray(writer.ids), "logprobs": np.asarray(writer.logprobs)}
+        arrays |= {name: np.frombuffer(routes, np.uint8) for routes, name in writer.route_names.items()}
+        save_file(arrays, folder / TOKENS)
     return stored
 
 
@@ -59,19 +64,26 @@ class _Writer:
     def __init__(self) -> None:
         self.ids = array("i")
         self.logprobs = array("f")
+        self.route_names: dict[bytes, str] = {}  # of their tensors in the file
 
     def rollout(self, state: RolloutState) -> dict[str, Any]:
         if isinstance(state, PartialRollout):
             calls = [
-                (key, self._spans(tokens), stopped, top_logprobs)
-                for key, (tokens, stopped, top_logprobs) in state.calls.items()
+                (key, self._spans(tokens), stopped, top_logprobs, self._routes(prompt_routes, tokens))
+                for key, (tokens, stopped, top_logprobs, prompt_routes) in state.calls.items()
             ]
             return vars(state) | {"calls": calls}
         fields = vars(state) | {"tokens": self._spans(state.tokens)}
+        fields["routes"] = self._routes(fields.pop("prompt_routes"), state.tokens)
         if state.opening is not None:
             ids, text, messages = state.opening
             fields["opening"] = (self._spans(TokenArrays.context(ids)), text, messages)
         return fields | {"branches": list(map(self.rollout, state.branches))}
+
+    def _routes(self, prompt_routes: bytes, tokens: TokenArrays) -> RouteNames:
+        names = self.route_names
+        both = prompt_routes, tokens.routes
+        return [names.setdefault(each, f"routes.{len(names)}") if each else None for each in both]
 
     def _spans(self, tokens: TokenArrays) -> Spans:
         self.ids.extend(tokens.ids)
@@ -86,6 +98,9 @@ class _Reader:
     def __init__(self, arrays: dict[str, Any]) -> None:
         self._arrays = arrays
         self._used = 0  # tokens
+        self._routes: dict[str | None, bytes] = {None: b""}
+        for name in [name for name in arrays if name.startswith("routes.")]:
+            self._routes[name] = arrays.pop(name).tobytes()
 
     def rollout(self, fields: dict[str, Any]) -> RolloutState:
         if "token_ids" in fields:
@@ -98,12 +113,16 @@ class _Reader:
         results = {key: self._result(*call) for key, *call in calls}
         return PartialRollout(results, [EnvironmentCall(*call) for call in history], **rest)
 
-    def _result(self, spans: Spans, stopped: bool, top_logprobs: Sequence[Any] = ()) -> SampleResult:
+    def _result(
+        self, spans: Spans, stopped: bool, top_logprobs: Sequence[Any] = (), routes: RouteNames = _NO_ROUTES
+    ) -> SampleResult:
+        of_prompt, of_tokens = (self._routes[name] for name in routes)
         top = tuple(tuple(map(tuple, pairs)) for pairs in top_logprobs)
-        return SampleResult(self._tokens(spans), stopped, top)
+        return SampleResult(replace(self._tokens(spans), routes=of_tokens), stopped, top, of_prompt)
 
-    def _completion(self, **fields: Any) -> Completion:
-        fields["tokens"] = self._tokens(fields["tokens"])
+    def _completion(self, routes: RouteNames = _NO_ROUTES, **fields: Any) -> Completion:
+        fields["prompt_routes"], of_tokens = (self._routes[name] for name in routes)
+        fields["tokens"] = replace(self._tokens(fields["tokens"]), routes=of_tokens)
         if fields.get("opening"):
             spans, text, messages = fields["opening"]
             fields["opening"] = RenderedPrompt(tuple(self._tokens(spans).ids), text, tuple(messages))

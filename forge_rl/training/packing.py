@@ -20,10 +20,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from forge_rl.models.routing import Routing
 from forge_rl.models.tower import Appearance
 from forge_rl.records import TokenArrays
 from forge_rl.system.hardware import upload
 from forge_rl.training.masks import mask_table
+from forge_rl.training.row_routes import RowRoutes
 
 Integers = NDArray[np.int64]
 Sharing = Literal["prompts", "nothing"]  # the most that sequences may share
@@ -37,6 +39,7 @@ class Tree(NamedTuple):
 
     prompt: tuple[int, ...]
     branches: dict[int, TokenArrays]
+    prompt_routes: bytes = b""
 
 
 class PackedRow(NamedTuple):
@@ -118,16 +121,17 @@ def pack(
     ranks: int = 1,
     whole: bool = False,
     shorter: Sequence[int] = (),
+    routing: Routing | None = None,
 ) -> list[PackedRow | None]:
     """Pack the trees, and return one rank's rows, each as long as `row_tokens` or one of `shorter`.
 
     Every rank gets equally many, as they run in lock-step; None makes up the number. With `whole`, a tree
-    that fits a row is never split.
+    that fits a row is never split. With `routing`, rows have routes.
     """
     lengths = sorted({row_tokens, *shorter}, reverse=True)
     trees = sorted(trees, key=lambda tree: tree.prompt)
     if sharing != "prompts":
-        trees = [Tree(tree.prompt, {n: tokens}) for tree in trees for n, tokens in tree.branches.items()]
+        trees = [tree._replace(branches={n: each}) for tree in trees for n, each in tree.branches.items()]
     prompts = _SortedPrompts([tree.prompt for tree in trees], shared=sharing == "prompts")
     contents = {index: tree.branches for index, tree in enumerate(trees)}
     if sharing == "nothing":
@@ -142,7 +146,9 @@ def pack(
             raise ValueError(f"A sequence is longer than a row of {row_tokens} tokens")
         tail = max(0, ceil(len(filled) / ranks) - _REPACKED_TURNS) * ranks
         rows = filled[:tail] + _in_shorter_rows(filled[tail:], fill, lengths, ranks)
-    own = [_lay_out(row.contents, prompts, _length_for(row, lengths)) for row in rows[rank::ranks]]
+    firsts = [(len(tree.prompt), tree.prompt_routes, next(iter(tree.branches.values()))) for tree in trees]
+    routes = routing and RowRoutes(routing, firsts)
+    own = [_lay_out(row.contents, prompts, routes, _length_for(row, lengths)) for row in rows[rank::ranks]]
     return [*own, *[None] * (ceil(len(rows) / ranks) - len(own))]
 
 
@@ -240,13 +246,16 @@ def tree_size(tree: Tree) -> int:
     return len(tree.prompt) + sum(map(_room, tree.branches.values()))
 
 
-def _lay_out(contents: _Contents, prompts: _SortedPrompts, row_tokens: int) -> PackedRow:
+def _lay_out(
+    contents: _Contents, prompts: _SortedPrompts, known: RowRoutes | None, row_tokens: int
+) -> PackedRow:
     offsets = np.arange(row_tokens + 1)
     tokens = np.zeros(row_tokens, np.int64)
     positions = np.zeros(row_tokens, np.int64)
     ends = offsets[1:].astype(np.int32)  # padding sees only itself
     counts = np.zeros(row_tokens, np.float32)
     parents = offsets[:-1] - 1
+    routes = known.unknown(row_tokens) if known else None
     used = 0
     sources = []
     laid = []  # each branch, with its index
@@ -268,11 +277,15 @@ def _lay_out(contents: _Contents, prompts: _SortedPrompts, row_tokens: int) -> P
         shared = prompts.common_start(previous, prompt)
         previous = prompt
         path = np.concatenate([path[:shared], append(prompt[shared:], path[:shared])])
+        if known and routes is not None:
+            routes[path] = known.of_prompt(prompts.shared_with(index)[: index + 1])
         for n, completion in contents[index].items():
             branch = append(np.asarray(completion.ids)[:-1], path)
             sources += [path[-1:], branch]
             counts[path] += 1
             counts[branch] = 1
+            if known and routes is not None:
+                routes[branch] = known.of_completion(completion)
             laid.append((n, completion))
         ends[path] = used
     spans = [span for _, completion in laid for span in completion.spans]
@@ -286,4 +299,5 @@ def _lay_out(contents: _Contents, prompts: _SortedPrompts, row_tokens: int) -> P
     if not trained.all():
         by_token = tuple(column[trained] for column in by_token)
     tensors = map(torch.from_numpy, (tokens, positions, ends, counts, *by_token))
-    return PackedRow._make([*tensors, parents[:used], *mask_table(spans), None, (), None, None])
+    row = PackedRow._make([*tensors, parents[:used], *mask_table(spans), None, (), None, None])
+    return row if routes is None else row._replace(routes=torch.from_numpy(routes))

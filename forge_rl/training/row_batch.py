@@ -11,12 +11,14 @@ from torch.nn.functional import pad
 from forge_rl.algorithms.datum import Datum, columns_of, completion_numbers
 from forge_rl.algorithms.loss import LossInputs
 from forge_rl.images import Image, locate
+from forge_rl.models.routing import Routing
 from forge_rl.models.tower import Appearance, run_starts
 from forge_rl.records import TokenArrays
 from forge_rl.system.hardware import upload
 from forge_rl.training.head import Scores
 from forge_rl.training.layout import Layout
 from forge_rl.training.packing import PackedRow, Sharing, Tree, pack, tree_size
+from forge_rl.training.row_routes import without_partial_routes
 
 
 @dataclass
@@ -58,11 +60,14 @@ class RowPacker:
     shorter: tuple[int, ...] = ()  # the other lengths that a row may have
     has_images: bool = False
     balances: bool = False  # the experts' load, for which a sequence's last token is read too
+    routing: Routing | None = None  # with router replay
 
     def batches(self, data: Sequence[Datum]) -> list[RowBatch]:
         """Return this rank's rows. Every rank gets equally many."""
         layout = self.layout
-        settings = self.sharing, layout.rank, layout.ranks, self.keeps_pairs, self.shorter
+        if self.routing is not None:
+            data = without_partial_routes(data, self.routing)
+        settings = self.sharing, layout.rank, layout.ranks, self.keeps_pairs, self.shorter, self.routing
         rows = pack(self._trees(data), self.row_tokens, *settings)
         starts = torch.tensor([0, *(datum.tokens.sampled for datum in data)]).cumsum(0)
         numbers = torch.tensor(completion_numbers(data))
@@ -92,7 +97,7 @@ class RowPacker:
     def blank_rows(self) -> list[PackedRow]:
         """Return a row of each length, the longest first, with one trained token, on the host."""
         tree = Tree((0,), {0: TokenArrays.sampled_by(0, [0], [0.0])})
-        rows = [pack([tree], length)[0] for length in (self.row_tokens, *self.shorter)]
+        rows = [pack([tree], length, routing=self.routing)[0] for length in (self.row_tokens, *self.shorter)]
         return [self._completed(row._replace(counts=0 * row.counts), ()) for row in rows if row is not None]
 
     def may_split_completions(self, data: Sequence[Datum]) -> bool:
@@ -114,5 +119,6 @@ class RowPacker:
         for index, datum in enumerate(data):
             # A row leaves out a branch's last token, so the data's last is read only if another follows it.
             tokens = datum.tokens + TokenArrays.context([0]) if self.balances else datum.tokens
-            trees.setdefault((datum.group, datum.prompt), Tree(datum.prompt, {})).branches[index] = tokens
+            tree = trees.setdefault((datum.group, datum.prompt), Tree(datum.prompt, {}, datum.prompt_routes))
+            tree.branches[index] = tokens
         return list(trees.values())

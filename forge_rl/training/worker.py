@@ -17,6 +17,7 @@ from forge_rl.errors import LEAVE_FP16, RunError
 from forge_rl.models import lora
 from forge_rl.models.architecture import Architecture
 from forge_rl.models.loading import Pretrained
+from forge_rl.models.routing import Routing
 from forge_rl.models.token_rows import TokenRows
 from forge_rl.models.weights import (
     Tensors,
@@ -57,6 +58,7 @@ class TrainerWorker(Trainer):
         compiler: Compiler,
         source: Pretrained,
         teachers: Mapping[str, Teacher] | None = None,
+        replayed: Routing | None = None,
     ) -> None:
         """Wrap the models, and compile all that the recipe will run. `model` brings any adapters."""
         trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
@@ -76,6 +78,7 @@ class TrainerWorker(Trainer):
         self._towers = [each.tower for each in architectures if each.tower]
         self.packer = _packer(config, plan, layout, architectures, self.loss)
         self.packer.balances = balancing_coefficient(config, model) > 0
+        self.packer.routing = replayed
         roles = Roles(
             model,
             architecture,
@@ -90,6 +93,9 @@ class TrainerWorker(Trainer):
         self.policy = roles.policy
         self.optimizer = roles.optimizer
         self.models = roles.models
+
+    def replays_routes(self) -> bool:
+        return self.packer.routing is not None
 
     def forward(self, data: Sequence[Datum], model: ModelRole = "policy") -> Column:
         if not data:
