@@ -1,7 +1,8 @@
 """The generator as a set of replicas: routing requests, sending weights, and replacing a replica that fails.
 
-The weights never pass through the driver. Every rank gathers each tensor, so any rank can send it on. A
-replica with devices of its own gets them by broadcast, and a colocated one through shared memory.
+The weights never pass through the driver. Every rank gathers each tensor, or split experts a share at a time,
+so any rank can send them on. A replica with devices of its own gets them by broadcast, and a colocated one
+through shared memory.
 """
 
 import concurrent.futures
@@ -219,7 +220,7 @@ class RemoteGenerator:
             replica.links = replica.links or self._open_links(replica.index, receivers)
             incoming = Incoming(replica.links, cluster.colocate, receivers, device, cluster.timeout, manifest)
             calls[replica.actor.load_weights.remote(incoming, self.trainer_version())] = replica
-        names = {name for name, _, _ in manifest}
+        names = {name for name, *_ in manifest}
         sending = self.ranks.start(TrainerActor.send_weights, [replica.index for replica in replicas], names)
         return self._failures(calls, sending)
 

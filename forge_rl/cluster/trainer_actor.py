@@ -18,7 +18,8 @@ from forge_rl.cluster import gloo
 from forge_rl.cluster.actors import Actor
 from forge_rl.cluster.reservation import own_place
 from forge_rl.compilation import Compiler
-from forge_rl.models.lora import changed_by_training, part_of
+from forge_rl.models.lora import changed_by_training
+from forge_rl.models.split_experts import expert_weights, in_shares, is_split
 from forge_rl.models.weights import (
     Tensors,
     buffer_names,
@@ -89,7 +90,9 @@ class TrainerActor(Actor):
         layout = MeshLayout(blueprint.config.cluster, files, self._device, blueprint.dtype)
         self.trainer = blueprint.trainer(model, architecture, layout, compiler)
         self._shards = ShardWriter(files.key_map, dist.get_rank(), dist.get_world_size(), buffers)
-        return compiler.report(), transfer.manifest_of(weights, self._dtypes)
+        degree = blueprint.config.cluster.trainer.expert_parallel
+        shares = dict.fromkeys(expert_weights(blueprint.model.skeleton), degree)
+        return compiler.report(), transfer.manifest_of(weights, self._dtypes, shares)
 
     def run(self, primitive: Callable[..., Any], *args: Any) -> Any:
         """Call a method of `TrainerWorker`. Only rank 0 returns the result, which all ranks have."""
@@ -124,10 +127,12 @@ class TrainerActor(Actor):
 
     def send_weights(self, replicas: Sequence[int], names: set[str]) -> dict[int, str]:
         """Cast each named tensor, gather it, and send it on over this rank's links. Return their errors."""
-        weights = part_of(self.trainer.weights(), names).items()
-        tensors = ((name, full_tensor(tensor.to(self._dtypes[name]))) for name, tensor in weights)
+        weights = self.trainer.weights()
+        # In the manifest's order, as no names are sent. The trainer's own differs where NF4 replaces weights.
+        cast = (weights[name].to(dtype) for name, dtype in self._dtypes.items() if name in names)
+        pieces = (p for each in cast for p in (in_shares(each) if is_split(each) else [full_tensor(each)]))
         links = {replica: link for replica, link in self._links.items() if replica in replicas}
-        transfer.send(tensors, list(links.values()))
+        transfer.send(transfer.numbered(pieces), list(links.values()))
         return {replica: link.error for replica, link in links.items() if link.error is not None}
 
     def restore(self, bucket: bytes) -> None:

@@ -27,6 +27,7 @@ from forge_rl.models.expert_adapters import adapter_names, add_expert_adapters, 
 from forge_rl.models.experts import routers_of, takes_indices
 from forge_rl.models.loading import SPARED_FROM_NF4, reading
 from forge_rl.models.merging import merge_matrix, merge_stack
+from forge_rl.models.split_experts import is_split
 from forge_rl.models.structure import blocks_of, tower_modules
 from forge_rl.models.token_rows import TokenRows, holder_of
 from forge_rl.models.weights import (
@@ -214,31 +215,33 @@ class Merged:
         return names if self.only is None else [name for name in names if name in self.only]
 
     def items(self) -> Iterator[tuple[str, Tensor]]:
-        for name in self.keys():
-            if self.is_adapted_stack(name):
-                yield name, full_tensor(self.stack(name))
-                continue
-            tensor = nf4.whole_weight(self.tensors, name)
-            prefix = name.removesuffix(".weight")
-            layer = self.layers.get(prefix)
-            if layer:
-                a, b = (full_tensor(self.tensors[f"{prefix}.lora_{x}.weight"].detach()).float() for x in "AB")
-                tensor = merge_matrix(tensor, *layer.factors(a, b), layer.scaling, name)
-            if prefix + TOKEN_ROWS in self.tensors:
-                tensor = tensor.clone()
-                tensor[list(self.tokens)] = full_tensor(self.tensors[prefix + TOKEN_ROWS].detach()).to(tensor)
-            yield name, tensor
+        return ((name, full_tensor(self[name])) for name in self.keys())
+
+    def __getitem__(self, name: str) -> Tensor:
+        """Return one weight. Experts that are adapted or split stay sharded: a rank makes its own."""
+        stored = self.tensors[name if name in self.tensors else nf4.stored_names(name)[0]]
+        if is_split(stored) or self.is_adapted_stack(name):
+            return self._own_experts(name, like=stored)
+        tensor = nf4.whole_weight(self.tensors, name)
+        prefix = name.removesuffix(".weight")
+        layer = self.layers.get(prefix)
+        if layer:
+            a, b = (full_tensor(self.tensors[f"{prefix}.lora_{x}.weight"].detach()).float() for x in "AB")
+            tensor = merge_matrix(tensor, *layer.factors(a, b), layer.scaling, name)
+        if prefix + TOKEN_ROWS in self.tensors:
+            tensor = tensor.clone()
+            tensor[list(self.tokens)] = full_tensor(self.tensors[prefix + TOKEN_ROWS].detach()).to(tensor)
+        return tensor
 
     def is_adapted_stack(self, name: str) -> bool:
         return not name.endswith(".weight") and adapter_names(name)[0] in self.tensors
 
-    def stack(self, name: str) -> Tensor:
-        """Return an adapted stack of experts. If it is sharded, so is the result: a rank merges its own."""
-        like = self.tensors[adapter_names(name)[0]]
-        a, b = (local_tensor(self.tensors[each].detach()).float() for each in adapter_names(name))
-        layer = self.layers[name.rpartition(".")[0]]
-        own = nf4.local_weight(self.tensors, name)
-        merged = merge_stack(own, *layer.factors(a, b), layer.scaling, name, own_part(like)[0].start)
+    def _own_experts(self, name: str, like: Tensor) -> Tensor:
+        merged = nf4.local_weight(self.tensors, name)
+        if self.is_adapted_stack(name):
+            a, b = (local_tensor(self.tensors[each].detach()).float() for each in adapter_names(name))
+            layer = self.layers[name.rpartition(".")[0]]
+            merged = merge_stack(merged, *layer.factors(a, b), layer.scaling, name, own_part(like)[0].start)
         if not isinstance(like, DTensor):
             return merged
         whole = torch.empty(len(like), *merged.shape[1:], device="meta")

@@ -19,6 +19,7 @@ from transformers import PreTrainedModel
 
 from forge_rl.config.sections.cluster import TrainerLayout
 from forge_rl.models.experts import expert_layers
+from forge_rl.models.split_experts import AXES
 from forge_rl.models.structure import blocks_of
 from forge_rl.training.token_exchange import ExchangePlan, combine, dispatch, plan_exchange
 
@@ -34,8 +35,7 @@ class ExpertGroup:
         from torch.distributed.fsdp._fully_shard._fsdp_init import _get_mesh_info
 
         ranks = torch.arange(sizes.workers).view(sizes.replicas, -1, sizes.expert_parallel)
-        # In the order in which a stack is divided.
-        self.mesh = DeviceMesh(device.type, ranks.mT, mesh_dim_names=("replica", "expert", "shard"))
+        self.mesh = DeviceMesh(device.type, ranks.mT, mesh_dim_names=AXES)
         self.name = self.mesh.get_group("expert").group_name
         self.rank = self.mesh.get_local_rank("expert")
         self.size = sizes.expert_parallel

@@ -21,7 +21,6 @@ from forge_rl.models.routing import Routing
 from forge_rl.models.token_rows import TokenRows
 from forge_rl.models.weights import (
     Tensors,
-    Weights,
     export_weights,
     full_tensor,
     read_shard,
@@ -152,7 +151,7 @@ class TrainerWorker(Trainer):
                 tower.forget()
         return norm
 
-    def weights(self) -> Weights:
+    def weights(self) -> dict[str, Tensor] | lora.Merged:
         """Return the tensors for a generator: the policy's own, which may be shards, or merged copies."""
         own = export_weights(self._model)
         adapters = {name: lora.Adapter.of(layer) for name, layer in self._adapted.items()}

@@ -23,7 +23,6 @@ from forge_rl.models.weights import (
     is_adapter,
     local_tensor,
     own_part,
-    shard_like,
 )
 from forge_rl.weights.state_dict_adapter import StateDictAdapter
 
@@ -46,13 +45,17 @@ class WeightFiles:
         weights = export_weights(model)
         for name in nf4.plain_names(weights):
             if name not in weights:
-                quantised = nf4.quantise(self.key_map.read(name), device)
-                for stored, tensor in zip(nf4.stored_names(name), quantised, strict=True):
-                    weights[stored].copy_(shard_like(weights[stored], tensor))
+                self._fill_nf4(name, [weights[each] for each in nf4.stored_names(name)], device)
             elif not is_adapter(name):
                 own = weights[name]
                 # Straight from the host, as a card may have no room for a second embedding.
                 local_tensor(own).copy_(self.read(name, device, own_part(own)))
+
+    def _fill_nf4(self, name: str, stored: list[Tensor], device: torch.device) -> None:
+        """Round this worker's rows of a weight. One that has none still needs the levels, so it takes one."""
+        rows = own_part(stored[0])[0] if local_tensor(stored[0]).numel() else slice(0, 1)
+        for own, tensor in zip(stored, nf4.quantise(self.key_map.read(name, (rows,)), device), strict=True):
+            local_tensor(own).copy_(tensor)
 
     def tensors(self) -> Tensors:
         return ((name, self.read(name)) for name in export_weights(self._skeleton))

@@ -5,7 +5,7 @@ import json
 import os
 import re
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
@@ -24,12 +24,23 @@ BUCKET_BYTES = 2**28
 SENDER_PATIENCE = 120.0
 _HANDLE_BYTES = 4096
 
-# Name, shape and dtype of each tensor, in the order sent. Primitives, so that it can cross vLLM's RPC.
-Manifest = list[tuple[str, list[int], str]]
+# Name, shape and dtype of each tensor, in the order sent, and the number of equal pieces in which its first
+# axis is sent. Primitives, so that it can cross vLLM's RPC.
+Manifest = list[tuple[str, list[int], str, int]]
 
 
-def manifest_of(tensors: Mapping[str, Tensor], dtypes: Mapping[str, torch.dtype]) -> Manifest:
-    return [(name, list(t.shape), str(dtypes[name]).removeprefix("torch.")) for name, t in tensors.items()]
+def manifest_of(
+    tensors: Mapping[str, Tensor], dtypes: Mapping[str, torch.dtype], pieces: Mapping[str, int] | None = None
+) -> Manifest:
+    return [
+        (name, list(tensor.shape), str(dtypes[name]).removeprefix("torch."), (pieces or {}).get(name, 1))
+        for name, tensor in tensors.items()
+    ]
+
+
+def numbered(pieces: Iterable[Tensor]) -> Tensors:
+    """Name the pieces of a stream apart, as a bucket holds them by name."""
+    return ((str(number), piece) for number, piece in enumerate(pieces))
 
 
 class Link:
@@ -107,18 +118,32 @@ class Incoming:
     receiver: int = 0
 
     def keys(self) -> list[str]:
-        return [name for name, _, _ in self.manifest]
+        return [name for name, *_ in self.manifest]
 
     def items(self) -> Iterator[tuple[str, Tensor]]:
-        shapes = ((n, torch.empty(s, dtype=getattr(torch, d), device="meta")) for n, s, d in self.manifest)
-        for bucket in in_buckets(shapes, BUCKET_BYTES):
+        arriving = self._pieces()
+        for name, shape, dtype, pieces in self.manifest:
+            if pieces == 1:
+                yield name, next(arriving)
+                continue
+            whole = torch.empty(shape, dtype=getattr(torch, dtype), device=self.device)
+            for part in whole.chunk(pieces):
+                part.copy_(next(arriving))
+            yield name, whole
+
+    def _pieces(self) -> Iterator[Tensor]:
+        shapes: list[Tensor] = []
+        for _, shape, dtype, pieces in self.manifest:
+            whole = torch.empty(shape, dtype=getattr(torch, dtype), device="meta")
+            shapes += [whole] if pieces == 1 else whole.chunk(pieces)
+        for bucket in in_buckets(numbered(shapes), BUCKET_BYTES):
             order = _widest_first(bucket)
             sizes = [tensor.nbytes for tensor in order.values()]
             # A new buffer each time: vLLM holds on to a layer's tensors until it has them all.
             flat = self._take(sum(sizes)) if self.shared else self._receive(sum(sizes))
-            pieces = dict(zip(order, flat.split(sizes), strict=True))
+            received = dict(zip(order, flat.split(sizes), strict=True))
             for name, like in bucket.items():
-                yield name, pieces[name].view(like.dtype).view(like.shape)
+                yield received[name].view(like.dtype).view(like.shape)
 
     def _receive(self, size: int) -> Tensor:
         group = _join(self.addresses[0], 1 + self.receiver, 1 + self.receivers, self.device, self.timeout)

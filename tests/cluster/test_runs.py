@@ -30,7 +30,7 @@ from forge_rl.errors import RunError, SetupError
 from forge_rl.records import Group, Prompt
 from forge_rl.runs.checkpoints import Checkpoints
 from forge_rl.weights import transfer
-from tests import streaming, tiny
+from tests import families, streaming, tiny
 from tests.features import RECIPES
 
 pytestmark = [pytest.mark.cluster, pytest.mark.usefixtures("private_ray", "aot_eager")]
@@ -247,6 +247,25 @@ def test_every_replica_gets_every_update(
         assert sorted(gaps)[1] > 0.1
     samples = [tuple(c.tokens.ids) for _, groups, _ in shares for group in groups for c in group.completions]
     assert len(set(samples)) > 0.9 * len(samples)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("engine", "lora"), [("torch", None), pytest.param("vllm", {"rank": 4}, marks=pytest.mark.vllm)]
+)
+def test_a_run_with_split_experts_repeats_and_its_generator_follows(engine, lora, tmp_path):
+    source = families.save(tmp_path / "source", "qwen3_moe", wide=True)
+    layout = {"colocate": True, "trainer": {"shards": 2, "expert_parallel": 2, "offload": True}}
+    sections = {"steps": 3, "rollout": {"engine": engine}, "trainer": LARGE_UPDATES | {"lora": lora}}
+    runs = ["first", "second"] if engine == "torch" else ["first"]
+    for run in runs:
+        metrics, _ = train(source, tmp_path / run, cluster=layout, **sections)
+        assert all(step["grad_norm"] and step["rollout/logprob_gap"] < 1e-4 for step in metrics)
+    assert len({(tmp_path / run / "model/model.safetensors").read_bytes() for run in runs}) == 1
+    before, after = (
+        tiny.plain(each).model.layers[0].mlp.experts for each in (source, tmp_path / "first/model")
+    )
+    assert (after.down_proj - before.down_proj).flatten(1).abs().amax(1).min() > 1e-3
 
 
 @pytest.mark.parametrize("compile", [True, pytest.param(False, marks=pytest.mark.slow)])

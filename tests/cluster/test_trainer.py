@@ -22,6 +22,8 @@ from forge_rl.models.weights import full_tensor, local_tensor
 from forge_rl.recipe import resolve
 from forge_rl.records import Prompt, RenderedPrompt
 from forge_rl.system.hardware import Hardware
+from forge_rl.training import expert_parallel
+from forge_rl.weights import transfer
 from forge_rl.weights.loading import allocate
 from forge_rl.weights.saving import FILE_BYTES
 from tests import families, tiny
@@ -42,6 +44,11 @@ LAYOUTS = {
     "context_x_tensor": {"context_parallel": 2, "tensor_parallel": 2},
     "replicas_x_context": {"replicas": 2, "context_parallel": 2},
     "gathered": {"shards": 2, "gathered_blocks": 1},
+    "experts": {"shards": 2, "expert_parallel": 2},
+    "experts_of_4": {"shards": 4, "expert_parallel": 4},
+    "shards_x_experts": {"shards": 4, "expert_parallel": 2, "gathered_blocks": 1},
+    "replicas_x_experts": {"replicas": 2, "shards": 2, "expert_parallel": 2},
+    "context_x_experts": {"shards": 2, "context_parallel": 2, "expert_parallel": 4},
 }
 BATCH = tiny.groups(count=7, size=8, seed=1)
 
@@ -54,6 +61,7 @@ class Inspected(TrainerActor):
         super().__init__(device)
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
         self.operations = set()
+        self.shorter = ()
 
         def record(graph, _):
             self.operations |= {str(node.target) for node in graph.graph.nodes if node.op == "call_function"}
@@ -73,10 +81,13 @@ class Inspected(TrainerActor):
 
     def gradients(self, groups, drop_row=False):
         trainer = self.trainer
-        batches = tiny.rows(trainer, groups)
-        if drop_row and trainer.layout.rank == 0:
-            batches[-1].columns["weights"] *= 0
-        trainer.backward(batches, trainer.loss)
+        if drop_row:
+            batches = tiny.rows(trainer, groups)
+            if trainer.layout.rank == 0:
+                batches[-1].columns["weights"] *= 0
+            trainer.backward(batches, trainer.loss)
+        else:
+            trainer.forward_backward(tiny.data(trainer, groups), trainer.loss)
         found = {name: full_tensor(p.grad).clone() for name, p in trainer.optimizer.master.items()}
         trainer.optimizer.zero_grad()
         return {name: gradient.numpy() for name, gradient in found.items()}
@@ -89,8 +100,33 @@ class Inspected(TrainerActor):
             allocate(model, device)
             self.allocated.append(sum(getattr(p, "_local_tensor", p).numel() for p in model.parameters()))
 
-        with patch("forge_rl.weights.loading.allocate", noting):
-            return super().build(*args)
+        shorter = patch("forge_rl.training.worker.shorter_rows", return_value=self.shorter)
+        self.shorter = ()
+        with patch("forge_rl.weights.loading.allocate", noting), shorter:
+            report, self.manifest = super().build(*args)
+        return report, self.manifest
+
+    def build_next_with_shorter_rows(self, lengths):
+        self.shorter = lengths
+
+    def row_lengths(self, groups):
+        return [len(batch.row.tokens) for batch in tiny.rows(self.trainer, groups)]
+
+    def pairs_received(self, groups):
+        with patch.object(expert_parallel, "dispatch", wraps=expert_parallel.dispatch) as dispatch:
+            self.trainer.forward(rollout_data(groups))
+        return sum(len(call.args[2].pairs) for call in dispatch.call_args_list)
+
+    def received_weights(self):
+        """What a generator makes of this rank's stream, and the shapes in which that was sent."""
+        names = set(self._dtypes)
+        with patch.object(transfer, "send") as send:
+            self.send_weights([], names)
+        pieces = [piece for _, piece in send.call_args.args[0]]
+        incoming = transfer.Incoming([], False, 1, "cpu", 0, self.manifest)
+        with patch.object(transfer.Incoming, "_pieces", return_value=iter(pieces)):
+            weights = {name: tensor.float().numpy() for name, tensor in incoming.items()}
+        return weights, [tuple(piece.shape) for piece in pieces]
 
     def use_files_of(self, size):
         for module in ("saving", "shards"):
@@ -299,13 +335,16 @@ def assert_ranks_read_their_own_parts(remote, alone, folder):
     "layouts",
     [
         ("shards", "tensor"),
+        ("experts", "shards"),
+        slow(("shards", "shards_x_experts", "experts", "experts_of_4", "replicas_x_experts")),
         slow(("shards", "shards_x_tensor", "replicas", "context_x_tensor", "tensor", "context_of_4")),
     ],
     ids="-".join,
 )
 def test_a_checkpoint_that_ranks_wrote_resumes_on_every_layout(layouts, build, folder_of, tmp_path):
     """Each layout reads what the one before has written. The vocabulary divides unevenly."""
-    source, before = folder_of(tie_word_embeddings=True, vocab_size=323), None
+    kind = ["qwen3_moe"] if "experts" in layouts else []
+    source, before = folder_of(*kind, tie_word_embeddings=True, vocab_size=323), None
     for layout in layouts:
         remote, alone = build(source, layout, compile=False)
         folder = tmp_path / layout
@@ -336,6 +375,9 @@ def test_a_checkpoint_that_ranks_wrote_resumes_on_every_layout(layouts, build, f
         ("qwen3_moe", "shards", {"precision": "bf16", "optimizer": {"name": "adamw_8bit"}}),
         (None, "shards_x_tensor", {"precision": "bf16", "lora": {"rank": 2}}),
         slow("qwen3_5_moe", "shards", {"precision": "fp16"}),
+        slow("qwen3_moe", "shards_x_experts", {"precision": "bf16", "optimizer": {"name": "adamw_8bit"}}),
+        slow("qwen3_5_moe", "experts", {"precision": "fp16"}),
+        slow("gpt_oss", "experts", {"precision": "bf16", "lora": {"rank": 2, "base": "nf4"}}),
         slow(None, "shards", {"precision": "bf16", "lora": {"rank": 2, "base": "nf4"}}),
     ],
     ids=str,
@@ -569,3 +611,85 @@ def test_current_families_are_sharded(name, layout, lora, build, tmp_path):
         tiny.step(remote, BATCH[:2])
         tiny.step(alone, BATCH[:2])
     assert gradient_error(remote, alone, BATCH[:2]) < (1e-2 if lora else 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("family", "layout", "backend", "settings"),
+    [
+        ("qwen3_moe", "experts", "aot_eager", {"activation_checkpointing": True}),
+        slow("deepseek_v3", "shards_x_experts", None, {"router_aux_loss_coef": 0.1}),
+        slow("qwen3_moe", "experts", "inductor", {"activation_checkpointing": True}),
+        slow("gpt_oss", "experts", "aot_eager", {"lora": {"rank": 2}}),
+        slow("gpt_oss", "context_x_experts", None, {"activation_offload": True}),
+        slow("qwen3_5_moe", "replicas_x_experts", None, {"activation_checkpointing": True}),
+        slow("gemma4_moe", "experts_of_4", None, {"lora": {"rank": 2, "base": "nf4"}}),
+    ],
+    ids=str,
+)
+def test_split_experts_equal_one_process(family, layout, backend, settings, build, workers, tmp_path):
+    if backend == "inductor":  # ranks then run different graphs side by side
+        workers(2).ask_all(Inspected.build_next_with_shorter_rows, (64,))
+    remote, alone = build(families.save(tmp_path, family), layout, backend, bool(backend), **settings)
+    if "lora" in settings:  # until the first update, half of each adapter has no gradient
+        tiny.step(remote, BATCH[:2])
+        alone.restore(remote.master_weights())
+    for groups in BATCH[:3], tiny.groups(count=1, size=6):  # in the second, some ranks have a blank row
+        assert gradient_error(remote, alone, groups) < 1e-4
+    assert backend != "inductor" or ask(remote, "row_lengths", groups) == [[128], [64]]
+    assert tiny.step(remote, BATCH[:2])["grad_norm"] == pytest.approx(
+        tiny.step(alone, BATCH[:2])["grad_norm"], rel=1e-4
+    )
+    assert not any(worker_stats["compile/new_graphs"] for worker_stats in ask(remote, "worker_stats"))
+
+
+@pytest.mark.slow
+def test_more_shards_than_experts(build, tmp_path):
+    source = families.save(
+        tmp_path / "source", "qwen3_moe", num_experts=2, num_experts_per_tok=1, norm_topk_prob=False
+    )
+    remote, alone = build(source, "shards_x_experts", compile=False)
+    assert gradient_error(remote, alone, BATCH[:2]) < 1e-4
+    tiny.step(remote, BATCH[:2])
+    remote.save(tmp_path).result()
+    assert_ranks_read_their_own_parts(remote, alone, tmp_path)
+    for weights, _ in ask(remote, "received_weights"):
+        torch.testing.assert_close(weights, {n: w.detach().numpy() for n, w in alone.master_weights()})
+
+
+def test_experts_that_get_no_token_have_a_gradient_of_zero_and_padding_goes_nowhere(build, tmp_path):
+    source = families.save(tmp_path, "gpt_oss")
+    tensors = load_file(tmp_path / "model.safetensors")
+    for name in tensors:
+        if name.endswith("router.bias"):
+            tensors[name][:2] = 50
+    save_file(tensors, tmp_path / "model.safetensors", {"format": "pt"})
+    remote, alone = build(source, "experts", compile=False)
+    (batch,) = tiny.rows(alone, tiny.groups(count=1, size=2))
+    tokens = batch.host_row.used_tokens
+    layers = k = 2
+    assert ask(remote, "pairs_received", tiny.groups(count=1, size=2)) == [tokens * k * layers, 0]
+    assert gradient_error(remote, alone, BATCH[:2]) < 1e-4
+    for name, gradient in ask(remote, "gradients", BATCH[:2])[0].items():
+        assert ".experts." not in name or (gradient[:2].any() and not gradient[2:].any())
+
+
+@pytest.mark.parametrize(
+    ("layout", "lora"),
+    [
+        ("experts", None),
+        slow("experts", {"rank": 2, "base": "nf4"}),
+        slow("shards_x_experts", {"rank": 2}),
+        slow("experts", {"rank": 2, "base": "nf4", "experts": False}),
+    ],
+    ids=str,
+)
+def test_split_experts_reach_a_generator_a_share_at_a_time(layout, lora, build, tmp_path):
+    source = families.save(tmp_path, "gpt_oss")  # whose biases NF4 leaves in another order
+    remote, alone = build(source, layout, compile=False, lora=lora, precision="bf16", lr=0.03)
+    tiny.step(remote, BATCH[:1])
+    alone.restore(remote.master_weights())
+    expected = {name: tensor.bfloat16().float() for name, tensor in alone.policy_weights()}
+    for weights, shapes in ask(remote, "received_weights"):
+        found = {name: torch.tensor(values) for name, values in weights.items()}
+        torch.testing.assert_close(found, expected, rtol=0, atol=0)
+        assert {shape[0] for shape in shapes if len(shape) == 3} == {2}  # of four experts

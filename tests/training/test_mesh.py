@@ -1,4 +1,5 @@
 import pytest
+import torch
 from transformers import Glm4MoeConfig, Qwen3VLMoeConfig
 
 from forge_rl.blueprint import Blueprint
@@ -37,3 +38,28 @@ def test_a_split_that_cuts_a_block_of_8_bit_moments_is_refused_from_the_config_a
     for lora in (None, {"rank": 4}):
         with pytest.raises(SetupError, match="leaves rows of 24 numbers"):
             plan(2, lora)
+
+
+@pytest.mark.skipif(torch.__version__ < (2, 12), reason="every degree is refused")
+def test_a_degree_of_expert_parallelism_that_cannot_work_is_refused_from_the_configs_alone(tmp_path):
+    tiny.model().config.save_pretrained(tmp_path / "dense")
+    for experts in (4, 6):
+        tiny.model("qwen3_moe", num_experts=experts).config.save_pretrained(tmp_path / str(experts))
+
+    def plan(model, teacher=None, **layout):
+        sections = {"cluster": {"trainer": {"shards": 4, "expert_parallel": 4} | layout}}
+        if teacher:
+            sections |= {"algorithm": {"name": "distill", "teacher": str(tmp_path / teacher)}, "rewards": []}
+        recipe = resolve(tiny.config(tmp_path / model, **sections))
+        return Blueprint.of(recipe, 40, "torch", Hardware.of(tiny.CPU))
+
+    assert plan("4", "dense", shards=2, context_parallel=2)
+    for models, layout, reason in [
+        (["dense"], {}, "no stacked experts"),
+        (["6"], {}, "has 6 experts"),
+        (["4", "6"], {}, "teacher.*has 6 experts"),
+        (["4"], {"shards": 6}, "must divide `shards`"),
+        (["4"], {"tensor_parallel": 2}, "does not work with `tensor_parallel`"),
+    ]:
+        with pytest.raises((SetupError, ValueError), match=reason):
+            plan(*models, **layout)
