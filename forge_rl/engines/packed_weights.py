@@ -47,7 +47,8 @@ class PackedWeights:
         self._model = model
         self._batch = batch
         self._packs: list[_Pack] = []  # the last is the output layer's
-        if _has_kernels(model) and not adapted_layers(model):  # LoRA is for where a second copy would not fit
+        has_kernels = model.device.type == "cpu" and has_onednn_kernels(model.dtype)
+        if has_kernels and not adapted_layers(model):  # LoRA is for where a second copy would not fit
             self._packs = [*map(_Pack, _layers_by_input(model)), _Pack([model.get_output_embeddings()])]
         kinds = {(pack.sizes, pack.layers[0].weight.shape): pack for pack in self._packs}
         if invariant and not all(_rounds_rows_alike(pack.joined("weight"), batch) for pack in kinds.values()):
@@ -97,15 +98,16 @@ def _layers_by_input(model: PreTrainedModel) -> list[list[nn.Module]]:
     return list(groups.values())
 
 
-def _has_kernels(model: PreTrainedModel) -> bool:
-    if model.device.type != "cpu" or not torch.backends.mkldnn.is_available():
+def has_onednn_kernels(dtype: torch.dtype) -> bool:
+    """Whether oneDNN multiplies matrices of this type on this CPU."""
+    if not torch.backends.mkldnn.is_available():
         return False
-    if model.dtype == torch.float32:
+    if dtype == torch.float32:
         return True
-    if model.dtype == torch.float16:
+    if dtype == torch.float16:
         return bool(torch.ops.mkldnn._is_mkldnn_fp16_supported())
     # ONEDNN_MAX_CPU_ISA can forbid bf16 on a CPU that has it.
-    return Hardware.of(model.device).bf16 and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    return Hardware.of(torch.device("cpu")).bf16 and torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
 def _rounds_rows_alike(weight: Tensor, batch: int) -> bool:

@@ -4,7 +4,6 @@ Keys beyond a sequence's end are masked, but a state is always read, and cannot 
 So a slot's state is overwritten whole for each new sequence, and then takes each token exactly once.
 """
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -18,8 +17,6 @@ from forge_rl.models.recurrence import Recurrence, accept_recurrence, is_recurre
 from forge_rl.models.scan import Scan, split_tokens
 from forge_rl.models.structure import blocks_of
 from forge_rl.sizing.size import KEPT_PROMPTS
-
-_CPU_STRIDE = 64  # the most numbers that a CPU's elementwise kernels take in one turn of their loop
 
 
 class SlotStates:
@@ -67,17 +64,6 @@ class SlotStates:
         """Return the model's keywords for one new token in each of the first `width` slots."""
         states = [tensor[:width].detach() for tensor in self.tensors]
         return {"recurrence": _Decode(states)} if states else {}
-
-
-def slots_that_round_alike(model: PreTrainedModel, slots: int) -> int:
-    """Round a number of slots up, so that on a CPU no bit of a sample depends on its slot.
-
-    A recurrent layer's gates are [slots, heads], as small as its own parameters. Numbers that are left over
-    by a vectorised loop, which would be the last slots', get another implementation of exp and log.
-    """
-    layers = [each for each in model.modules() if any(isinstance(c, nn.Conv1d) for c in each.children())]
-    heads = [parameter.numel() for layer in layers for parameter in layer.parameters(recurse=False)]
-    return slots + -slots % (_CPU_STRIDE // math.gcd(_CPU_STRIDE, *heads))
 
 
 class _Prefill(NamedTuple):

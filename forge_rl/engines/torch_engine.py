@@ -14,11 +14,12 @@ from transformers import PreTrainedModel
 from forge_rl.compilation import CompileScope, CudaGraph
 from forge_rl.engines.drawing import random_numbers, revise_draws, sample
 from forge_rl.engines.engine import Output, Sampling
-from forge_rl.engines.kv_cache import FREE, KVCache
+from forge_rl.engines.expert_tiles import use_tiles
+from forge_rl.engines.invariance import use_whole_vectors
+from forge_rl.engines.kv_cache import FREE, KVCache, run_one_token
 from forge_rl.engines.packed_weights import PackedWeights
 from forge_rl.engines.prefill import prefill
 from forge_rl.engines.route_recorder import RouteRecorder
-from forge_rl.engines.slot_states import slots_that_round_alike
 from forge_rl.engines.slots import ActiveRequest, Slots
 from forge_rl.engines.transformers_engine import TransformersEngine
 from forge_rl.models.lora import adapted_layers
@@ -48,11 +49,14 @@ class TorchEngine(TransformersEngine):
     ) -> None:
         super().__init__(model, sampling, plan)
         self._tower = tower
-        slots = slots_that_round_alike(model, plan.sequences) if self._invariant else plan.sequences
+        slots = self._batch_size
         # Prompts run eager, on `model`. Decoding runs on a copy of its modules, which is compiled.
         self._decoder = sharing_weights(model)
         self._cache = KVCache(self._decoder, slots, plan.sequence_tokens, scope, recorded)
         self._packed = PackedWeights(self._decoder, slots, self._invariant)
+        if self._invariant:
+            use_tiles(self._decoder)
+            use_whole_vectors(self._decoder, run_one_token)
         self._recorder = recorded and RouteRecorder(self._decoder, recorded)
         recorder = recorded and RouteRecorder(model, recorded)
         fill = partial(prefill, model, tower, self._cache, row_tokens=plan.prefill_tokens, recorder=recorder)

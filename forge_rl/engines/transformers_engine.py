@@ -14,6 +14,8 @@ from transformers import GenerationConfig, PreTrainedModel
 from forge_rl.compilation import CompileScope
 from forge_rl.engines.drawing import random_numbers, revise_draws, sample
 from forge_rl.engines.engine import Output, Sampling
+from forge_rl.engines.expert_tiles import use_tiles
+from forge_rl.engines.invariance import slots_that_round_alike, use_whole_vectors
 from forge_rl.engines.route_recorder import RouteRecorder
 from forge_rl.models.loading import context_of
 from forge_rl.models.lora import adapted_layers
@@ -35,6 +37,9 @@ class TransformersEngine:
         self._sampling = sampling
         self._invariant = sampling.batch_invariant and model.device.type == "cpu"
         self._has_adapters = bool(adapted_layers(model))
+        self._batch_size = (
+            slots_that_round_alike(model, plan.sequences) if self._invariant else plan.sequences
+        )
 
     def lacking(self, changed: set[str]) -> set[str] | None:
         return changed
@@ -73,6 +78,9 @@ class GenerateEngine(TransformersEngine):
         self._progress: dict[int, Output] = {}
         self._recorder = recorded and RouteRecorder(model, recorded)
         model.generation_config = GenerationConfig()
+        if self._invariant:
+            use_tiles(model)
+            use_whole_vectors(model, lambda each: each(torch.zeros(1, 1, dtype=torch.long), use_cache=False))
         scope.name_engine("torch")
         scope.without_cuda_graph("its own cache changes shape at every token", model.device)
         layers = [layer for block in blocks_of(model) for layer in block.children()]
@@ -111,7 +119,7 @@ class GenerateEngine(TransformersEngine):
         if self._invariant:
             width = self._width([self._waiting[keys[0]]])
             keys = [key for key in keys if self._width([self._waiting[key]]) == width]
-        return {key: self._waiting.pop(key) for key in keys[: self._plan.sequences]}
+        return {key: self._waiting.pop(key) for key in keys[: self._batch_size]}
 
     def _width(self, requests: Sequence[SampleRequest]) -> int:
         """Return the padded length. Padding changes rounding, so for invariance it is the next power of two.
@@ -131,7 +139,7 @@ class GenerateEngine(TransformersEngine):
         running = dict(enumerate(outputs.values()))
         streams = {slot: key for slot, key in enumerate(batch) if batch[key].streams}
         requests = list(batch.values())
-        requests += requests[:1] * (self._plan.sequences - len(requests))
+        requests += requests[:1] * (self._batch_size - len(requests))
         randoms = [random_numbers(request) for request in requests]
         width = self._width(requests)
         padded = torch.tensor(
