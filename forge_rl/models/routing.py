@@ -13,7 +13,7 @@ from types import MethodType
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, is_tensor, nn
 from torch._dynamo.utils import _disable_side_effect_safety_checks_for_current_subtracer
 from torch.nn.functional import linear
 from torch.overrides import TorchFunctionMode
@@ -109,6 +109,9 @@ class _Intercept(TorchFunctionMode):
         self, function: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         steering = self.steering
+        if function is Tensor.__getitem__ and args[0].shape == (steering.experts,) and is_tensor(args[1]):
+            # Gemma 4 scales by expert. Threads would add the gradients of a repeated index in any order.
+            return args[0].expand(*args[1].shape[:-1], -1).gather(-1, args[1])
         result = function(*args, **(kwargs or {}))
         if function is linear and result.shape[-1] == steering.experts:
             return steering.on_logits(result)

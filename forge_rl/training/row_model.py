@@ -8,6 +8,7 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import embedding
 from torch.utils.checkpoint import checkpoint
 from transformers import GradientCheckpointingLayer, PreTrainedModel
 
@@ -66,10 +67,8 @@ class RowModel(nn.Module):
             packing["attend"] = self.attention.for_row(row)
         if self.recurrent:
             packing["recurrence"] = RowTree.of(row.parents, len(row.tokens), row.tokens.device)
-        hidden = self._hidden(row, slice(None), **packing)
-        return self.head(
-            hidden[row.sources], row.targets, Projection.of(self.model), row.masks, row.mask_indices
-        )
+        hidden = _at(self._hidden(row, slice(None), **packing), row.sources)
+        return self.head(hidden, row.targets, Projection.of(self.model), row.masks, row.mask_indices)
 
     def _forward_in_parts(self, row: PackedRow, context: ContextGroup) -> Scores:
         assert self.attention is not None
@@ -77,7 +76,7 @@ class RowModel(nn.Module):
         attend = context.around(self.attention.for_row(row))
         hidden = self._hidden(row, part, attend=attend)
         sources, targets, mask_indices = context.own_targets(row)
-        scores = self.head(hidden[sources], targets, Projection.of(self.model), row.masks, mask_indices)
+        scores = self.head(_at(hidden, sources), targets, Projection.of(self.model), row.masks, mask_indices)
         return Scores(*(context.of_all_targets(row, each) for each in scores))
 
     def _hidden(self, row: PackedRow, part: slice, **packing: Any) -> Tensor:
@@ -95,6 +94,15 @@ class RowModel(nn.Module):
             packing["position_ids"] = row.positions[None, part]
         output = decoder_of(self.model)(input_ids=tokens[None], use_cache=False, **packing)
         return cast(Tensor, output[0][0])
+
+
+def _at(hidden: Tensor, sources: Tensor) -> Tensor:
+    """Return `hidden[sources]`, with a gradient that repeats.
+
+    A prompt's last token is the source of each completion's first. The backward pass of plain indexing has
+    a CPU's threads add those terms in an order that varies.
+    """
+    return embedding(sources, hidden)
 
 
 def _depending_on(hidden: Tensor, parameters: Sequence[Tensor]) -> Tensor:
