@@ -21,19 +21,20 @@ _collectives = torch.ops._c10d_functional
 class ExchangePlan(NamedTuple):
     tokens: Tensor  # [S] the token of each row that this rank sends, by receiver
     experts: Tensor  # [R, k] those of each row that it receives, counted from its own first
-    pairs: Tensor  # [P] the places in `experts` that name one of its own
+    pairs: Tensor  # [P] a spare, and then the places in `experts` that name one of its own
     sizes: Tensor  # [2, ranks] on the host: the rows that it sends to each rank, and receives from each
 
 
 def dispatch(hidden: Tensor, weights: Tensor, plan: ExchangePlan, group: str) -> tuple[Tensor, ...]:
-    """Return the hidden state [1 + P, H], the expert and the weight [1 + P, 1] of each of this rank's pairs.
+    """Return the hidden state [P, H], the expert and the weight [P, 1] of each of this rank's pairs.
 
-    The first is a spare with a weight of 0, so that experts for which no token comes still get a gradient.
+    The spare has a weight of 0. With it, a rank for which no token comes runs as any other does.
     """
     sent = [_take_rows(each, plan.tokens) for each in (hidden, weights)]
     hidden, weights = _Dispatch.apply(*sent, plan.sizes, plan.experts.shape[0], group)
-    experts, weights = (pad(each.flatten()[plan.pairs], (1, 0))[:, None] for each in (plan.experts, weights))
-    return _take_rows(hidden, _rows_of_pairs(plan)), experts, weights
+    experts, weights = (each.flatten()[plan.pairs][:, None] for each in (plan.experts, weights))
+    is_spare = torch.arange(plan.pairs.shape[0], device=weights.device) == 0
+    return _take_rows(hidden, _rows_of_pairs(plan)), experts, weights.masked_fill(is_spare[:, None], 0)
 
 
 def combine(results: Tensor, weights: Tensor, plan: ExchangePlan, tokens: int, group: str) -> Tensor:
@@ -44,7 +45,7 @@ def combine(results: Tensor, weights: Tensor, plan: ExchangePlan, tokens: int, g
 
 
 def _rows_of_pairs(plan: ExchangePlan) -> Tensor:
-    return pad(plan.pairs // plan.experts.shape[1], (1, 0))
+    return plan.pairs // plan.experts.shape[1]
 
 
 @torch.library.custom_op("forge_rl::plan_exchange", mutates_args=())
@@ -63,7 +64,7 @@ def plan_exchange(
     tokens = _first_true(goes, sum(sizes[0])) % len(indices)
     experts = _all_to_all(indices[tokens], sizes[0], sizes[1], group) - rank * own_experts
     pairs = _first_true((experts >= 0) & (experts < own_experts), sum(count for _, count in received))
-    return tokens, experts, pairs, torch.tensor(sizes, device="cpu")
+    return tokens, experts.clamp(0, own_experts - 1), pad(pairs, (1, 0)), torch.tensor(sizes, device="cpu")
 
 
 @plan_exchange.register_fake
@@ -71,7 +72,7 @@ def _(
     indices: Tensor, is_real: Tensor, own_experts: int, rank: int, ranks: int, group: str
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     unknown = torch.library.get_ctx().new_dynamic_size
-    shapes: list[Any] = [[unknown(min=1)], [unknown(min=1), indices.shape[1]], [unknown()]]
+    shapes: list[Any] = [[unknown(min=1)], [unknown(min=1), indices.shape[1]], [unknown(min=1)]]
     tokens, experts, pairs = (indices.new_empty(shape, dtype=torch.long) for shape in shapes)
     return tokens, experts, pairs, torch.empty(2, ranks, dtype=torch.long, device="cpu")
 

@@ -115,7 +115,7 @@ class Inspected(TrainerActor):
     def pairs_received(self, groups):
         with patch.object(expert_parallel, "dispatch", wraps=expert_parallel.dispatch) as dispatch:
             self.trainer.forward(rollout_data(groups))
-        return sum(len(call.args[2].pairs) for call in dispatch.call_args_list)
+        return sum(len(call.args[2].pairs) - 1 for call in dispatch.call_args_list)
 
     def received_weights(self):
         """What a generator makes of this rank's stream, and the shapes in which that was sent."""
