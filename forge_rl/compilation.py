@@ -35,6 +35,7 @@ _RECOMPUTE_CHEAP_OPERATIONS = {
 }
 # Fused, residual + layer + adapter is rounded once. The first two are 16-bit numbers, whose sum often lies
 # midway between two others, so an adapter's result, however small, would move it by half a spacing.
+# That happens wherever the compiler takes the `addmm` of models/adapted_linear.py apart.
 _ROUND_AS_EAGER = {"emulate_precision_casts": True}
 
 

@@ -43,9 +43,8 @@ def run_experts(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_
             result = result.float()
             if not experts._disable_adapters:
                 a, b = _aligned(experts.lora_A[name].to(rows.dtype), experts.lora_B[name].to(rows.dtype))
-                result = result.add(
-                    product(product(rows, a.mT, ends), b.mT, ends), alpha=experts.lora_scaling
-                )
+                change = product(product(rows, a.mT, ends), b.mT, ends)
+                result = result.add(change, alpha=experts.lora_scaling)
         if experts.has_bias:
             result = result + (chosen[:, None] == numbers).to(rows.dtype) @ getattr(experts, f"{name}_bias")
         return result
@@ -58,7 +57,8 @@ def run_experts(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_
     if getattr(experts, "has_post_expert_norm", False):
         outputs = experts._apply_post_expert_norm(outputs, chosen)
     by_token = torch.empty_like(outputs).index_copy_(0, order, outputs).unflatten(0, top_k_index.shape)
-    return (by_token * top_k_weights[..., None]).sum(1).to(hidden_states.dtype)
+    weighted: Tensor = by_token * top_k_weights[..., None]
+    return weighted.sum(1).to(hidden_states.dtype)
 
 
 def _aligned(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:

@@ -23,6 +23,7 @@ from transformers.pytorch_utils import Conv1D
 from forge_rl.config import LoraConfig
 from forge_rl.errors import SetupError
 from forge_rl.models import nf4, peft_layout
+from forge_rl.models.adapted_linear import round_once
 from forge_rl.models.expert_adapters import adapter_names, add_expert_adapters, is_named_by, target_stacks
 from forge_rl.models.experts import routers_of, takes_indices
 from forge_rl.models.loading import SPARED_FROM_NF4, reading
@@ -135,6 +136,8 @@ def add_adapters(
     model.requires_grad_(False)
     if settings.target_modules:
         peft.inject_adapter_in_model(settings, model, low_cpu_mem_usage=True).eval()
+    for layer in adapted_layers(model).values():
+        round_once(layer)
     add_expert_adapters(model, stacks, config)
     cast_frozen(model, dtype)
     for module, attributes in rounded.items():

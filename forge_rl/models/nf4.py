@@ -153,23 +153,31 @@ class NF4Linear(nn.Linear):
         return _quantised(self, "weight").dequantise()
 
     def forward(self, inputs: Tensor) -> Tensor:
+        return self.product(inputs, self.bias)
+
+    def product(self, inputs: Tensor, addend: Tensor | None) -> Tensor:
+        """Return inputs @ weight.T + addend, rounded once. That is a frozen bias, or has a row for each."""
         weight = _quantised(self, "weight")
-        output: Tensor = _Product.apply(inputs, self.bias, *weight)  # type: ignore[no-untyped-call]
+        output: Tensor = _Product.apply(inputs, addend, *weight)  # type: ignore[no-untyped-call]
         return output
 
 
 class _Product(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, inputs: Tensor, bias: Tensor | None, *weight: Tensor) -> Tensor:
+    def forward(ctx: Any, inputs: Tensor, addend: Tensor | None, *weight: Tensor) -> Tensor:
         ctx.save_for_backward(*weight)
-        return linear(inputs, Quantised(*weight).dequantise(), bias)
+        ctx.has_rows = addend is not None and addend.ndim > 1
+        if addend is not None and ctx.has_rows:
+            return torch.addmm(addend, inputs, Quantised(*weight).dequantise().T)
+        return linear(inputs, Quantised(*weight).dequantise(), addend)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         codes, scales, levels = ctx.saved_tensors
         # The compiler would see that forward has this very weight, and keep every one of them until now.
         codes = codes + _zero_after(gradient)
-        return gradient @ Quantised(codes, scales, levels).dequantise(), None, None, None, None
+        of_inputs = gradient @ Quantised(codes, scales, levels).dequantise()
+        return of_inputs, gradient if ctx.has_rows else None, None, None, None
 
 
 @torch.library.custom_op("forge_rl::zero_after", mutates_args=())

@@ -89,6 +89,8 @@ def _method(config: Config, source: Pretrained, step: int) -> list[str]:
     others = [f"its own `{key}`" for key, value in departures.items() if not isinstance(value, int | float)]
     lora = config.trainer.lora
     trained = "all weights" if lora is None else f"LoRA adapters of rank {lora.rank} and alpha {lora.alpha:g}"
+    if lora and lora.expert_rank:
+        trained += f", with rank {lora.expert_rank} for experts"
     rounding = [_NF4] if config.trainer.has_nf4_base else []
     return [
         *rounding,

@@ -294,8 +294,11 @@ def test_positions_windows_and_sinks_hold_in_split_rows(kind, build, folder_of):
     assert gradient_error(*build(folder_of(kind), "context", compile=False)) < 1e-4
 
 
-def test_adapters_train_on_split_rows(build, folder_of):
-    remote, alone = build(folder_of(), "context", lora={"rank": 2})
+@pytest.mark.parametrize(
+    ("kind", "layout"), [("qwen3", "context"), slow("qwen3", "tensor"), slow("qwen3_moe", "shards")]
+)
+def test_adapters_train_in_compiled_parts(kind, layout, build, folder_of):
+    remote, alone = build(folder_of(kind), layout, lora={"rank": 2})
     tiny.step(remote, BATCH), tiny.step(alone, BATCH)  # until the first update, half of each has no gradient
     assert gradient_error(remote, alone) < 1e-4
 
@@ -378,6 +381,7 @@ def test_a_checkpoint_that_ranks_wrote_resumes_on_every_layout(layouts, build, f
         slow("qwen3_moe", "shards_x_experts", {"precision": "bf16", "optimizer": {"name": "adamw_8bit"}}),
         slow("qwen3_5_moe", "experts", {"precision": "fp16"}),
         slow("gpt_oss", "experts", {"precision": "bf16", "lora": {"rank": 2, "base": "nf4"}}),
+        slow("gpt_oss", "shards", {"precision": "bf16", "lora": {"expert_rank": 3, "base": "nf4"}}),
         slow(None, "shards", {"precision": "bf16", "lora": {"rank": 2, "base": "nf4"}}),
     ],
     ids=str,

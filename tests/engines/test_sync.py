@@ -209,7 +209,6 @@ def test_vllm_follows_a_large_change_in_the_adapters_of_experts(name, stack, tmp
         for _ in range(2):
             change_adapters(trainer)
             before = gap(generator, trainer)
-            assert layers(sync(generator, trainer)) == {"experts"}
+            assert layers(sync(generator, trainer)) - {"self_attn"} == {"experts"}  # those are the sinks
             after = gap(generator, trainer)
-            print("GAP", name, before, after)
-            assert after < 0.06 < 0.2 < before
+            assert after < min(0.05, before / 5)

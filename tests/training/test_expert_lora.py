@@ -28,6 +28,7 @@ from forge_rl.runs.identity import Identity
 from forge_rl.sizing.size import ModelSize
 from forge_rl.weights.starting_adapter import settings_of
 from tests import families, tiny
+from tests.engines.test_sync import change_adapters, gap
 
 LORA = {"rank": 4, "alpha": 8.0}
 FILE = "adapter_model.safetensors"
@@ -287,3 +288,19 @@ def test_a_run_trains_its_experts_exports_them_and_resumes_exactly(adapters, tra
     stored = dict(StoredPolicy(str(run / "adapter")).weights(dtype, None).items())
     exported = tiny.plain(run / "model").state_dict()
     torch.testing.assert_close(stored, exported, atol=0.01, rtol=0, check_dtype=False)
+
+
+@slow
+def test_through_inductor_in_bf16_an_odd_rank_on_nf4_has_the_eager_gradient(folder_of):
+    def built(compile):
+        adapters = LORA | {"expert_rank": 3, "base": "nf4"}
+        trainer = {"lora": adapters, "precision": "bf16", "activation_checkpointing": True}
+        source = folder_of("qwen3_moe", num_hidden_layers=1, num_experts_per_tok=4)  # so none is rerouted
+        generator, trainer, compiler = tiny.build(source, compile, trainer=trainer)
+        change_adapters(trainer)
+        assert gap(generator, trainer) < 0.05
+        gradients = tiny.gradients(trainer, tiny.groups())
+        assert compiler.new_graphs() == 0
+        return gradients
+
+    assert tiny.worst_relative_error(built(True), built(False)) < 0.1
