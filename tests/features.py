@@ -75,6 +75,7 @@ NAMES = [
     "schema",
     "mix",
     "images",
+    "moe",
     "partial",
     "curriculum",
     "python",
@@ -87,7 +88,7 @@ NAMES = [
 COMBINED = [
     "dr_grpo+lora+mix+images",
     "dapo+model+curriculum",
-    "gspo+agent+schema",
+    "gspo+agent+schema+moe",
     "cispo+episodes+tasks",
     "rloo+own+nf4+offload",
     "reinforce_pp+partial+python+adamw_8bit",
@@ -120,7 +121,10 @@ def config(names, folder, compile=False, **changes):
         pictures = (seeing_models.picture(n, (16 + 8 * (n % 3), 16)).data_url() for n in range(8))
         rows = (json.dumps({"prompt": "What?", "image": each, "answer": "1"}) for each in pictures)
         (folder / "pictures.jsonl").write_text("\n".join(rows))
+    if "moe" in names and not (folder / "moe").exists():
+        tiny.save(folder / "moe", "qwen3_moe", eos_token_id=tuple(range(256, 290)))
     features = {
+        "moe": {"model": str(folder / "moe")},
         "images": {
             "model": str(folder / "seeing"),
             "data": {"task": None, "path": f"{folder}/pictures.jsonl"},

@@ -30,13 +30,14 @@ ALONE = [
 ]
 TRAINED_TOWER = pytest.param("rloo+images+train_vision", marks=pytest.mark.slow)
 PAUSED_SCREENS = pytest.param("gspo+images+screens+partial", marks=pytest.mark.slow)
+ROUTES = [pytest.param(n, marks=pytest.mark.slow) for n in ("moe+schema", "rloo+moe+episodes+partial+lora")]
 
 
 def test_every_feature_is_among_the_quick_tests():
     assert sorted("+".join(features.COMBINED).split("+")) == sorted(features.NAMES)
 
 
-@pytest.mark.parametrize("name", [*features.COMBINED, *ALONE, TRAINED_TOWER, PAUSED_SCREENS])
+@pytest.mark.parametrize("name", [*features.COMBINED, *ALONE, TRAINED_TOWER, PAUSED_SCREENS, *ROUTES])
 def test_the_promises_hold(name, tmp_path, aot_eager):
     def train(output, compile=False, **changes):
         config = features.config(name, tmp_path, compile, output_dir=str(tmp_path / output), **changes)
@@ -63,6 +64,11 @@ def test_the_promises_hold(name, tmp_path, aot_eager):
 
     whole = train("whole", checkpoint={"every": 1, "keep": 2})
     assert any(step.get("grad_norm", 0) > 0 for step in lines(whole / "metrics.jsonl"))
+
+    if "moe" in name:  # with equal weights the trainer would choose the recorded routes, and with a lag not
+        first, *later = (step["moe/rerouted"] for step in lines(whole / "metrics.jsonl")[-3:])
+        assert first == 0 or "gspo" in name  # whose second minibatch has a lag
+        assert any(later) == (name not in ("moe", "moe+schema"))
 
     # Killed after step 3 was trained, but before it was saved.
     resumed = shutil.copytree(whole, tmp_path / "resumed", ignore=shutil.ignore_patterns("step_3", "model"))

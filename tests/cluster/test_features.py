@@ -29,6 +29,7 @@ def slow(*values, vllm=False):
         slow("rloo+images+train_vision", {"shards": 2}, False, "torch"),
         slow("gspo+agent", {"shards": 2}, False, "torch"),
         slow("rloo+partial+python", {"shards": 2}, False, "torch"),
+        slow("moe+episodes+partial", {"shards": 2}, False, "torch"),
         slow("dapo+own+mix", {"replicas": 2}, False, "torch"),
         slow("gspo+lora", {"shards": 2, "tensor_parallel": 2}, True, "torch"),
         slow("dr_grpo+lora+episodes+partial", {"shards": 2}, False, "vllm", vllm=True),
@@ -59,6 +60,7 @@ def test_a_cluster_run_equals_the_run_in_one_process(names, layout, compile, eng
             "eval/loss",
             "dpo/margin",
             "distill/kl",
+            "moe/rerouted",
             "compile/new_graphs",
         } & set(expected):
             assert found[key] == pytest.approx(expected[key], rel=1e-2, abs=1e-5), key
@@ -90,3 +92,13 @@ def test_shards_train_the_row_of_a_token_as_one_process_does(layout, tied, tmp_p
     spread = change("spread", cluster={"trainer": layout, "timeout": 300.0})
     assert spread.any(1).nonzero().flatten().tolist() == [TURN]
     assert tiny.worst_relative_error({name: spread}, {name: change("alone")}) < 1e-2
+
+
+@pytest.mark.slow
+@pytest.mark.vllm
+def test_a_split_vllm_gives_the_routes_that_the_trainer_would_choose(tmp_path):
+    cluster = {"generator": {"tensor_parallel": 2}, "timeout": 300.0}
+    changes = {"rollout": {"engine": "vllm"}, "cluster": cluster}
+    model = tiny.save(tmp_path / "split", "qwen3_moe", moe_intermediate_size=64, num_key_value_heads=2)
+    config = features.config("moe", tmp_path, steps=2, model=model, output_dir=f"{tmp_path}/run", **changes)
+    assert forge_rl.train(config).metrics["moe/rerouted"] == 0

@@ -146,6 +146,14 @@ def test_a_setting_with_which_vllm_cannot_record_is_named(glm):
         tiny.build(glm, rollout=rollout)
 
 
+@pytest.mark.slow
+def test_routes_come_out_of_inductors_kernels(glm, monkeypatch):
+    only_the_generator(monkeypatch)
+    generator, _, compiler = tiny.build(glm, compile=True)
+    check(generator._engine, families.plain("glm4_5", glm), mixed_requests())
+    assert compiler.new_graphs() == 0
+
+
 @pytest.mark.vllm
 @pytest.mark.slow
 def test_vllms_runner_for_gpus_records_them(glm):
