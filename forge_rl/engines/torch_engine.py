@@ -57,8 +57,8 @@ class TorchEngine(TransformersEngine):
         if self._invariant:
             use_tiles(self._decoder)
             use_whole_vectors(self._decoder, run_one_token)
-        self._recorder = recorded and RouteRecorder(self._decoder, recorded)
-        recorder = recorded and RouteRecorder(model, recorded)
+        self._recorder = RouteRecorder(self._decoder, recorded) if recorded else None
+        recorder = RouteRecorder(model, recorded) if recorded else None
         fill = partial(prefill, model, tower, self._cache, row_tokens=plan.prefill_tokens, recorder=recorder)
         self._slots = Slots(self._cache, slots, fill, self._invariant)
         # A CPU pays for each slot that it decodes, so it leaves free ones out. But a product may round by its

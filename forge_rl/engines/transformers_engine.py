@@ -76,7 +76,7 @@ class GenerateEngine(TransformersEngine):
         self._waiting: dict[int, SampleRequest] = {}
         self._streaming: Future[dict[int, Output]] | None = None  # a batch that another thread generates
         self._progress: dict[int, Output] = {}
-        self._recorder = recorded and RouteRecorder(model, recorded)
+        self._recorder = RouteRecorder(model, recorded) if recorded else None
         model.generation_config = GenerationConfig()
         if self._invariant:
             use_tiles(model)

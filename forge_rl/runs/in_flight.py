@@ -74,7 +74,8 @@ class _Writer:
             ]
             return vars(state) | {"calls": calls}
         fields = vars(state) | {"tokens": self._spans(state.tokens)}
-        fields["routes"] = self._routes(fields.pop("prompt_routes"), state.tokens)
+        del fields["prompt_routes"]
+        fields["routes"] = self._routes(state.prompt_routes, state.tokens)
         if state.opening is not None:
             ids, text, messages = state.opening
             fields["opening"] = (self._spans(TokenArrays.context(ids)), text, messages)

@@ -147,7 +147,7 @@ def pack(
         tail = max(0, ceil(len(filled) / ranks) - _REPACKED_TURNS) * ranks
         rows = filled[:tail] + _in_shorter_rows(filled[tail:], fill, lengths, ranks)
     firsts = [(len(tree.prompt), tree.prompt_routes, next(iter(tree.branches.values()))) for tree in trees]
-    routes = routing and RowRoutes(routing, firsts)
+    routes = RowRoutes(routing, firsts) if routing else None
     own = [_lay_out(row.contents, prompts, routes, _length_for(row, lengths)) for row in rows[rank::ranks]]
     return [*own, *[None] * (ceil(len(rows) / ranks) - len(own))]
 
