@@ -21,9 +21,11 @@ from forge_rl.recipe import ResolvedRecipe, resolve
 from forge_rl.rewards.gold import NEED_ANSWER
 from forge_rl.rollout.prompts import load_prompts
 from forge_rl.sizing.advice import NodeLayout, advised_layout, node_layouts
+from forge_rl.sizing.expert_footprints import planned_load, route_bytes
 from forge_rl.sizing.memory import USABLE, MemoryPlan
 from forge_rl.sizing.row_length import ADDED_BY_EPISODES, prompt_limit, prompt_room
 from forge_rl.sizing.size import MLP_TILES, disk_bytes
+from forge_rl.sizing.traffic import EXPERT_PARALLEL, advised_split, wire_bytes_per_token
 from forge_rl.sizing.workload import PART_NAMES, Workload, gpu_engine
 from forge_rl.system.hardware import Hardware, select_device
 from forge_rl.system.memory import GIB
@@ -46,15 +48,17 @@ def plan(
     bf16 = blueprint.dtype == torch.bfloat16
     hardware = Hardware(blueprint.device, memory.capacity_bytes, bf16, memory.main_capacity_bytes)
     longest = memory.sequence_tokens - config.new_tokens
-    layouts = node_layouts(Workload(config, blueprint.size, longest, blueprint.engine, hardware))
+    work = Workload(config, blueprint.size, longest, blueprint.engine, hardware)
+    layouts = node_layouts(work)
     if as_json:
-        return json.dumps(_facts(blueprint, layouts), indent=2), memory.fits
+        return json.dumps(_facts(blueprint, work, layouts), indent=2), memory.fits
     data = (_examples if config.is_offline else _sampling)(config, memory, blueprint.engine)
     sections = {
         "Model": _model(blueprint),
         "Each step": [*data, *_rows(config, memory, blueprint.size.layers)],
         f"compile: {str(config.compile).lower()}": _compiling(blueprint),
         "Processes": _processes(blueprint),
+        **({"Experts": _experts(work, memory)} if work.size.experts.layers else {}),
         **({"Layouts for this node": _layouts(layouts, config)} if layouts else {}),
         "Disk": _disk(blueprint),
         "Memory in GiB, for each device": _memory(blueprint, gpu_memory),
@@ -130,7 +134,7 @@ def _bytes(text: str, option: str) -> int:
     return int(float(match[1]) * {"M": 2**20, "G": GIB}[match[2]])
 
 
-def _facts(blueprint: Blueprint, layouts: dict[str, NodeLayout]) -> dict[str, object]:
+def _facts(blueprint: Blueprint, work: Workload, layouts: dict[str, NodeLayout]) -> dict[str, object]:
     plan = blueprint.plan
     return {
         "fits": plan.fits,
@@ -162,6 +166,7 @@ def _facts(blueprint: Blueprint, layouts: dict[str, NodeLayout]) -> dict[str, ob
             for name, each in layouts.items()
         },
         "advised_layout": advised_layout(layouts, blueprint.config.rollout.max_staleness)[0],
+        "advised_expert_parallel": advised_split(work, plan).degree,
     }
 
 
@@ -174,6 +179,23 @@ def _layouts(layouts: dict[str, NodeLayout], config: Config) -> Iterator[str]:
         yield f"  {overrides or '(this recipe)'}"
     advised, reason = advised_layout(layouts, config.rollout.max_staleness)
     yield f"Advised: {advised or 'none'}, as {reason}."
+
+
+def _experts(work: Workload, plan: MemoryPlan) -> Iterator[str]:
+    experts = work.size.experts
+    degree = work.layout.expert_parallel
+    yield f"Each of {experts.layers} layers has {experts.count} experts, and a token passes {experts.k}."
+    if route_bytes(work):
+        yield f"For router replay, a token's routes take {route_bytes(work):,} bytes."
+    if degree > 1:
+        room = f"{planned_load(work, work.size)} times the tokens that an even router would send it"
+        yield f"A worker runs {experts.count // degree} of them, and has room for {room}."
+    if work.layout.weight_shards > 1:
+        sent = wire_bytes_per_token(work, plan)
+        yield f"A worker sends about {sent / 1e6:,.1f} MB to other shards for each token that it trains on."
+        advised = advised_split(work, plan)
+        if advised.degree != degree:
+            yield f"Advised: {EXPERT_PARALLEL}={advised.degree}, for {advised.wire_bytes / 1e6:,.1f} MB."
 
 
 def _disk(blueprint: Blueprint) -> Iterator[str]:

@@ -9,10 +9,12 @@ from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
+from forge_rl.config import LoraConfig
 from forge_rl.errors import SetupError
 from forge_rl.sizing.main_memory import NODE_GPUS
 from forge_rl.sizing.memory import USABLE, MemoryPlan, plan_memory
 from forge_rl.sizing.row_length import whole_blocks
+from forge_rl.sizing.traffic import EXPERT_PARALLEL, expert_degrees
 from forge_rl.sizing.workload import Workload
 from forge_rl.system.memory import GIB
 
@@ -22,12 +24,16 @@ MOST_KEYS = 3  # in one remedy
 MOST_REMEDIES = 4
 _LEAST_PART = 4096  # tokens of a sequence for each rank, below which splitting it saves too little
 _LONG_ROW = 4096  # tokens of data, beyond which the longest row may be why a run does not fit
+_ADVISED_RANK = 16
 _CONTEXT = "cluster.trainer.context_parallel"
 _SHARDS = "cluster.trainer.shards"
 _RANK = "trainer.lora.rank"
 _BASE = "trainer.lora.base"
+_EXPERT_RANK = "trainer.lora.expert_rank"
+_ADAPT_EXPERTS = "trainer.lora.experts"
 _OPTIMIZER = "trainer.optimizer.name"
-_CHANGE_LEARNING = {_RANK, _BASE, _OPTIMIZER, "algorithm.kl_coef", "rollout.max_new_tokens"}
+_NEED_LORA = {_BASE, _EXPERT_RANK, _ADAPT_EXPERTS}
+_CHANGE_LEARNING = {_RANK, *_NEED_LORA, _OPTIMIZER, "algorithm.kl_coef", "rollout.max_new_tokens"}
 
 
 def shortfall(work: Workload, plan: MemoryPlan) -> str:
@@ -95,6 +101,10 @@ def _options(work: Workload) -> dict[str, list[Any]]:
     layout = work.layout
     gpus = work.on_gpu  # more workers on one CPU would share its memory
     vllm = work.engine == "vllm"
+    lora = config.trainer.lora or LoraConfig(rank=_ADVISED_RANK)
+    adapts_experts = work.size.trained_in_experts(lora) > 0
+    # The adapters of a token's experts then have together the rank of any other layer's.
+    shared_rank = math.ceil(lora.rank / max(1, work.size.experts.k))
 
     def splits(ranks: int) -> bool:
         heads_divide = work.size.heads % (ranks * layout.tensor_parallel) == 0
@@ -105,13 +115,16 @@ def _options(work: Workload) -> dict[str, list[Any]]:
         "trainer.activation_offload": ["auto"] if config.trainer.activation_offload != "auto" else [],
         "trainer.row_tokens": [whole_blocks(work.sequence_tokens)],
         "rollout.engine": ["torch"] if vllm and not work.sharded else [],
+        EXPERT_PARALLEL: [n for n in expert_degrees(work) if n > layout.expert_parallel and gpus],
         _SHARDS: [n for n in (2, 4, 8, 16, 32, 64) if n > layout.shards and gpus],
         _CONTEXT: [n for n in (2, 4, 8, 16, 32) if n > layout.context_parallel and gpus and splits(n)],
         "cluster.generator.tensor_parallel": [
             n for n in (2, 4, 8) if n > work.cluster.generator.tensor_parallel and vllm and gpus
         ],
         _OPTIMIZER: ["adamw_8bit"] if config.trainer.optimizer.name == "adamw" else [],
-        _RANK: [16] if config.trainer.lora is None else [],
+        _RANK: [_ADVISED_RANK] if config.trainer.lora is None else [],
+        _EXPERT_RANK: [shared_rank] if adapts_experts and shared_rank < lora.rank_of_experts else [],
+        _ADAPT_EXPERTS: [False] if adapts_experts else [],
         _BASE: [] if work.nf4 else ["nf4"],
         "algorithm.kl_coef": [0] if config.algorithm.kl_coef else [],
         "rollout.max_new_tokens": [config.new_tokens // n for n in (2, 4) if config.new_tokens // n >= 64],
@@ -120,10 +133,13 @@ def _options(work: Workload) -> dict[str, list[Any]]:
 
 
 def _fits(work: Workload, overrides: Overrides) -> bool:
-    if _BASE in overrides and _RANK not in overrides and work.config.trainer.lora is None:
+    if _NEED_LORA & set(overrides) and _RANK not in overrides and work.config.trainer.lora is None:
         return False  # it would turn LoRA on, which the advice should say
+    overrides = _on_the_same_gpus(work, overrides)
+    if overrides.get(EXPERT_PARALLEL) == work.layout.expert_parallel:
+        return False  # there are no shards to split them further
     try:
-        return plan_memory(work.overridden(_on_the_same_gpus(work, overrides))).fits
+        return plan_memory(work.overridden(overrides)).fits
     except (ValidationError, SetupError):
         return False
 
@@ -132,15 +148,20 @@ def _on_the_same_gpus(work: Workload, overrides: Overrides) -> Overrides:
     """Add the overrides that keep the number of GPUs, as far as they can.
 
     Context parallelism divides the weights too, so it takes the place of shards. Likewise, a colocated
-    generator's tensor parallelism takes the place of its replicas.
+    generator's tensor parallelism takes the place of its replicas. Experts are split over as many of the
+    shards as they can be.
     """
     tp_size = overrides.get("cluster.generator.tensor_parallel")
     if tp_size and work.cluster.colocate:
         overrides = overrides | {"cluster.generator.replicas": max(1, work.layout.workers // tp_size)}
-    if _CONTEXT not in overrides or _SHARDS in overrides:
-        return overrides
-    shards = math.ceil(work.layout.weight_shards / overrides[_CONTEXT])
-    return overrides | ({_SHARDS: shards} if shards != work.layout.shards else {})
+    layout = work.layout
+    if _CONTEXT in overrides and _SHARDS not in overrides:
+        shards = math.ceil(layout.weight_shards / overrides[_CONTEXT])
+        overrides = overrides | ({_SHARDS: shards} if shards != layout.shards else {})
+    if EXPERT_PARALLEL in overrides:
+        ranks = overrides.get(_SHARDS, layout.shards) * overrides.get(_CONTEXT, layout.context_parallel)
+        overrides = overrides | {EXPERT_PARALLEL: math.gcd(overrides[EXPERT_PARALLEL], ranks)}
+    return overrides
 
 
 def _gpus(work: Workload, overrides: Overrides) -> int:
@@ -180,6 +201,8 @@ def node_layouts(work: Workload) -> dict[str, NodeLayout]:
         return {}
     other: Overrides = {"cluster.colocate": not cluster.colocate, _SHARDS: int(shards)}
     other["cluster.generator.replicas"] = int(replicas)
+    if trainer.expert_parallel > 1:  # over all the shards, as far as the experts divide
+        other[EXPERT_PARALLEL] = math.gcd(work.size.experts.count, int(shards) * trainer.context_parallel)
     if trainer.offload is True:
         other["cluster.trainer.offload"] = "auto"
     layouts = {}

@@ -1,6 +1,7 @@
 """What a device holds at its fullest, part by part, for a workload and given sizes."""
 
 from forge_rl.models.merging import MERGED_AT_ONCE
+from forge_rl.sizing import expert_footprints
 from forge_rl.sizing.row_footprints import (
     TOWER_BLOCK_WIDTHS,
     forward_bytes,
@@ -9,16 +10,9 @@ from forge_rl.sizing.row_footprints import (
     row_on_gpu,
     tower_bytes,
 )
+from forge_rl.sizing.shares import base_bytes, parameters_of, trained_parameters
 from forge_rl.sizing.size import KEPT_PROMPTS
-from forge_rl.sizing.workload import (
-    Parts,
-    RowSettings,
-    Workload,
-    block_bytes,
-    block_parameters,
-    dequantised_bytes,
-    frozen_block_bytes,
-)
+from forge_rl.sizing.workload import Parts, RowSettings, Workload, dequantised_bytes
 from forge_rl.system.memory import GIB
 from forge_rl.weights.transfer import BUCKET_BYTES
 
@@ -46,6 +40,7 @@ def footprints(
         # that Ray sends, but by then the update has freed its own.
         bucket = min(BUCKET_BYTES, work.size.parameters * 4)
         update["transfer buffers"] = max(0, 5 * bucket - update.total())
+        layer = max(work.size.largest_weight, work.size.vocabulary * work.size.hidden) * work.width
         if scorers:
             apart["reward model"] = runtime + max(scorers, key=Parts.total)
         if not (work.cluster.colocate and work.on_gpu):  # taking turns frees no main memory
@@ -54,13 +49,11 @@ def footprints(
                 workers["generator"] = runtime + _workspace(work) + generating
             if config.generates and work.vllm_fills_gpu:
                 # vLLM gets a layer, copies it and converts the copy, while the next bucket arrives.
-                layer = max(work.size.largest_weight, work.size.vocabulary * work.size.hidden) * work.width
                 workers["generator"]["transfer buffers"] = 3 * max(bucket, layer) + bucket
             return workers | apart
-        # The embedding is a bucket of its own: gathered, joined, and the generator's copy. An ordinary
+        # The largest layer is a bucket of its own: gathered, joined, and the generator's copy. An ordinary
         # bucket may be on its way beside it.
-        largest = work.size.vocabulary * work.size.hidden * work.width
-        generating["transfer buffers"] = 3 * max(bucket, largest) + 2 * bucket
+        generating["transfer buffers"] = 3 * max(bucket, layer) + 2 * bucket
     always = sum([] if work.sharded else scorers, runtime + state + _workspace(work))
     if not config.generates:
         return {"training": always + update}
@@ -107,7 +100,7 @@ def _engine_weights(work: Workload) -> int:
         return 0
     if work.engine == "torch" and work.nf4 and not work.training:  # as the run had it, with its adapters
         others = work.size.end_parameters + work.size.trained(work.config.trainer.lora)
-        return frozen_block_bytes(work) + others * work.width
+        return base_bytes(work).total + others * work.width
     size = work.size
     block_width = 1 if work.config.rollout.precision == "fp8" else work.width
     weights = size.block_parameters * block_width + size.end_parameters * work.width
@@ -133,12 +126,16 @@ def _generator(work: Workload, rows: RowSettings, cache_bytes: int, sequences: i
     sampling = Parts()
     if work.engine == "torch":
         awake["KV cache"] += KEPT_PROMPTS * 4 * size.state_per_sequence
+        awake["routes"] = sequences * work.sequence_tokens * expert_footprints.route_bytes(work)
+    else:  # those of one step, in 32 bits
+        awake["routes"] = 4 * _VLLM_STEP_TOKENS * expert_footprints.route_bytes(work)
     if work.engine == "torch" and work.on_gpu:
         # The CUDA graph keeps each slot's logits. Prompts are computed a piece at a time.
         awake["activations"] = 8 * sequences * size.vocabulary
         piece = prefill_tokens(rows)
         mask = 3 * min(piece * work.sequence_tokens, 2**25)
         sampling["activations"] = piece * work.width * size.saved_per_layer + mask
+        sampling["activations"] += expert_footprints.forward_bytes(work, size, piece)
     elif work.engine == "torch":  # it packs a copy of the weights, unless it runs the trainer's adapters
         runs_adapters = (work.training or work.nf4) and not work.sharded and work.config.trainer.lora
         if (work.hardware.bf16 or work.width == 4) and not runs_adapters:
@@ -156,44 +153,43 @@ def _generator(work: Workload, rows: RowSettings, cache_bytes: int, sequences: i
     return awake, sampling
 
 
-def _own_parameters(work: Workload) -> tuple[int, int]:
-    """Return how many of the model's parameters one trainer device holds, and how many it trains."""
+def _own_trained(work: Workload) -> int:
+    """Return how many parameters one trainer device trains."""
     size = work.size
-    lora = work.config.trainer.lora
-    held = (size.end_parameters + block_parameters(work, size) * size.layers) // work.layout.weight_shards
-    if lora:
-        return held, size.trained(lora) // work.layout.weight_shards
-    return held, held - size.frozen_tower // work.layout.weight_shards
+    ends = 0 if work.config.trainer.lora else size.end_parameters - size.frozen_tower
+    return ends // work.layout.weight_shards + trained_parameters(work).held(work)
 
 
 def _trainer_state(work: Workload) -> Parts:
     """Return what a trainer's device holds all the time."""
+    size = work.size
     trainer = work.config.trainer
-    held, trained = _own_parameters(work)
-    moments = work.size.moment_bytes(trainer) * trained // work.size.trained(trainer.lora)
+    shards = work.layout.weight_shards
+    trained = _own_trained(work)
+    moments = size.moment_bytes(trainer) * trained // size.trained(trainer.lora)
     state = Parts({"master weights": 4 * trained, "optimiser": moments})
     # FSDP casts the master weights as it gathers them. In one process, fp32 needs no second copy.
     if not work.sharded and work.width != 4:
         state["weights"] += trained * work.width
     if trainer.lora:
-        base = work.size.end_parameters * work.width + block_bytes(work) * work.size.layers
-        state["weights"] += base // work.layout.weight_shards
+        state["weights"] += size.end_parameters * work.width // shards + base_bytes(work).held(work)
     else:
-        state["weights"] += (held - trained) * work.width  # a frozen tower, which one device holds only once
+        tower = size.frozen_tower // shards  # which one device holds only once
+        state["weights"] += tower * work.width
         if work.config.algorithm.has_reference:
-            state["reference"] = (held if work.sharded else trained) * work.width
+            state["reference"] = (trained + (tower if work.sharded else 0)) * work.width
     if not work.on_gpu:
         state["image features"] = kept_feature_bytes(work)
-    for teacher in work.size.teachers:
-        blocks = teacher.block_parameters // work.layout.tensor_parallel
-        state["teacher"] += (teacher.end_parameters + blocks) // work.layout.weight_shards * work.width
+    for teacher in size.teachers:
+        held = teacher.end_parameters // shards + parameters_of(teacher).held(work)
+        state["teacher"] += held * work.width
     return state
 
 
 def _update(work: Workload, rows: RowSettings) -> Parts:
     """Return what an update adds to the trainer's state, or the teacher's pass before it if that is more."""
-    _, trained = _own_parameters(work)
-    update = Parts({"gradients": 4 * trained}) + (row_on_gpu if work.on_gpu else row_on_cpu)(work, rows)
+    update = Parts({"gradients": 4 * _own_trained(work), "routes": expert_footprints.row_route_bytes(work)})
+    update += (row_on_gpu if work.on_gpu else row_on_cpu)(work, rows)
     update["activations"] += tower_bytes(work, work.size, rows)
     if work.on_gpu:
         update = max(update, Parts({"activations": _merging_bytes(work)}), key=Parts.total)
@@ -202,6 +198,6 @@ def _update(work: Workload, rows: RowSettings) -> Parts:
     teacher = max(work.size.teachers, key=lambda size: size.parameters)  # they take turns
     teaching = Parts({"activations": forward_bytes(work, teacher, rows)})
     if work.sharded:  # the ends, a block at work, and the next in two buffers
-        gathered = 2 * teacher.end_parameters + 3 * block_parameters(work, teacher)
+        gathered = 2 * teacher.end_parameters + 3 * parameters_of(teacher).gathered(work)
         teaching["gathered layers"] = gathered * work.width
     return max(update, teaching, key=Parts.total) if work.on_gpu else update + teaching

@@ -13,8 +13,9 @@ from forge_rl.sizing.cache import cache_per_sequence, sequences_wanted, users_ca
 from forge_rl.sizing.footprints import engine_bytes, footprints, prefill_tokens
 from forge_rl.sizing.main_memory import main_memory
 from forge_rl.sizing.row_choices import row_choices, with_savings
+from forge_rl.sizing.shares import policy_bytes
 from forge_rl.sizing.size import ModelSize
-from forge_rl.sizing.workload import Parts, RowSettings, Workload, block_bytes
+from forge_rl.sizing.workload import Parts, RowSettings, Workload
 from forge_rl.system.memory import GIB
 
 USABLE = 0.9  # of a device's memory; the rest is for a GPU's runtime and for fragmentation
@@ -146,7 +147,7 @@ class _Planner:
         rows = next((rows for rows in choices if self._to_spare(rows, sequences) >= 0), choices[-1])
         # Workers on CPUs may share one machine's memory, so none of them takes what is to spare.
         if work.sharded and work.on_gpu and work.layout.gathered_blocks == "auto":
-            blocks = max(0, self._to_spare(rows, sequences)) // block_bytes(work)
+            blocks = max(0, self._to_spare(rows, sequences)) // policy_bytes(work).gathered(work)
             rows = rows._replace(gathered_blocks=min(work.size.layers, blocks))
         return rows
 
@@ -197,6 +198,7 @@ class _Planner:
             sequences = max(1, self._room_for(rows, most, offload))
         phases = self._footprints(rows, sequences, offload)
         trainer, *_ = phases.values()
+        offloaded_state = trainer["optimiser"] if offload else 0
         return MemoryPlan(
             sequence_tokens=work.sequence_tokens,
             row_tokens=rows.tokens,
@@ -217,7 +219,7 @@ class _Planner:
             tiled=rows.tiled,
             keeps_logits=rows.keeps_logits,
             prefill_tokens=prefill_tokens(rows),
-            main_memory=main_memory(work, rows, trainer["optimiser"] if offload else 0),
+            main_memory=main_memory(work, rows, offloaded_state, sequences * work.sequence_tokens),
             main_capacity_bytes=work.hardware.main_memory_bytes,
             choices={
                 "setting": self.setting,

@@ -1,15 +1,10 @@
 """What a device needs for one row, in a pass with gradients or without."""
 
 from forge_rl.models.tower import CACHE_BYTES
+from forge_rl.sizing import expert_footprints
+from forge_rl.sizing.shares import policy_bytes, trained_parameters
 from forge_rl.sizing.size import MLP_TILES, ModelSize
-from forge_rl.sizing.workload import (
-    Parts,
-    RowSettings,
-    Workload,
-    block_bytes,
-    block_parameters,
-    dequantised_bytes,
-)
+from forge_rl.sizing.workload import Parts, RowSettings, Workload, dequantised_bytes
 
 TOWER_BLOCK_WIDTHS = 20  # the numbers that a patch needs in a block, in units of its hidden size
 
@@ -17,6 +12,8 @@ TOWER_BLOCK_WIDTHS = 20  # the numbers that a patch needs in a block, in units o
 def forward_bytes(work: Workload, size: ModelSize, rows: RowSettings) -> int:
     """Return the peak of a pass without gradients: one block's activations, or one chunk of logits."""
     block = rows.tokens * work.width * size.saved_per_layer
+    load = expert_footprints.planned_load(work, size)
+    block += expert_footprints.forward_bytes(work, size, load * rows.tokens)
     return max(_logit_bytes(work, size, rows), block) + tower_bytes(work, size, rows, backward=False)
 
 
@@ -71,12 +68,15 @@ def row_on_cpu(work: Workload, rows: RowSettings) -> Parts:
     head = 12 * size.vocabulary * rows.head_chunk + _kept_logit_bytes(work, rows)  # a chunk in several forms
     parts = Parts({"activations": int(rows.tokens * saved * width) + head + _scan_bytes(size, rows)})
     parts["activations"] += 2 * dequantised_bytes(work, work.config.compile)
+    parts["activations"] += expert_footprints.kept_bytes(work, rows)
+    parts["activations"] += expert_footprints.backward_bytes(work, rows)
     if work.sharded:
         # Embedding and head stay gathered, beside the block at work and the one being fetched. Each needs
         # its weights and, to be trained, their gradient and an fp32 buffer to reduce that in.
-        block = block_parameters(work, size)
-        parts["gathered layers"] = (size.end_parameters + 2 * block) * (width if lora else 2 * width + 4)
-        parts["gathered layers"] += rows.gathered_blocks * block_bytes(work)
+        weights = policy_bytes(work)
+        trained = 2 * trained_parameters(work).gathered(work) + (0 if lora else size.end_parameters)
+        parts["gathered layers"] = size.end_parameters * width + 2 * weights.gathered(work)
+        parts["gathered layers"] += trained * (width + 4) + weights.gathered(work, rows.gathered_blocks)
     return parts
 
 
@@ -100,16 +100,19 @@ def row_on_gpu(work: Workload, rows: RowSettings) -> Parts:
     """Return what a row needs on a GPU, at the fullest of three moments in its backward pass."""
     size = work.size
     width = work.width
-    block = block_parameters(work, size)
+    block = trained_parameters(work).gathered(work)
+    weights = policy_bytes(work)
     trained = work.config.trainer.lora is None
     kept = size.kept_compiled if work.config.compile else size.kept_eager
     per_block = kept.whole + kept.split // work.layout.tensor_parallel
     # Of the offloaded inputs, one is in use and one is on its way.
     inputs = min(size.layers, size.layers - rows.offloaded_blocks + 2)
     per_token = (inputs * size.hidden if rows.checkpointing else size.layers * per_block) + 6 * size.hidden
-    activations = rows.tokens * width * per_token
+    activations = rows.tokens * width * per_token + expert_footprints.kept_bytes(work, rows)
     head = size.vocabulary * size.hidden if trained else 0
-    gathered = size.end_parameters * width + rows.gathered_blocks * block_bytes(work) if work.sharded else 0
+    gathered = (
+        size.end_parameters * width + weights.gathered(work, rows.gathered_blocks) if work.sharded else 0
+    )
     # One device adds the head's gradient straight into the optimiser's. FSDP takes it in `width` bytes.
     direct = not work.sharded and width != 4
 
@@ -120,10 +123,10 @@ def row_on_gpu(work: Workload, rows: RowSettings) -> Parts:
 
     in_last_block = Parts({"gradients": 0 if direct else head * width, "gathered layers": gathered})
     in_last_block["activations"] = activations + _block_backward_bytes(work, rows, per_block)
-    in_last_block["activations"] += _scan_bytes(size, rows)
+    in_last_block["activations"] += max(_scan_bytes(size, rows), expert_footprints.backward_bytes(work, rows))
     if work.sharded:
         # This block and the next, which arrives in a buffer; its gradient; two buffers to reduce that.
-        in_last_block["gathered layers"] += 3 * block_bytes(work) + (block * (width + 8) if trained else 0)
+        in_last_block["gathered layers"] += 3 * weights.gathered(work) + block * (width + 8)
 
     # By the time that the embedding has its gradient, the activations are gone.
     at_end = Parts({"gradients": head * width, "gathered layers": gathered})

@@ -8,10 +8,11 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from forge_rl.config import Config, LoraConfig, TrainerConfig
 from forge_rl.models import nf4
-from forge_rl.models.expert_adapters import sizes_of, target_stacks
+from forge_rl.models.experts import stacks_of
 from forge_rl.models.loading import skeleton
 from forge_rl.models.lora import nf4_weights, target_layers
 from forge_rl.models.structure import TowerUse, blocks_of, is_multimodal, tower_parameters
+from forge_rl.sizing.expert_size import ExpertSize, experts_per_token
 
 MLP_TILES = 4  # with which an MLP holds less than attention does
 _BLOCK_8BIT = 16  # moments that share an exponent
@@ -69,27 +70,25 @@ class LayerSize:
         self.hidden: int = config.hidden_size
         self.attention: AttentionSize | None = None
         self.recurrence: RecurrenceSize | None = None
-        self.inner = 0  # the width of all the feed-forward layers that a token passes, experts included
+        self.inner = 0  # the width of all the dense feed-forward layers
         self.tileable = bool(mlps_of(block))
         self.experts = 0  # how many a token passes
         self.norms = sum("norm" in name or name.startswith("ln") for name, _ in block.named_children()) or 1
         for module in block.modules():
             self._count(module, config, kind)
         linears = sum(isinstance(child, nn.Linear) for child in block.children())
-        if not (self.inner or self.recurrence) and linears > 1:
+        if not (self.inner or self.experts or self.recurrence) and linears > 1:
             self.inner = 4 * self.hidden  # the block holds its feed-forward layers itself
 
     def _count(self, module: nn.Module, config: Any, kind: str) -> None:
         name = type(module).__name__
         convolutions = [child for child in module.children() if isinstance(child, nn.Conv1d)]
-        stacks = [p for p in module.parameters(recurse=False) if p.ndim == 3 and min(p.shape) > 1]
         if convolutions:
             self.recurrence = RecurrenceSize(module, convolutions[0])
         elif name.endswith("Attention") and getattr(config, "num_attention_heads", None):
             self.attention = AttentionSize(module, config, kind)
-        elif stacks:  # of experts
-            self.experts = getattr(config, "num_experts_per_tok", 0) or getattr(config, "top_k_experts", 1)
-            self.inner += self.experts * min(p.shape[1] * p.shape[2] for p in stacks) // self.hidden
+        elif stacks_of(module):
+            self.experts = experts_per_token(config)
         elif _is_dense_mlp(module):
             # The narrowest matrix apart from a gate's. Two may be fused into one.
             sizes = [p.numel() for p in module.parameters() if p.ndim == 2 and min(p.shape) > 1]
@@ -149,10 +148,8 @@ class ModelSize:
         adapted = target_layers(model, lora or LoraConfig()).values()
         self.adapter_width = sum(sum(layer.weight.shape) for layer in adapted)  # LoRA's parameters at rank 1
         self.adapter_inputs = sum(layer.weight.shape[1] for layer in adapted)  # those of them in A
-        stacks = [sizes_of(model, name) for name in target_stacks(model, lora or LoraConfig())]
-        self.expert_adapter_width = sum(count * (inputs + outputs) for count, inputs, outputs in stacks)
-        self.expert_adapter_inputs = sum(count * inputs for count, inputs, _ in stacks)
         rounded = set(nf4_weights(model).values())
+        self.experts = ExpertSize(model, lora or LoraConfig(), rounded)
         self.nf4_parameters = sum(p.numel() for p in rounded)
         self.nf4_bytes = {width: sum(nf4.stored_bytes(p.shape, width) for p in rounded) for width in (2, 4)}
         # Of one layer, or of one module's experts. So much is dequantised, or merged with adapters, at once.
@@ -167,9 +164,10 @@ class ModelSize:
 
         layers = layers_of(model)
         self.layers = len(layers)
+        # These counts leave routed experts out.
         self.saved_per_layer = sum(map(_saved_on_cpu, layers)) // len(layers)
-        self.dense_inner = sum(layer.inner for layer in layers if not layer.experts) // len(layers)
-        self.tileable = all(layer.tileable and not layer.experts for layer in layers if layer.inner)
+        self.dense_inner = sum(layer.inner for layer in layers) // len(layers)
+        self.tileable = not self.experts.layers and all(layer.tileable for layer in layers if layer.inner)
         self.kept_eager = _saved_on_gpu(layers, compiled=False)
         self.kept_compiled = _saved_on_gpu(layers, compiled=True)
 
@@ -192,7 +190,7 @@ class ModelSize:
 
     def trained_in_experts(self, lora: LoraConfig) -> int:
         """Return the number of parameters in the adapters of experts."""
-        return lora.rank_of_experts * self.expert_adapter_width if lora.experts else 0
+        return lora.rank_of_experts * self.experts.adapter_width if lora.experts else 0
 
     def moment_bytes(self, trainer: TrainerConfig) -> int:
         """Return the bytes of the optimiser's state."""
@@ -205,7 +203,7 @@ class ModelSize:
         if in_8_bits and lora and lora.rank % _BLOCK_8BIT:  # B's rows are then no whole blocks
             in_8_bits -= lora.rank * (self.adapter_width - self.adapter_inputs)
         if in_8_bits and lora and lora.experts and lora.rank_of_experts % _BLOCK_8BIT:
-            in_8_bits -= lora.rank_of_experts * (self.expert_adapter_width - self.expert_adapter_inputs)
+            in_8_bits -= lora.rank_of_experts * (self.experts.adapter_width - self.experts.adapter_inputs)
         return 8 * (trained - in_8_bits) + 2 * (in_8_bits + in_8_bits // _BLOCK_8BIT)
 
 
@@ -223,8 +221,7 @@ def _saved_on_gpu(layers: list[LayerSize], compiled: bool) -> SavedActivations:
     """Count what blocks keep. Compiled, that is their input, and the results of products and attention."""
     whole = split = 0
     for layer in layers:
-        # Each expert has a copy of the token, and its result.
-        whole += ((1 if compiled else 4) * layer.norms + 2 * layer.experts) * layer.hidden
+        whole += (1 if compiled else 4) * layer.norms * layer.hidden
         split += (2 if compiled else 4) * layer.inner
         attention = layer.attention
         if attention:

@@ -11,8 +11,8 @@ from forge_rl.system.hardware import Hardware
 Parts = Counter[str]  # bytes, by these names, which `forge-rl plan` shows in this order
 PART_NAMES = (
     *("weights", "master weights", "optimiser", "gradients"),
-    *("gathered layers", "transfer buffers", "activations", "image features", "reference", "teacher"),
-    *("generator's weights", "KV cache", "reward models", "runtime"),
+    *("gathered layers", "transfer buffers", "activations", "routes", "image features", "reference"),
+    *("teacher", "generator's weights", "KV cache", "reward models", "runtime"),
 )
 VLLM_SIZES = ("kv_cache_memory_bytes", "gpu_memory_utilization")  # by which users size its cache
 
@@ -39,6 +39,16 @@ class Workload:
         self.width = self.hardware.compute_dtype(self.config.trainer.precision).itemsize  # bytes of a number
         self.nf4 = self.config.trainer.has_nf4_base
         self.sequence_tokens = self.longest_prompt + self.config.new_tokens
+        self.expert_shards = self.layout.weight_shards // self.layout.expert_parallel  # for FSDP
+
+    @property
+    def step_tokens(self) -> int:
+        """The most tokens in a step's sequences, of which a group's share their prompt."""
+        config = self.config
+        if config.is_offline:
+            return config.batch_size * self.sequence_tokens * (2 if config.algorithm.trains_on_pairs else 1)
+        prompts = config.largest_group if config.episodes else 1
+        return config.batch_size * (prompts * self.longest_prompt + config.largest_group * config.new_tokens)
 
     def overridden(self, overrides: dict[str, Any]) -> Self:
         """Return the workload with these dotted keys set in its recipe, which is validated again."""
@@ -72,24 +82,6 @@ class RowSettings(NamedTuple):
     offloaded_blocks: int = 0
     tiled: bool = False  # the MLPs take a part of the row at a time
     keeps_logits: bool = False
-
-
-def block_parameters(work: Workload, size: ModelSize) -> int:
-    """Return the parameters of one gathered block on one device."""
-    return size.block_parameters // (work.layout.tensor_parallel * size.layers)
-
-
-def block_bytes(work: Workload) -> int:
-    """Return the bytes of one of the policy's gathered blocks on one device."""
-    return frozen_block_bytes(work) // (work.layout.tensor_parallel * work.size.layers)
-
-
-def frozen_block_bytes(work: Workload) -> int:
-    """Return the bytes of all the policy's blocks, without any adapters."""
-    size = work.size
-    if not work.nf4:
-        return size.block_parameters * work.width
-    return (size.block_parameters - size.nf4_parameters) * work.width + size.nf4_bytes[work.width]
 
 
 def dequantised_bytes(work: Workload, compiled: bool) -> int:

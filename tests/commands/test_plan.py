@@ -14,7 +14,7 @@ from forge_rl.errors import SetupError
 from forge_rl.system.hardware import Hardware
 from forge_rl.system.memory import GIB
 from tests import tiny
-from tests.published import MODELS, qwen3
+from tests.published import MODELS, qwen3, qwen3_5_35b
 
 
 @pytest.fixture
@@ -72,6 +72,16 @@ def test_each_remedy_makes_it_fit(plan, arguments, among):
     assert [plan("qwen3_8b", *arguments, *shlex.split(remedy, comments=True))[0] for remedy in remedies] == [
         0
     ] * len(remedies)
+
+
+def test_a_mixture_is_advised_to_split_its_experts(plan, tmp_path):
+    qwen3_5_35b(4).save_pretrained(tmp_path)
+    arguments = "qwen3_5_35b_a3b_full", "cluster.trainer={expert_parallel:1,gathered_blocks:0}"
+    assert "Advised: cluster.trainer.expert_parallel=16, for " in plan(*arguments)[1]
+    assert '"advised_expert_parallel": 16' in plan(*arguments, "--format=json")[1]
+    text = plan("qwen3_5_35b_a3b_full")[1]
+    assert "A worker runs 16 of them, and has room for 4 times" in text
+    assert "Advised: cluster" not in text
 
 
 def test_lora_trains_what_peft_would(plan):

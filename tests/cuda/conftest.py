@@ -9,6 +9,12 @@ for name in ("tests.cuda.simulation", "tests.cuda.jobs", "transformers.models.qw
     import_module(name)
 
 
+@pytest.fixture(autouse=True)
+def main_memory_of_a_gpu_node(monkeypatch):
+    """So that no plan depends on the machine that runs the tests."""
+    monkeypatch.setattr("forge_rl.system.hardware.main_memory_bytes", lambda: 2**40)
+
+
 def pytest_collection_modifyitems(config, items):
     for item in items:
         item.add_marker(pytest.mark.forked)

@@ -19,8 +19,10 @@ from forge_rl.engines.engine import Sampling
 from forge_rl.models import loading, lora
 from forge_rl.models.architecture import Architecture
 from forge_rl.models.attention import IMPLEMENTATION
+from forge_rl.models.experts import expert_count, expert_layers
 from forge_rl.models.image_processor import ImageProcessor
 from forge_rl.models.recurrence import accept_recurrence
+from forge_rl.models.routing import Routing
 from forge_rl.models.structure import decoder_of
 from forge_rl.models.tower import Tower
 from forge_rl.models.weights import cast_frozen, frozen_copy, sharing_weights
@@ -29,11 +31,13 @@ from forge_rl.records import Prompt
 from forge_rl.sizing.row_length import prompt_limit
 from forge_rl.sizing.size import layers_of
 from forge_rl.system.hardware import Hardware
+from forge_rl.training import token_exchange
 from forge_rl.training.layout import Layout
 from forge_rl.training.mesh import MeshLayout
 from forge_rl.training.roles import Teacher
 from forge_rl.weights.loading import allocate
 from tests import tiny
+from tests.cuda.simulation import ledger
 from tests.published import MODELS
 
 CUDA = torch.device("cuda")
@@ -65,14 +69,22 @@ def architecture_of(model, images=None):
     layers = layers_of(model)
     windows = {layer.attention.window for layer in layers if layer.attention}
     tower = images and Tower(images, images.token_id, axes=3, both_ways=frozenset(), deep_keywords=None)
-    return Architecture(IMPLEMENTATION, tuple(windows), any(layer.recurrence for layer in layers), tower)
+    found = Architecture(IMPLEMENTATION, tuple(windows), any(layer.recurrence for layer in layers), tower)
+    experts = expert_layers(model)
+    if not experts:
+        return found
+    k = max(layer.experts for layer in layers)
+    routing = Routing(len(experts), k, expert_count(experts[0]), shows_logits=True, can_replay=True)
+    return replace(found, routing=routing)
 
 
 def engine_on(model, blueprint, compiler):
     sampling = Sampling(32, blueprint.config.rollout.top_p, frozenset(), (), str)
     sampling = replace(sampling, grammars=GrammarCompiler(tiny.tokenizer(), [tiny.EOS]))
+    architecture = architecture_of(model)
+    scope = compiler.scope("generator")
     return embedded_engine(
-        model, architecture_of(model), sampling, blueprint.plan, compiler.scope("generator")
+        model, architecture, sampling, blueprint.plan, scope, blueprint.replayed(architecture)
     )
 
 
@@ -84,6 +96,23 @@ def engine_alone(blueprint):
     )
     allocate(model, CUDA)
     return engine_on(model, blueprint, compiler), compiler
+
+
+def route(blueprint, load=1):
+    """Stand in for the router of split experts, which gives rank 0 `load` times its even share of a full row.
+
+    A token goes to as many ranks as it has experts, which is the most that any router can send.
+    """
+    layout = blueprint.config.cluster.trainer
+    tokens = blueprint.plan.row_tokens // layout.context_parallel
+    pairs = tokens * blueprint.size.experts.k // layout.expert_parallel
+    sent, received = ([[min(tokens, n), n]] * layout.expert_parallel for n in (pairs, load * pairs))
+
+    def on_host(_):
+        ledger.wait("counts")
+        return [sent, received]
+
+    token_exchange._on_host = on_host  # the process is this test's own
 
 
 def build(blueprint):
@@ -105,6 +134,8 @@ def build(blueprint):
             return blueprint.trainer(model, architecture_of(model, blueprint.images), layout, compiler)
 
     if config.cluster:
+        if config.cluster.trainer.expert_parallel > 1:
+            route(blueprint)
         dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=config.cluster.trainer.workers)
         layout = MeshLayout(config.cluster, SimpleNamespace(fill=allocate), CUDA, blueprint.dtype)
         return trainer_on(layout), None, compiler

@@ -5,13 +5,13 @@ import re
 import zlib
 from dataclasses import replace
 from itertools import pairwise
-from types import SimpleNamespace
 
 import pytest
 import torch
 import transformers
 
 from forge_rl.errors import SetupError
+from forge_rl.models.split_experts import in_shares, is_split
 from forge_rl.models.weights import TOKEN_ROWS, full_tensor, local_tensor
 from forge_rl.sizing.memory import USABLE
 from forge_rl.weights import transfer
@@ -22,7 +22,9 @@ from tests.published import qwen3
 
 
 def step(trainer, blueprint, compiler, rows=2, change=lambda completion: completion):
-    """Only the end of a pass may wait for the card. Returns the metrics."""
+    """Only the end of a pass, and an exchange of tokens, may wait for the card. Returns the metrics."""
+    layout = blueprint.config.cluster and blueprint.config.cluster.trainer
+    exchanges = rows * blueprint.size.experts.layers if layout and layout.expert_parallel > 1 else 0
     groups = [
         replace(group, completions=tuple(map(change, group.completions)))
         for group in jobs.full_rows(blueprint, rows)
@@ -30,11 +32,11 @@ def step(trainer, blueprint, compiler, rows=2, change=lambda completion: complet
     trainer.optimizer.zero_grad()
     ledger.restart()
     data = tiny.data(trainer, groups)
-    assert sum(ledger.waits.values()) <= 1  # for the reference's log-probs of all the rows
+    assert sum(ledger.waits.values()) <= 1 + exchanges  # for the reference's log-probs of all the rows
     ledger.restart()
     batches = trainer.packer.batches(data)
     trainer.backward(batches, trainer.loss)
-    assert (len(batches), ledger.waits) == (rows, {})
+    assert (len(batches), ledger.waits.total()) == (rows, exchanges), ledger.waits
     trainer.optimizer.step(1e-6)
     del batches
     ledger.restart()  # now with Adam's state
@@ -175,14 +177,23 @@ def test_the_colocated_recipe_fits_in_each_phase(tmp_path):
     check_generating(trainer, blueprint, card)
 
 
+def sync(trainer):
+    """Send the weights as a rank does, to a generator that copies each bucket."""
+    taken = []
+    link = transfer.Link.__new__(transfer.Link)
+    link.send = lambda bucket: (taken.clear(), taken.append(bucket.clone()))
+    cast = (tensor.bfloat16() for _, tensor in trainer.weights().items())
+    pieces = (p for each in cast for p in (in_shares(each) if is_split(each) else [full_tensor(each)]))
+    transfer.send(transfer.numbered(pieces), [link])
+
+
 def check_generating(trainer, blueprint, card):
     """vLLM is stood in for by tensors of the sizes that it is given, and by the copies that it takes."""
-    planned, taken = blueprint.plan.footprints["generating"], []
-    sizes = 2 * blueprint.size.parameters, blueprint.plan.kv_cache_bytes
+    planned = blueprint.plan.footprints["generating"]
+    sizes = planned["generator's weights"], blueprint.plan.kv_cache_bytes
     engine = [torch.empty(size, dtype=torch.uint8, device="cuda") for size in sizes]
-    link = SimpleNamespace(send=lambda bucket: (taken.clear(), taken.append(bucket.clone())))
     ledger.restart()
-    transfer.send(((n, full_tensor(t.bfloat16())) for n, t in trainer.weights().items()), [link])
+    sync(trainer)
     check_peak(planned, card)
     del engine
 

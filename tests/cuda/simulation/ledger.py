@@ -10,7 +10,7 @@ from typing import NamedTuple
 class Launch(NamedTuple):
     name: str
     flops: int = 0  # of a matrix product
-    wire_bytes: int = 0  # that this rank receives in a gather, or sends in a reduce-scatter
+    wire_bytes: int = 0  # that this rank receives in a gather, or sends in any other collective
 
 
 @dataclass

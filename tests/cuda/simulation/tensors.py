@@ -3,6 +3,7 @@
 import warnings
 
 import torch
+from torch._library.custom_ops import OPDEFS
 from torch._subclasses import fake_tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import _disable_current_modes
@@ -13,6 +14,8 @@ from tests.cuda.simulation.ledger import Launch, ledger
 
 aten = torch.ops.aten
 _KEYS = torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set()
+# Of other custom operators only the results count. These are run, for their collectives and buffers.
+_EXCHANGE = {"forge_rl::plan_exchange", "forge_rl::exchange_rows", "forge_rl::add_rows"}
 _library = torch.library.Library("aten", "IMPL")
 
 
@@ -25,6 +28,9 @@ class CountingMode(FakeTensorMode):
             return super().dispatch(func, types, args, kwargs)
         if (made_up := _read(func, args, kwargs)) is not None:
             return made_up
+        if func.name() in _EXCHANGE:
+            with torch._C._ForceDispatchKeyGuard(*_KEYS), torch.no_grad():
+                return OPDEFS[func.name()]._init_fn(*args, **kwargs)
         if func is aten._scaled_mm.out:  # it has no meta kernel. The default one checks layouts and scales
             self.dispatch(aten._scaled_mm.default, types, args, {k: kwargs[k] for k in kwargs if k != "out"})
             return kwargs["out"]
@@ -37,7 +43,7 @@ class CountingMode(FakeTensorMode):
             if isinstance(tensor, FakeTensor) and tensor.fake_device.type == "cuda":
                 ledger.track(tensor.untyped_storage())
         if not func.is_view:
-            ledger.launches.append(_launch(func.overloadpacket.__name__, args, result))
+            ledger.launches.append(_launch(func, args, result))
         return result
 
 
@@ -65,13 +71,21 @@ def _read(func, args, kwargs):
     return None
 
 
-def _launch(name, args, result):
+def _launch(func, args, result):
+    name = func.overloadpacket.__name__
     if name in ("mm", "bmm", "_scaled_mm"):
         return Launch(name, flops=2 * result.numel() * args[0].shape[-1])
     if name in ("addmm", "addmm_"):
         return Launch(name, flops=2 * result.numel() * args[1].shape[-1])
     if name in ("_allgather_base_", "_reduce_scatter_base_"):
         return Launch(name, wire_bytes=abs(args[0].nbytes - args[1].nbytes))
+    if name == "all_to_all_single":  # this is rank 0, whose own rows come first
+        rows, _, sent, _ = args
+        return Launch(name, wire_bytes=rows.nbytes * sum(sent[1:]) // sum(sent))
+    if "c10d" in func.namespace and name != "wait_tensor":  # none sends more than an all-reduce
+        tensors = [each for each in tree_leaves(args) if isinstance(each, torch.Tensor)]
+        size = sum(each.nbytes for each in tensors)
+        return Launch(name, wire_bytes=size if name == "broadcast_" else 2 * size)
     return Launch(name)
 
 
