@@ -150,7 +150,8 @@ def test_a_checkpoint_goes_from_two_ranks_to_one_and_back(folder_of, tmp_path):
     assert tiny.worst_relative_error(found, wanted) < 1e-4
 
 
-def test_partial_episodes_go_on_beside_training_and_no_delay_changes_a_weight(tmp_path, use):
+@pytest.mark.parametrize("kind", ["qwen3", pytest.param("qwen3_moe", marks=pytest.mark.slow)])
+def test_partial_episodes_go_on_beside_training_and_no_delay_changes_a_weight(kind, tmp_path, use):
     class Uneven(GeneratorActor):
         def exchange(self, requests):
             time.sleep(random.SystemRandom().uniform(0, 0.03))
@@ -177,7 +178,7 @@ def test_partial_episodes_go_on_beside_training_and_no_delay_changes_a_weight(tm
             return super().exchange(requests)
 
     def weights(name, **changes):
-        forge_rl.train(streaming.config(tmp_path, name, **changes))
+        forge_rl.train(streaming.config(tmp_path, name, kind, **changes))
         return (tmp_path / name / "model/model.safetensors").read_bytes()
 
     with patch.object(build, "GeneratorActor", Late), patch.object(build, "TrainerActor", Waiting):

@@ -68,7 +68,7 @@ def assert_same_in_any_company(engine):
     ("name", "trainer"),
     [
         ("qwen3_5_moe", LORA),  # its shared expert has a gate of one number
-        ("gpt_oss", {}),  # transposed experts, with biases
+        ("gpt_oss", LORA),  # transposed experts, with biases
         ("glm4_5", NF4),  # a router that takes a sigmoid
         *(
             pytest.param(name, trainer, marks=SLOW)

@@ -16,6 +16,7 @@ from forge_rl.cli import main
 from forge_rl.config import LoraConfig
 from forge_rl.errors import SetupError
 from forge_rl.models import lora as adapters
+from forge_rl.models.experts import expert_layers
 from forge_rl.models.loading import Pretrained
 from forge_rl.sizing.size import ModelSize
 from tests import families, tiny
@@ -128,7 +129,8 @@ def check_packed_rows(name, folder, compile, checkpointing):
     first, *others = groups[0].completions
     edited = tiny.completion([(token + 1) % 256 for token in first.tokens.ids])
     again = tiny.packed_logprobs(trainer, [replace(groups[0], completions=(edited, *others)), *groups[1:]])
-    torch.testing.assert_close(again[1:], logprobs[1:], atol=2e-6, rtol=0)  # experts round by their batch
+    # In the trainer, an expert rounds by its share of the row. Timing never changes a row, so runs repeat.
+    torch.testing.assert_close(again[1:], logprobs[1:], atol=2e-6 if expert_layers(model) else 0, rtol=0)
     assert not torch.equal(again[0], logprobs[0])
     assert tiny.sampler_gap(model, map(up_to_a_placeholder, tiny.sample(generator, tiny.prompts()))) < 1e-4
     assert (compiler.report()["trainer"]["compiled"], compiler.new_graphs()) == (compile, 0)

@@ -24,7 +24,9 @@ def test_the_token_budget_of_each_version():
         RolloutConfig(partial=True, max_staleness=1)
 
 
-@pytest.mark.parametrize("kind", ["qwen3", pytest.param("lfm2", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "kind", ["qwen3", *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("lfm2", "qwen3_moe"))]
+)
 def test_random_delays_and_kills_with_episodes_in_flight_change_no_bit(kind, tmp_path):
     forge_rl.train(whole := streaming.config(tmp_path, "whole", kind))
     stop_after(config := streaming.config(tmp_path, "killed"), 2)

@@ -10,7 +10,9 @@ import forge_rl
 from forge_rl.compilation import Compiler
 from forge_rl.errors import SetupError
 from forge_rl.models.loading import Pretrained
+from forge_rl.models.peft_layout import from_peft
 from forge_rl.weights.saving import ModelWriter
+from forge_rl.weights.starting_adapter import settings_of
 from tests import tiny
 
 LORA = {"rank": 4, "alpha": 8.0}
@@ -20,10 +22,33 @@ def base_of(trainer):
     return {n: p.detach().clone() for n, p in trainer.policy.named_parameters() if not p.requires_grad}
 
 
-def in_peft(folder, trainer, output):
-    config = tiny.config(folder, trainer={"lora": LORA}).trainer.lora
-    ModelWriter(Pretrained(folder)).save_adapter(output, config, (), trainer.master_weights())
-    return PeftModel.from_pretrained(tiny.plain(folder), output, is_trainable=True).eval()
+def in_peft(folder, trainer, output, load=tiny.plain):
+    """Return the trainer's adapters as peft runs them, on the base that `load` gives."""
+    ModelWriter(Pretrained(folder)).save_adapter(output, trainer.config.lora, (), trainer.master_weights())
+    return PeftModel.from_pretrained(load(folder), output, is_trainable=True).eval()
+
+
+def check_against_peft(folder, compile, settings, output, load=tiny.plain):
+    """Compare the gradient, with a KL term, and the sampler. Return peft's model, trainer and compiler."""
+    algorithm = {"kl_coef": 0.5, "max_importance_weight": None}
+    generator, trainer, compiler = tiny.build(folder, compile, trainer=settings, algorithm=algorithm)
+    tiny.perturb(trainer)
+    model = in_peft(folder, trainer, output, load)
+    base = load(folder)
+    groups = tiny.groups()
+    for group in groups:
+        for completion, advantage in zip(group.completions, group.advantages, strict=True):
+            logprobs = tiny.solo_logprobs(model, group.prompt, completion)
+            d = tiny.solo_logprobs(base, group.prompt, completion).detach() - logprobs
+            ((-advantage * logprobs + 0.5 * (d.exp() - d - 1)).mean() / 12).backward()
+    trained = {n: p.grad for n, p in model.base_model.model.named_parameters() if p.requires_grad}
+    expected = {name.replace(".default", ""): gradient for name, gradient in trained.items()}
+    expected = from_peft(expected, settings_of(output), Pretrained(folder).skeleton)
+    assert tiny.worst_relative_error(tiny.gradients(trainer, groups), expected) < 1e-4
+    generator.load_weights(trainer.weights(), version=1)
+    assert tiny.sampler_gap(model, tiny.sample(generator, tiny.prompts())) < 1e-4
+    assert compiler.new_graphs() == 0
+    return model, trainer, compiler
 
 
 @pytest.mark.parametrize(
@@ -33,29 +58,11 @@ def in_peft(folder, trainer, output):
 def test_the_gradient_is_pefts_and_the_reference_is_the_base(
     kind, compile, checkpointing, folder_of, tmp_path, aot_eager
 ):
-    trainer_ = {"lora": LORA, "activation_checkpointing": checkpointing, "minibatches": 2}
-    algorithm = {"kl_coef": 0.5, "max_importance_weight": None}
-    generator, trainer, compiler = tiny.build(folder_of(kind), compile, trainer=trainer_, algorithm=algorithm)
-    tiny.perturb(trainer)
-    model, base, groups = (
-        in_peft(folder_of(kind), trainer, tmp_path),
-        tiny.plain(folder_of(kind)),
-        tiny.groups(),
-    )
-    for group in groups:
-        for completion, advantage in zip(group.completions, group.advantages, strict=True):
-            logprobs = tiny.solo_logprobs(model, group.prompt, completion)
-            d = tiny.solo_logprobs(base, group.prompt, completion).detach() - logprobs
-            ((-advantage * logprobs + 0.5 * (d.exp() - d - 1)).mean() / 12).backward()
-    trained = {n: p.grad for n, p in model.base_model.model.named_parameters() if p.requires_grad}
-    expected = {name.replace(".default", ""): gradient for name, gradient in trained.items()}
-    assert tiny.worst_relative_error(tiny.gradients(trainer, groups), expected) < 1e-4
-    generator.load_weights(trainer.weights(), version=1)
-    assert tiny.sampler_gap(model, tiny.sample(generator, tiny.prompts())) < 1e-4
+    settings = {"lora": LORA, "activation_checkpointing": checkpointing, "minibatches": 2}
+    *_, compiler = check_against_peft(folder_of(kind), compile, settings, tmp_path)
     assert {name: seen["compiled"] for name, seen in compiler.report().items()} == dict.fromkeys(
         ["generator", "trainer", "reference"], compile
     )
-    assert compiler.new_graphs() == 0
 
 
 def test_there_is_one_base_and_it_has_no_master(folder_of):

@@ -4,17 +4,12 @@ from contextlib import ExitStack
 
 import pytest
 import torch
-from peft import PeftModel
 from torch.nn.functional import linear
 
 from forge_rl import compilation
-from forge_rl.config import LoraConfig
 from forge_rl.models import lora, nf4
-from forge_rl.models.loading import Pretrained
-from forge_rl.models.peft_layout import from_peft
-from forge_rl.weights.saving import ModelWriter
-from forge_rl.weights.starting_adapter import settings_of
 from tests import tiny
+from tests.training.test_lora import check_against_peft
 
 to_nf4 = pytest.importorskip("torchao.quantization").to_nf4
 
@@ -74,34 +69,10 @@ def test_the_blocks_layers_and_experts_are_rounded_and_nothing_else():
 def test_gradient_sampler_and_reference_are_pefts_on_the_dequantised_base(
     kind, compile, checkpointing, targets, folder_of, tmp_path, aot_eager
 ):
-    folder = folder_of(kind)
-    adapters = LORA | {"targets": targets}
-    sections = {
-        "trainer": {"lora": adapters, "activation_checkpointing": checkpointing},
-        "algorithm": {"kl_coef": 0.5, "max_importance_weight": None},
-    }
-    generator, trainer, compiler = tiny.build(folder, compile, **sections)
-    tiny.perturb(trainer)
-    writer = ModelWriter(Pretrained(folder))
-    writer.save_adapter(tmp_path, LoraConfig(**adapters), (), trainer.master_weights())
-    model = PeftModel.from_pretrained(dequantised_base(folder), tmp_path, is_trainable=True).eval()
-    base = dequantised_base(folder)
-    groups = tiny.groups()
-    for group in groups:
-        for completion, advantage in zip(group.completions, group.advantages, strict=True):
-            logprobs = tiny.solo_logprobs(model, group.prompt, completion)
-            d = tiny.solo_logprobs(base, group.prompt, completion).detach() - logprobs
-            ((-advantage * logprobs + 0.5 * (d.exp() - d - 1)).mean() / 12).backward()
-    trained = {n: p.grad for n, p in model.base_model.model.named_parameters() if p.requires_grad}
-    expected = {name.replace(".default", ""): gradient for name, gradient in trained.items()}
-    expected = from_peft(expected, settings_of(tmp_path), Pretrained(folder).skeleton)
-    assert tiny.worst_relative_error(tiny.gradients(trainer, groups), expected) < 1e-4
-
-    generator.load_weights(trainer.weights(), version=1)
-    assert tiny.sampler_gap(model, tiny.sample(generator, tiny.prompts())) < 1e-4
+    settings = {"lora": LORA | {"targets": targets}, "activation_checkpointing": checkpointing}
+    model, trainer, _ = check_against_peft(folder_of(kind), compile, settings, tmp_path, dequantised_base)
     merged = dict(model.merge_and_unload().named_parameters())
     torch.testing.assert_close(dict(trainer.weights().items()), merged)
-    assert compiler.new_graphs() == 0
 
 
 @pytest.mark.parametrize(
