@@ -62,14 +62,14 @@ def use_whole_vectors(model: PreTrainedModel, run_once: Callable[[PreTrainedMode
             hooks.enter_context(module.register_forward_hook(leave))
         run_once(model)
     for module in callers:
-        vars(module).update(own_forward=module.forward, forward=MethodType(_forward, module))
+        vars(module).update(unpadded_forward=module.forward, forward=MethodType(_forward, module))
 
 
 def _forward(module: Any, *args: Any, **kwargs: Any) -> Any:
     if torch.compiler.is_compiling():  # Inductor computes the leftover numbers as a vector too
-        return module.own_forward(*args, **kwargs)
+        return module.unpadded_forward(*args, **kwargs)
     with WholeVectors():
-        return module.own_forward(*args, **kwargs)
+        return module.unpadded_forward(*args, **kwargs)
 
 
 class RoundingProbe:
@@ -83,12 +83,14 @@ class RoundingProbe:
         generator = torch.Generator().manual_seed(0)
         outputs, inputs = like.shape
         partners = torch.randperm(inputs, generator=generator)
-        first, second = partners[: inputs - inputs % 2].chunk(2)
+        first, second = partners[: inputs - inputs % 2].view(2, inputs // 2)
         weight = torch.randn(64, inputs, generator=generator)
         weight[:, second] = weight[:, first]
-        rows = torch.randn(_TRIALS, inputs, generator=generator)
-        rows *= 2.0 ** torch.randint(-8, 8, rows.shape, generator=generator)  # or short sums would be exact
-        rows[:, second] = -rows[:, first]
+        terms = torch.randn(_TRIALS, len(first), generator=generator)
+        terms *= 2.0 ** torch.randint(-8, 8, terms.shape, generator=generator)  # or short sums would be exact
+        rows = torch.zeros(_TRIALS, inputs)
+        rows[:, first] = terms
+        rows[:, second] = -terms
         self._kernel = kernel
         self._rows = rows.to(like.dtype)
         self._weight = torch.empty_like(like, device="cpu")
