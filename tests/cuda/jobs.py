@@ -82,10 +82,9 @@ def engine_on(model, blueprint, compiler):
     sampling = Sampling(32, blueprint.config.rollout.top_p, frozenset(), (), str)
     sampling = replace(sampling, grammars=GrammarCompiler(tiny.tokenizer(), [tiny.EOS]))
     architecture = architecture_of(model)
+    recorded = blueprint.replay.routing(architecture)
     scope = compiler.scope("generator")
-    return embedded_engine(
-        model, architecture, sampling, blueprint.plan, scope, blueprint.replayed(architecture)
-    )
+    return embedded_engine(model, architecture, sampling, blueprint.plan, scope, recorded)
 
 
 def engine_alone(blueprint):
