@@ -187,12 +187,16 @@ def build(workers, monkeypatch):
         monkeypatch.setattr("forge_rl.compilation.BACKEND", backend or "aot_eager")
         sections = {"trainer": {"lr": 1e-3, "max_grad_norm": 0.1} | trainer}
         sections["algorithm"] = {"kl_coef": 0.1} | (algorithm or {})
+        frozen = "reference"
+        if "teacher" in sections["algorithm"]:
+            frozen = "teacher"
+            sections |= {"algorithm": algorithm, "rewards": []}
         config = tiny.config(folder, compile, cluster={"trainer": LAYOUTS[layout]}, **sections)
         ranks = workers(config.cluster.trainer.workers)
         ranks.ask_all(Inspected.reset)
         blueprint = Blueprint.of(resolve(config), 40, "torch", Hardware.of(tiny.CPU))
         for report, _ in ranks.ask_all(Inspected.build, blueprint, Compiler(compile)):
-            assert (report["trainer"]["compiled"], report["reference"]["compiled"]) == (compile, compile)
+            assert (report["trainer"]["compiled"], report[frozen]["compiled"]) == (compile, compile)
         monkeypatch.setattr("forge_rl.compilation.BACKEND", "aot_eager")
         alone = tiny.build(folder, trainer.get("precision") == "fp8", **sections)[1]
         remote = RemoteTrainer(ranks, blueprint)
@@ -637,13 +641,23 @@ def test_split_experts_equal_one_process(family, layout, backend, settings, buil
     if "lora" in settings:  # until the first update, half of each adapter has no gradient
         tiny.step(remote, BATCH[:2])
         alone.restore(remote.master_weights())
-    for groups in BATCH[:3], tiny.groups(count=1, size=6):  # in the second, some ranks have a blank row
+    one_row = [replace(tiny.groups(count=1, size=1)[0], prompt=Prompt(tuple(range(90)), ""))]
+    for groups in BATCH[:3], one_row:
         assert gradient_error(remote, alone, groups) < 1e-4
-    assert backend != "inductor" or ask(remote, "row_lengths", groups) == [[128], [64]]
+    assert backend != "inductor" or ask(remote, "row_lengths", one_row) == [[128], [64]]
     assert tiny.step(remote, BATCH[:2])["grad_norm"] == pytest.approx(
         tiny.step(alone, BATCH[:2])["grad_norm"], rel=1e-4
     )
     assert not any(worker_stats["compile/new_graphs"] for worker_stats in ask(remote, "worker_stats"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["llama", "gpt_oss"])
+def test_split_experts_learn_from_a_dense_teacher_or_a_split_one(kind, build, folder_of):
+    algorithm = {"name": "distill", "teacher": folder_of(kind)}
+    remote, alone = build(folder_of("qwen3_moe"), "experts", compile=False, algorithm=algorithm)
+    data = rollout_data(BATCH[:2])
+    assert remote.forward(data, "teacher") == pytest.approx(alone.forward(data, "teacher"), abs=1e-4)
 
 
 @pytest.mark.slow
@@ -656,8 +670,9 @@ def test_more_shards_than_experts(build, tmp_path):
     tiny.step(remote, BATCH[:2])
     remote.save(tmp_path).result()
     assert_ranks_read_their_own_parts(remote, alone, tmp_path)
-    for weights, _ in ask(remote, "received_weights"):
-        torch.testing.assert_close(weights, {n: w.detach().numpy() for n, w in alone.master_weights()})
+    for arrays, _ in ask(remote, "received_weights"):
+        weights = {name: torch.tensor(values) for name, values in arrays.items()}
+        torch.testing.assert_close(weights, dict(alone.master_weights()), rtol=0, atol=0)
 
 
 def test_experts_that_get_no_token_have_a_gradient_of_zero_and_padding_goes_nowhere(build, tmp_path):
