@@ -318,7 +318,7 @@ def _check_split_experts(recipe: ResolvedRecipe) -> None:
     if degree == 1:
         return
     key = "cluster.trainer.expert_parallel"
-    if torch.__version__ < (2, 12):  # until then, FSDP has one mesh for all of a block
+    if torch.__version__ < "2.12":  # until then, FSDP has one mesh for all of a block
         raise SetupError(f"This needs torch 2.12 or later. Upgrade it from {torch.__version__}.", key)
     reason = why_unsplittable(recipe.model.skeleton, degree)
     if reason:

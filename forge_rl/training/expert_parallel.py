@@ -40,7 +40,8 @@ class ExpertGroup:
         self.rank = self.mesh.get_local_rank("expert")
         self.size = sizes.expert_parallel
         holders = self.mesh["replica", "shard"] if sizes.replicas > 1 else self.mesh["shard"]
-        self._placement = ShardPlacementResult(Shard(0), _get_mesh_info(holders))
+        mesh_info: Any = _get_mesh_info(holders)
+        self._placement = ShardPlacementResult(Shard(0), mesh_info)
         # It warns of any checkpoint that keeps some results, as a block's does with its exchange's plan.
         logging.getLogger("torch._higher_order_ops.wrap").setLevel(logging.ERROR)
 
@@ -71,11 +72,13 @@ class ExpertGroup:
         experts.register_state_dict_post_hook(partial(_show_whole_stacks, self.mesh))
 
 
-def _exchanging_forward(experts: Any, hidden: Tensor, indices: Tensor, weights: Tensor) -> Tensor:
-    """Return what the whole layer of experts would, with zeros for padding."""
+def _exchanging_forward(
+    experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+) -> Tensor:
+    """Return what all the experts would, with zeros for padding. The arguments have transformers' names."""
     group = experts.group
     plan = ExchangePlan(
-        *plan_exchange(indices, group.is_real, experts.num_experts, group.rank, group.size, group.name)
+        *plan_exchange(top_k_index, group.is_real, experts.num_experts, group.rank, group.size, group.name)
     )
 
     def through_experts(hidden: Tensor, weights: Tensor) -> Tensor:
@@ -84,9 +87,9 @@ def _exchanging_forward(experts: Any, hidden: Tensor, indices: Tensor, weights: 
         return combine(results, pair_weights, plan, len(hidden), group.name)
 
     if experts.is_checkpointed or not torch.is_grad_enabled():
-        return through_experts(hidden, weights)
+        return through_experts(hidden_states, top_k_weights)
     # A lopsided router may send one rank all of the group's tokens. It has room for that in one layer only.
-    output: Tensor = checkpoint(through_experts, hidden, weights, use_reentrant=False)
+    output: Tensor = checkpoint(through_experts, hidden_states, top_k_weights, use_reentrant=False)
     return output
 
 

@@ -31,7 +31,8 @@ def dispatch(hidden: Tensor, weights: Tensor, plan: ExchangePlan, group: str) ->
     The spare has a weight of 0. With it, a rank for which no token comes runs as any other does.
     """
     sent = [_take_rows(each, plan.tokens) for each in (hidden, weights)]
-    hidden, weights = _Dispatch.apply(*sent, plan.sizes, plan.experts.shape[0], group)
+    rows = plan.experts.shape[0]
+    hidden, weights = _Dispatch.apply(*sent, plan.sizes, rows, group)  # type: ignore[no-untyped-call]
     experts, weights = (each.flatten()[plan.pairs][:, None] for each in (plan.experts, weights))
     is_spare = torch.arange(plan.pairs.shape[0], device=weights.device) == 0
     return _take_rows(hidden, _rows_of_pairs(plan)), experts, weights.masked_fill(is_spare[:, None], 0)
@@ -40,8 +41,11 @@ def dispatch(hidden: Tensor, weights: Tensor, plan: ExchangePlan, group: str) ->
 def combine(results: Tensor, weights: Tensor, plan: ExchangePlan, tokens: int, group: str) -> Tensor:
     """Return the sum of each token's results [T, H]. `weights` are those that `dispatch` has given."""
     by_row = _add_rows(results, _rows_of_pairs(plan), plan.experts.shape[0])
-    returned = _Combine.apply(by_row, weights.detach(), plan.sizes, plan.tokens.shape[0], group)
-    return _add_rows(returned, plan.tokens, tokens)
+    returned = _Combine.apply(  # type: ignore[no-untyped-call]
+        by_row, weights.detach(), plan.sizes, plan.tokens.shape[0], group
+    )
+    by_token: Tensor = _add_rows(returned, plan.tokens, tokens)
+    return by_token
 
 
 def _rows_of_pairs(plan: ExchangePlan) -> Tensor:
@@ -79,7 +83,7 @@ def _(
 
 # For a compiled checkpoint around an exchange. Backward has forward's sizes, so it must have its plan too: a
 # router that is recomputed by other kernels may choose other experts.
-keeping_plans = partial(create_selective_checkpoint_contexts, [torch.ops.forge_rl.plan_exchange.default])
+keeping_plans: Any = partial(create_selective_checkpoint_contexts, [torch.ops.forge_rl.plan_exchange.default])
 
 
 def _on_host(counts: Tensor) -> list[list[list[int]]]:
@@ -175,5 +179,5 @@ class _TakeRows(torch.autograd.Function):
 
 def _take_rows(rows: Tensor, places: Tensor) -> Tensor:
     """Return `rows[places]`, with a gradient that adds up in a fixed order."""
-    taken: Tensor = _TakeRows.apply(rows, places)
+    taken: Tensor = _TakeRows.apply(rows, places)  # type: ignore[no-untyped-call]
     return taken

@@ -67,7 +67,12 @@ class Inspected(TrainerActor):
             self.operations |= {str(node.target) for node in graph.graph.nodes if node.op == "call_function"}
             return torch._functorch.aot_autograd.make_boxed_func(graph)
 
-        backend = aot_autograd(fw_compiler=record, bw_compiler=record, partition_fn=as_in_inductor)
+        def record_backward(graph, inputs):
+            # A recomputed router may choose other experts than those for which forward made room.
+            assert not any("plan_exchange" in str(node.target) for node in graph.graph.nodes)
+            return record(graph, inputs)
+
+        backend = aot_autograd(fw_compiler=record, bw_compiler=record_backward, partition_fn=as_in_inductor)
         torch._dynamo.register_backend(lambda graph, inputs: backend(graph, inputs), name="recording")
 
     def reset(self):
@@ -628,6 +633,7 @@ def test_current_families_are_sharded(name, layout, lora, build, tmp_path):
         slow("deepseek_v3", "shards_x_experts", None, {"router_aux_loss_coef": 0.1}),
         slow("qwen3_moe", "experts", "inductor", {"activation_checkpointing": True}),
         slow("gpt_oss", "experts", "aot_eager", {"lora": {"rank": 2}}),
+        slow("glm4_5", "experts", "recording", {"activation_checkpointing": True}),
         slow("gpt_oss", "context_x_experts", None, {"activation_offload": True}),
         slow("qwen3_5_moe", "replicas_x_experts", None, {"activation_checkpointing": True}),
         slow("gemma4_moe", "experts_of_4", None, {"lora": {"rank": 2, "base": "nf4"}}),
