@@ -47,6 +47,8 @@ from forge_rl.weights.starting_adapter import fill_adapters, trained_tokens
 
 log = logging.getLogger(__name__)
 
+_HEAVY_BALANCING = 0.1  # a weight above which that loss may exceed the data's own
+
 
 @dataclass(frozen=True)
 class Blueprint:
@@ -167,7 +169,8 @@ class Blueprint:
             method = quantisation["quant_method"].upper()
             log.info(f"Its {method} weights are dequantised as they are loaded. {then}")
         if training and self.balancing and self.config.trainer.router_aux_loss_coef == "auto":
-            log.info(
+            log.log(
+                logging.WARNING if self.balancing > _HEAVY_BALANCING else logging.INFO,
                 f"The routers' balancing loss is added with the model's own weight, {self.balancing:g}. "
                 "trainer.router_aux_loss_coef=0 leaves it out, which saves a forward pass in each update."
             )

@@ -187,7 +187,9 @@ class CompileScope:
         """Build all graphs: the block runs every part in every mode. Refuse a part that then ran eager."""
         start = time.perf_counter()
         try:
-            with torch._dynamo.config.patch(recompile_limit=MAX_GRAPHS):
+            with torch._dynamo.config.patch(recompile_limit=MAX_GRAPHS), warnings.catch_warnings():
+                # transformers' experts look up torch's version through such a cache.
+                warnings.filterwarnings("ignore", "Dynamo detected a call to a `functools.lru_cache`")
                 yield
         except _COMPILE_ERRORS as error:
             raise self._refusal(_cause_of(error)) from error
