@@ -5,7 +5,6 @@ of that size. FSDP shards those over the ranks that hold the same experts. Only 
 them as parts of whole stacks, which is how loading, the optimiser and checkpoints see them.
 """
 
-import logging
 from functools import partial
 from types import MethodType
 from typing import Any
@@ -42,8 +41,6 @@ class ExpertGroup:
         holders = self.mesh["replica", "shard"] if sizes.replicas > 1 else self.mesh["shard"]
         mesh_info: Any = _get_mesh_info(holders)
         self._placement = ShardPlacementResult(Shard(0), mesh_info)
-        # It warns of any checkpoint that keeps some results, as a block's does with its exchange's plan.
-        logging.getLogger("torch._higher_order_ops.wrap").setLevel(logging.ERROR)
 
     def split(self, model: PreTrainedModel, blocks_are_checkpointed: bool) -> None:
         """Leave a model on the meta device with this rank's experts, behind an exchange of tokens."""

@@ -1,21 +1,23 @@
 """A language model as a function from a row to log-probs, and the order in which it is wrapped."""
 
+import logging
 from collections import UserDict
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from types import MethodType
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import embedding
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from transformers import GradientCheckpointingLayer, PreTrainedModel
 
 from forge_rl.compilation import CompileScope
 from forge_rl.errors import SetupError
 from forge_rl.models.architecture import Architecture
-from forge_rl.models.experts import routers_of
+from forge_rl.models.experts import expert_layers, routers_of
 from forge_rl.models.lora import adapted_layers
 from forge_rl.models.row_tree import RowTree
 from forge_rl.models.structure import Projection, blocks_of, decoder_of, tower_modules, tower_parameters
@@ -29,9 +31,14 @@ from forge_rl.training.offload import ActivationOffload
 from forge_rl.training.packing import PackedRow
 from forge_rl.training.routers import Routers
 from forge_rl.training.tiling import tile_mlps
-from forge_rl.training.token_exchange import keeping_plans
+from forge_rl.training.token_exchange import PLAN_EXCHANGE
 
 FP8_MULTIPLE = 16  # of every size in a matrix product, for the kernels
+# A compiled backward pass recomputes with other kernels, which round otherwise. So a router's choice is kept,
+# or some tokens would get the gradient of experts that they never passed. The sizes of an exchange are too.
+_CHOICES = [torch.ops.aten.topk.default, torch.ops.aten.max.dim, PLAN_EXCHANGE]
+_keeping_choices: Any = partial(create_selective_checkpoint_contexts, _CHOICES)
+_keeping_choices.cache_hash = str(_CHOICES)  # without which the compiler would not cache the block
 
 
 class RowModel(nn.Module):
@@ -161,8 +168,7 @@ def wrap(
     if trainable and plan.tiled:
         tile_mlps(blocks)
     if trainable and plan.activation_checkpointing:
-        for block in blocks:
-            block.forward = MethodType(_checkpointed_forward, block)
+        _checkpoint(blocks, is_mixture=bool(expert_layers(model)))
     if trainable and architecture.tower and architecture.tower.is_trained:
         # Always, as a tower has up to 16 patches for each token of the row.
         for module in tower_modules(model):
@@ -201,6 +207,13 @@ def _convert_to_fp8(model: PreTrainedModel, layout: Layout) -> None:
         convert_to_float8_training(block, config=config, module_filter_fn=suits)
 
 
+def _checkpoint(blocks: Sequence[nn.Module], is_mixture: bool) -> None:
+    if is_mixture:  # torch warns of any checkpoint that keeps a result
+        logging.getLogger("torch._higher_order_ops.wrap").setLevel(logging.ERROR)
+    for block in blocks:
+        vars(block).update(forward=MethodType(_checkpointed_forward, block), keeps_choices=is_mixture)
+
+
 def _checkpointed_forward(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
     """Run a block under activation checkpointing.
 
@@ -217,8 +230,8 @@ def _checkpointed_forward(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
         added = {name: {k: v for k, v in copies[name].items() if k not in before[name]} for name in copies}
         return output, added
 
-    keeps_plans = torch.compiler.is_compiling() and hasattr(block, "split_experts")
-    options = {"context_fn": keeping_plans} if keeps_plans else {}
+    keeps_choices = torch.compiler.is_compiling() and getattr(block, "keeps_choices", False)
+    options = {"context_fn": _keeping_choices} if keeps_choices else {}
     output, added = checkpoint(forward, *args, use_reentrant=False, **options)
     for name, entries in added.items():
         shared[name].data.update(entries)

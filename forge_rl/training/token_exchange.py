@@ -7,13 +7,11 @@ token is dropped, so S, R and P depend on the router. The host reads them once a
 them as unknown sizes. Every sum is in a fixed order, so a run repeats bit for bit.
 """
 
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag, pad
-from torch.utils.checkpoint import create_selective_checkpoint_contexts
 
 _collectives = torch.ops._c10d_functional
 
@@ -81,9 +79,7 @@ def _(
     return tokens, experts, pairs, torch.empty(2, ranks, dtype=torch.long, device="cpu")
 
 
-# For a compiled checkpoint around an exchange. Backward has forward's sizes, so it must have its plan too: a
-# router that is recomputed by other kernels may choose other experts.
-keeping_plans: Any = partial(create_selective_checkpoint_contexts, [torch.ops.forge_rl.plan_exchange.default])
+PLAN_EXCHANGE = torch.ops.forge_rl.plan_exchange.default  # as a compiled graph names it
 
 
 def _on_host(counts: Tensor) -> list[list[list[int]]]:

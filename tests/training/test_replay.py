@@ -110,6 +110,19 @@ def test_the_reference_chooses_its_own_experts(lora, folder_of):
     assert trainer.forward(rollout_data(groups)) != pytest.approx(unrouted, abs=1e-4)
 
 
+def test_a_compiled_backward_pass_never_chooses_experts_again(folder_of, aot_eager):
+    """Under Inductor in bf16 its scores round otherwise, which gave one token in a hundred other experts."""
+    sections = {"algorithm": {"name": "sft"}, "rollout": None, "rewards": None}
+    settings = {"activation_checkpointing": True, "router_aux_loss_coef": 0.0}
+    _, trainer, _ = tiny.build(folder_of("qwen3_moe"), True, trainer=settings, **sections)
+    loss = trainer.policy(tiny.rows(trainer, tiny.groups(count=1))[0].row).logprobs.sum()
+    with torch.profiler.profile() as profile:
+        loss.backward()
+    operations = {event.name for event in profile.events()}
+    assert "aten::_softmax" in operations  # so the block is recomputed
+    assert "aten::topk" not in operations
+
+
 def test_a_router_that_would_give_a_replayed_expert_no_weight_fails_the_probe():
     sizes = {"n_routed_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "kv_lora_rank": 16}
     sizes |= {"num_key_value_heads": 2, "n_group": 4, "topk_group": 1, "head_dim": 64}
