@@ -269,6 +269,7 @@ def load_classifier(
             key,
         )
     _bypass_kernel_routing(model)
+    _collect_no_outputs(model)
     loaded: PreTrainedModel = model.to(device).eval()
     return loaded
 
@@ -284,6 +285,14 @@ def _bypass_kernel_routing(model: PreTrainedModel) -> None:
             module.forward = MethodType(forward.__wrapped__, module)
 
 
+def _collect_no_outputs(model: PreTrainedModel) -> None:
+    """Ignore a config that asks for the blocks' inner results. The hooks that collect them do not compile."""
+    for config in model.config, model.config.get_text_config():
+        for key in "output_router_logits", "output_hidden_states", "output_attentions":
+            if getattr(config, key, False):
+                setattr(config, key, False)
+
+
 def skeleton(config: PreTrainedConfig, tower: TowerUse = None) -> PreTrainedModel:
     """Build the fp32 model on the meta device: names and shapes, without memory behind them."""
     try:
@@ -294,6 +303,7 @@ def skeleton(config: PreTrainedConfig, tower: TowerUse = None) -> PreTrainedMode
     keep_tower(model, tower)
     use_grouped_products(model)
     _bypass_kernel_routing(model)
+    _collect_no_outputs(model)
     model.eval()
     return model
 

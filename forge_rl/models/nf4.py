@@ -35,7 +35,8 @@ class Quantised(NamedTuple):
             pairs = _look_up_on_cpu(self.codes, self.levels)
         else:  # compiled, this and the scaling are one kernel
             pairs = embedding(self.codes.int(), self.levels)
-        values: Tensor = pairs.flatten(-2).unflatten(-1, (self.scales.shape[-1], -1))
+        # Dynamo cannot trace the method of this name inside a router that `routing` watches.
+        values = torch.unflatten(pairs.flatten(-2), -1, (self.scales.shape[-1], -1))
         return values.mul_(self.scales[..., None]).flatten(-2)
 
 

@@ -20,6 +20,7 @@ from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
 
 from forge_rl.models.experts import expert_count, expert_layers, routers_of, takes_indices
+from forge_rl.models.nf4 import NF4Linear
 from forge_rl.models.structure import decoder_of
 
 _PROBE_TOKENS = 16
@@ -60,12 +61,21 @@ class Steering:
         self.slopes: Tensor | None = None  # [E] of the balancing loss, by the tally's `probabilities`
         sizes = (routing.experts, routing.experts, routing.experts, 2)
         self.tally = Tally(*(torch.zeros(size, device=device) for size in sizes))
-        vars(router).update(steering=self, forward=MethodType(_steered_forward, router))
+        # With an adapter or in NF4, a layer's result is not that of a call to `linear`, so a hook reads it.
+        layers = [each for each in router.modules() if hasattr(each, "lora_A") or isinstance(each, NF4Linear)]
+        projection = next((each for each in layers if each.out_features == routing.experts), None)
+        self.reads_linear = projection is None
+        if projection is not None:
+            vars(projection)["steering"] = self
+            projection.register_forward_hook(_pass_logits)
+        if projection is not router:
+            vars(router).update(steering=self, forward=MethodType(_steered_forward, router))
 
     def on_logits(self, logits: Tensor) -> Tensor:
         """Tally the logits, and return them with the balancing loss attached."""
         by_token = logits.reshape(-1, self.experts).float()
-        preferences = self._count(by_token.detach().topk(self.k).indices)
+        highest = torch.ops.aten.topk(by_token.detach(), self.k)[1]  # not to be taken for the router's choice
+        preferences = self._count(highest)
         self.tally.preferences.copy_(preferences)
         self.tally.loads.copy_(preferences)  # for a router that chooses without `topk`
         if self.slopes is None:
@@ -113,7 +123,7 @@ class _Intercept(TorchFunctionMode):
             # Gemma 4 scales by expert. Threads would add the gradients of a repeated index in any order.
             return args[0].expand(*args[1].shape[:-1], -1).gather(-1, args[1])
         result = function(*args, **(kwargs or {}))
-        if function is linear and result.shape[-1] == steering.experts:
+        if function is linear and steering.reads_linear and result.shape[-1] == steering.experts:
             return steering.on_logits(result)
         if function in (torch.topk, Tensor.topk):
             scores = args[0]
@@ -134,6 +144,11 @@ class _AttachLoss(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
         return gradient, gradient.new_ones((), dtype=torch.float32)
+
+
+def _pass_logits(projection: Any, _inputs: object, logits: Tensor) -> Tensor:
+    steering: Steering = projection.steering
+    return steering.on_logits(logits)
 
 
 def _steered_forward(router: Any, *args: Any, **kwargs: Any) -> Any:

@@ -3,12 +3,14 @@
 import pytest
 import torch
 from torch.nn.utils.rnn import pad_sequence
+from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
 import forge_rl
 from forge_rl.errors import SetupError
+from forge_rl.models.experts import routers_of
 from forge_rl.runs.findings import read_findings
 from forge_rl.runs.symptoms import History, router_collapse
-from tests import tiny
+from tests import families, tiny
 
 SFT = {"algorithm": {"name": "sft"}, "rollout": None, "rewards": None}
 SETTINGS = {
@@ -76,6 +78,57 @@ def test_loss_and_gradient_equal_transformers(kind, compile, trainer, folder_of,
     assert metrics["moe/imbalance"] == pytest.approx(loads.max() / loads.mean())
     assert metrics["moe/top_share"] == pytest.approx(loads.topk(2).values.sum(1).max() / loads[0].sum())
     assert compiler.new_graphs() == 0
+
+
+@pytest.mark.parametrize(
+    ("lora", "compile"),
+    [
+        ({"experts": False}, False),
+        ({"base": "nf4"}, False),
+        pytest.param({"experts": False}, True, marks=pytest.mark.slow),
+        pytest.param({"experts": False, "base": "nf4"}, True, marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
+def test_a_router_with_an_adapter_or_in_nf4_is_balanced_by_its_whole_logits(
+    lora, compile, tmp_path, aot_eager
+):
+    """Gemma 4's router has a linear layer. The rank is the number of experts, so A's result looks alike."""
+    source = families.save(tmp_path, "gemma4_moe")
+    settings = {"lora": {"rank": 4} | lora, "router_aux_loss_coef": 1.0, "activation_checkpointing": True}
+    _, worker, compiler = tiny.build(source, compile, trainer=settings, **SFT)
+    tiny.perturb(worker)
+    model = families.plain("gemma4_moe", source)
+    model.load_state_dict(dict(worker.weights().items()), strict=False)
+    logits = []
+    for router in routers_of(model):
+        router.proj.register_forward_hook(lambda _module, _inputs, output: logits.append(output))
+    gradients = []  # of the embedded tokens
+
+    def note_gradient(_module, _inputs, output):
+        if output.requires_grad:
+            output.register_hook(gradients.append)
+
+    for each in model, worker.policy.model:
+        each.get_input_embeddings().register_forward_hook(note_gradient)
+    (group,) = tiny.groups(count=1, size=1)
+    loss = -tiny.solo_logprobs(model, group.prompt, group.completions[0]).mean()
+    balancing = load_balancing_loss_func(tuple(logits), 4, 2)
+    (loss + balancing).backward()
+    assert tiny.step(worker, [group])["moe/balancing_loss"] == pytest.approx(balancing.item(), abs=1e-5)
+    expected, found = gradients
+    torch.testing.assert_close(found[:, : expected.shape[1]], expected, atol=1e-5, rtol=1e-3)
+    assert compiler.new_graphs() == 0
+
+
+def test_a_config_that_asks_for_router_logits_gets_no_hooks_and_is_saved_so(folder_of, tmp_path):
+    folder = folder_of("qwen3_moe", output_router_logits=True, num_hidden_layers=1)
+    _, worker, _ = tiny.build(folder, trainer={"router_aux_loss_coef": 0.0}, **SFT)
+    assert not any(
+        module._forward_hooks for module in routers_of(worker.policy.model)
+    )  # which cannot compile
+    worker.save_model(tmp_path)
+    assert tiny.plain(tmp_path).config.output_router_logits
 
 
 def test_fp16_scales_its_gradient_with_the_rest(folder_of):
