@@ -67,6 +67,17 @@ def test_it_resumes_again_from_the_checkpoint_that_it_then_writes():
     assert_ends_as_it_did("agent")
 
 
+@pytest.mark.parametrize("name", ["mixture_sft", "mixture_lora"])
+def test_a_mixture_goes_on_without_replay_a_balancing_loss_or_adapted_experts(name):
+    """Its config asks for the loss. The run with LoRA has partial rollouts in flight."""
+    config = Config(**recipe_of(name))
+    seen = []
+    forge_rl.train(config, on_step=lambda metrics: seen.append(metrics) or False)
+    forge_rl.train(config, on_step=seen.append)
+    assert_ends_as_it_did(name)
+    assert not any({"moe/rerouted", "moe/balancing_loss"} & metrics.keys() for metrics in seen)
+
+
 def test_an_sft_run_keeps_the_default_rate_and_length_with_which_it_began():
     recipe = recipe_of("sft")
     stored = json.loads(Path("sft/run.json").read_text())
