@@ -1,17 +1,21 @@
 """A recipe, together with all that a run decides at its first start and then keeps."""
 
+import logging
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from pathlib import Path
 
-from forge_rl.config import Config
+from forge_rl.config import Config, LoraConfig
 from forge_rl.data.row_rules import NEW_RUN, RowRules
 from forge_rl.errors import blaming
+from forge_rl.models.expert_adapters import has_unadaptable_experts
 from forge_rl.models.loading import Pretrained, pinned
 from forge_rl.runs import unseen
 from forge_rl.runs.identity import Identity
 from forge_rl.weights.starting_adapter import base_with_adapter
 from forge_rl.weights.starting_point import whole_model
+
+log = logging.getLogger(__name__)
 
 TEACHER = "algorithm.teacher"
 
@@ -48,21 +52,31 @@ def resolve(config: Config, earlier: Identity | None = None, merge: bool = True)
     trained_by = unseen.trained_by(resumed, rules)
     # Runs of earlier formats merged every adapter, ignored the revision of its base, and must go on so.
     is_earlier = identity.first_format < 3
+    adapters = config.trainer.lora
     continued = None
-    if config.trainer.lora is not None and not is_earlier:
-        continued = base_with_adapter(
-            config.model, config.trainer.lora, config.revision, config.trainer.train_vision
-        )
+    if adapters is not None and not is_earlier:
+        continued = base_with_adapter(config.model, adapters, config.revision, config.trainer.train_vision)
     if continued:
         whole, adapters = continued
-        config = config.model_copy(update={"trainer": config.trainer.model_copy(update={"lora": adapters})})
     else:
         whole = whole_model(config.model, merge, None if is_earlier else config.revision)
     commit = pinned(whole.name, identity.commit or config.revision or whole.commit).commit
     model = replace(whole, commit=commit, nf4=config.trainer.has_nf4_base)
+    if adapters is not None:
+        trainer = config.trainer.model_copy(update={"lora": _suited_to(model, adapters)})
+        config = config.model_copy(update={"trainer": trainer})
     with blaming(TEACHER):
         teachers = {role: pinned(whole_model(name, merge).name) for name, role in config.teachers().items()}
     began = datetime.fromisoformat(identity.began)
     return ResolvedRecipe(
         config, model, teachers, identity.precision, began, rules, trained_by, identity.plan
     )
+
+
+def _suited_to(model: Pretrained, adapters: LoraConfig) -> LoraConfig:
+    """Leave experts frozen that take no adapters, unless the recipe asks for them, which is refused later."""
+    is_asked = "experts" in adapters.model_fields_set or adapters.expert_rank
+    if is_asked or not adapters.experts or not has_unadaptable_experts(model.skeleton):
+        return adapters
+    log.info(f"The experts of {model} have code of their own, which takes no adapters, so they stay frozen.")
+    return adapters.with_default("experts", False)

@@ -40,17 +40,21 @@ def target_stacks(model: PreTrainedModel, config: LoraConfig) -> dict[str, nn.Pa
     return {name: stacks[name] for name in named or stacks}
 
 
+def has_unadaptable_experts(model: PreTrainedModel) -> bool:
+    """Whether the model's experts have code of their own, which takes no adapters, as Llama 4's do."""
+    has_experts = any("Experts" in type(module).__name__ for module in expert_layers(model))
+    return has_experts and not adaptable_stacks(model)
+
+
 def check_adaptable(model: PreTrainedModel, config: LoraConfig) -> None:
     """Refuse experts that would stay frozen although they are to be adapted, and a rank for no experts."""
-    if adaptable_stacks(model):
-        return
-    if config.experts and any("Experts" in type(module).__name__ for module in expert_layers(model)):
+    if config.experts and has_unadaptable_experts(model):
         raise SetupError(
             f"The experts of a {model.config.model_type} model have code of their own, which takes no "
-            "adapters. Set this to false, to adapt its other layers.",
-            "trainer.lora.experts",
+            "adapters. Remove this, to adapt its other layers.",
+            "trainer.lora.expert_rank" if config.expert_rank else "trainer.lora.experts",
         )
-    if config.expert_rank:
+    if config.expert_rank and not adaptable_stacks(model):
         raise SetupError("This model has no stacked experts. Remove this.", "trainer.lora.expert_rank")
 
 

@@ -68,5 +68,11 @@ def _aligned(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def grouped_product(rows: Tensor, stack: Tensor, ends: Tensor) -> Tensor:
-    """Multiply rows [S, inputs] by stack [E, inputs, outputs]. Expert e has the rows up to `ends[e]`."""
+    """Multiply rows [S, inputs] by stack [E, inputs, outputs]. Expert e has the rows up to `ends[e]`.
+
+    Widths that the kernels do not take are multiplied one expert at a time.
+    """
+    if any(width * stack.element_size() % 16 for width in stack.shape[1:]):
+        by_expert: Tensor = torch.ops.transformers.grouped_mm_fallback(rows, stack, ends)
+        return by_expert
     return _grouped_mm(rows, stack, ends)

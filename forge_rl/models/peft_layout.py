@@ -3,6 +3,9 @@
 For a stack in `target_parameters`, peft stores A as [E r, inputs] and B as [outputs, r E]. It wraps the
 experts' module once for each stack, so all but the last have `base_layer` in their names. Adapters from
 before transformers stacked the experts have a pair of matrices for each layer of each expert instead.
+
+Two older layouts have the same names, and may have the same shapes. Until 0.19, peft took every stack for
+[E, inputs, outputs], so its A and B are mostly the other way round. And Unsloth stored B as [outputs, E r].
 """
 
 import re
@@ -11,14 +14,17 @@ from collections.abc import Collection
 from typing import Any
 
 import torch
+from packaging.version import Version
 from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
+from forge_rl.errors import SetupError
 from forge_rl.models.expert_adapters import adaptable_stacks, adapter_names, sizes_of
 
 _SINGLE_EXPERT = re.compile(r"\.experts\.(\d+)\.\w+$")
+_BEFORE_THE_BLOCK = re.compile(r"^.*?(?=\.\d+\.)")  # which differs between a model's classes
 # Layers by their expert's number and their place in its matrix: 0 for a gate, and 1 for its up projection.
 _Places = dict[tuple[int, int], str]
 
@@ -28,8 +34,7 @@ def to_peft(tensors: dict[str, Tensor], stacks: Collection[str]) -> dict[str, Te
     stored = dict(tensors)
     for stack, wrapper in _wrappers(stacks).items():
         a, b = (stored.pop(name) for name in adapter_names(stack))
-        stored[f"{wrapper}.lora_A.weight"] = a.flatten(0, 1)
-        stored[f"{wrapper}.lora_B.weight"] = b.permute(1, 2, 0).flatten(1)
+        stored |= _flattened(wrapper, a, b)
     return stored
 
 
@@ -37,10 +42,8 @@ def from_peft(
     stored: dict[str, Tensor], settings: dict[str, Any], model: PreTrainedModel
 ) -> dict[str, Tensor]:
     """Return a file's adapters in our layout, for the scale alpha / r. What fits no stack stays as it is."""
-    tensors = dict(stored)
-    stacks = adaptable_stacks(model)
-    wrappers = _wrappers([name for name in stacks if _is_target_parameter(name, settings)])
-    stack_of = {wrapper: stack for stack, wrapper in wrappers.items()}
+    tensors = stored | from_older_layouts(stored, settings, model)
+    stack_of = _stacks_by_wrapper(settings, model)
     for layer in _layers(tensors):
         is_parameter = _is_target_parameter(f"{layer}.weight", settings)
         factor = _relative_scale(stack_of.get(layer, f"{layer}.weight" if is_parameter else layer), settings)
@@ -49,8 +52,74 @@ def from_peft(
         if layer in stack_of:
             _unflatten(tensors, layer, stack_of[layer], model)
     if any(_SINGLE_EXPERT.search(layer) for layer in _layers(tensors)):
-        return _stacked(tensors, stacks, model)
+        return _stacked(tensors, adaptable_stacks(model), model)
     return tensors
+
+
+def from_older_layouts(
+    stored: dict[str, Tensor], settings: dict[str, Any], model: PreTrainedModel
+) -> dict[str, Tensor]:
+    """Return those of a file's tensors that today's peft would misread, in its layout."""
+    stack_of = {_BEFORE_THE_BLOCK.sub("", k): v for k, v in _stacks_by_wrapper(settings, model).items()}
+    named = {layer: stack_of.get(_BEFORE_THE_BLOCK.sub("", layer)) for layer in _layers(stored)}
+    stacks = {
+        layer: stack
+        for layer, stack in named.items()
+        if stack and len(stored[f"{layer}.lora_A.weight"]) % sizes_of(model, stack)[0] == 0
+    }
+    if not stacks:
+        return {}
+    is_grouped = _has_b_grouped_by_expert(settings)
+    is_flipped = _is_flipped(stored, stacks, settings, model)
+    converted: dict[str, Tensor] = {}
+    for layer, stack in stacks.items() if is_grouped or is_flipped else ():
+        count = sizes_of(model, stack)[0]
+        a = stored[f"{layer}.lora_A.weight"].unflatten(0, (count, -1))
+        b = stored[f"{layer}.lora_B.weight"]
+        b = b.unflatten(1, (count, -1)) if is_grouped else b.unflatten(1, (-1, count)).mT
+        b = b.transpose(0, 1)  # [E, outputs, r]
+        converted |= _flattened(layer, b.mT, a.mT) if is_flipped else _flattened(layer, a, b)
+    return converted
+
+
+def _has_b_grouped_by_expert(settings: dict[str, Any]) -> bool:
+    """Whether B is [outputs, E r]. Unsloth stored it so for some models, and did not say for which."""
+    is_from_unsloth = (settings.get("auto_mapping") or {}).get("unsloth_fixed")
+    layout = settings.get("lora_B_layout", None if is_from_unsloth else "rank_major")
+    if layout not in ("rank_major", "grouped_by_expert"):
+        raise SetupError(
+            "This adapter is Unsloth's, and does not say in which order it holds its experts. Load and save "
+            "it with a recent Unsloth, which records that. Or, in its adapter_config.json, set lora_B_layout "
+            'to "grouped_by_expert" if Unsloth\'s own code for experts trained it before unsloth_zoo '
+            '2026.9.6, and otherwise to "rank_major".',
+            "model",
+        )
+    return bool(layout == "grouped_by_expert")
+
+
+def _is_flipped(
+    stored: dict[str, Tensor], stacks: dict[str, str], settings: dict[str, Any], model: PreTrainedModel
+) -> bool:
+    """Whether A has the width of the outputs. Only if all the matrices are square does the version decide."""
+    for layer, stack in stacks.items():
+        _, inputs, outputs = sizes_of(model, stack)
+        if inputs != outputs:
+            return stored[f"{layer}.lora_A.weight"].shape[1] == outputs
+    version = Version(str(settings.get("peft_version") or 0).partition("@")[0])
+    return version.release < (0, 19) and not model.get_submodule(stack.rpartition(".")[0]).is_transposed
+
+
+def _flattened(wrapper: str, a: Tensor, b: Tensor) -> dict[str, Tensor]:
+    """Return A [E, r, inputs] and B [E, outputs, r] as peft stores them."""
+    return {
+        f"{wrapper}.lora_A.weight": a.flatten(0, 1).contiguous(),
+        f"{wrapper}.lora_B.weight": b.permute(1, 2, 0).flatten(1).contiguous(),
+    }
+
+
+def _stacks_by_wrapper(settings: dict[str, Any], model: PreTrainedModel) -> dict[str, str]:
+    stacks = [name for name in adaptable_stacks(model) if _is_target_parameter(name, settings)]
+    return {wrapper: stack for stack, wrapper in _wrappers(stacks).items()}
 
 
 def _layers(tensors: dict[str, Tensor]) -> list[str]:

@@ -39,7 +39,7 @@ _PLAIN_SETTINGS = (
     *("r", "lora_alpha", "lora_dropout", "fan_in_fan_out", "inference_mode", "trainable_token_indices"),
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
     *("target_parameters", "rank_pattern", "alpha_pattern"),
-    *("megatron_core", "qalora_group_size"),
+    *("megatron_core", "qalora_group_size", "lora_B_layout", "unsloth_fused_expert_lora"),
 )
 _PLAIN_VALUES = (("bias", "none"), ("init_lora_weights", True), ("init_lora_weights", "gaussian"))
 

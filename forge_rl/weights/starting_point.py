@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+import shutil
 import tempfile
 import warnings
 from dataclasses import replace
@@ -11,11 +12,13 @@ from typing import Any
 
 import torch
 from huggingface_hub import cached_assets_path
+from safetensors.torch import save_file
 
 from forge_rl.errors import SetupError
 from forge_rl.models import loading
 from forge_rl.models.loading import Pretrained, pinned
 from forge_rl.models.lora import was_trained_on_nf4
+from forge_rl.models.peft_layout import from_older_layouts
 from forge_rl.models.structure import decoder_prefix, is_multimodal
 from forge_rl.models.weights import export_weights
 from forge_rl.system.extras import require_extra
@@ -148,6 +151,18 @@ def adapts_a_tower(adapter: Path, base: Pretrained) -> bool:
     return any(name.startswith(prefixes) for name in _tensors(adapter))
 
 
+def _as_peft_reads(adapter: Path, base: Pretrained, scratch: Path) -> Path:
+    """Return the adapter's folder, or a converted copy in `scratch` if its experts have an older layout."""
+    tensors = _tensors(adapter)
+    settings = json.loads((adapter / "adapter_config.json").read_bytes())
+    converted = from_older_layouts(tensors, settings, base.skeleton)
+    if not converted:
+        return adapter
+    shutil.copy(adapter / "adapter_config.json", scratch)
+    save_file(tensors | converted, scratch / "adapter_model.safetensors")
+    return scratch
+
+
 def _merge(adapter: Path, base: Pretrained, folder: Path) -> None:
     """Write the merged model into `folder`. It is in fp32, as bf16 would round most of the change away."""
     if was_trained_on_nf4(adapter):
@@ -156,6 +171,7 @@ def _merge(adapter: Path, base: Pretrained, folder: Path) -> None:
     target = _with_own_tokens(base, adapter)
     import peft
 
+    readable = _as_peft_reads(adapter, base, folder.parent)
     towers = adapts_a_tower(adapter, base)
     base = replace(base, tower="all" if towers else None)
     model = loading.skeleton(base.config, base.tower)
@@ -172,7 +188,7 @@ def _merge(adapter: Path, base: Pretrained, folder: Path) -> None:
             warnings.filterwarnings("error", ".*missing adapter keys")
             warnings.filterwarnings("error", r".*unexpected adapter keys.*\.experts\.")
             adapted: Any = peft.PeftModel.from_pretrained(
-                model, adapter, torch_device="cpu", key_mapping=names
+                model, readable, torch_device="cpu", key_mapping=names
             )
         if tied:  # an adapter may change one and not the other
             head.weight = torch.nn.Parameter(head.weight.detach().clone())

@@ -27,6 +27,7 @@ from forge_rl.runs import resuming
 from forge_rl.runs.identity import Identity
 from forge_rl.sizing.size import ModelSize
 from forge_rl.weights.starting_adapter import settings_of
+from forge_rl.weights.starting_point import whole_model
 from tests import families, tiny
 from tests.engines.test_sync import change_adapters, gap
 
@@ -147,6 +148,24 @@ def test_what_cannot_be_adapted_is_refused_by_name():
         LoraConfig(experts=False, expert_rank=2)
 
 
+def test_experts_that_take_no_adapters_stay_frozen_unless_the_recipe_asks_for_them(folder_of):
+    source = folder_of("llama4_text", num_local_experts=4, intermediate_size_mlp=32)
+    config = resolve(tiny.config(source, trainer={"lora": LORA})).config
+    assert stored_recipe(config)["trainer"]["lora"]["experts"] is False
+    for asked in {"experts": True}, {"expert_rank": 2}:
+        with pytest.raises(SetupError, match="code of their own"):
+            tiny.build(source, trainer={"lora": LORA | asked})
+
+
+def test_experts_may_have_a_width_that_the_grouped_kernel_does_not_take(folder_of):
+    source = folder_of("qwen3_moe", moe_intermediate_size=22)
+    model = transformers.AutoModelForCausalLM.from_pretrained(source, experts_implementation="eager")
+    _, trainer, _ = tiny.build(source, trainer={"lora": LORA})
+    assert_scores_like(trainer, model)
+    gradients = tiny.gradients(trainer, tiny.groups(count=1))
+    assert all(each.any() for name, each in gradients.items() if ".experts.lora_B" in name)
+
+
 def test_bf16_keeps_a_change_of_experts_that_is_below_its_resolution(folder_of):
     _, trainer, _ = tiny.build(folder_of("qwen3_moe"), trainer={"lora": LORA, "precision": "bf16"})
     experts = expert_layers(trainer.policy.model)[0]
@@ -235,6 +254,64 @@ def test_pefts_adapter_of_a_lower_rank_and_another_scale_is_trained_further(fold
     config = tiny.config(tmp_path, trainer={"lora": adapters | {"experts": False}})
     assert resolve(config, merge=False).model.adapter is None
     assert "needs trainer.lora.experts=true" in caplog.text
+
+
+def in_older_layout(source, folder, stacks, flipped, grouped, **settings):
+    """Save adapters of the last layer's experts. Return the model with them merged, as their authors did."""
+    model = tiny.plain(source)
+    random = torch.Generator().manual_seed(0)
+    tensors = {}
+    for index, name in enumerate(reversed(stacks)):
+        stack = model.get_parameter(f"model.layers.1.mlp.experts.{name}").data
+        count, outputs, inputs = stack.mT.shape if flipped else stack.shape
+        a = torch.randn(count, 2, inputs, generator=random) / 5
+        b = torch.randn(count, outputs, 2, generator=random) / 5
+        stack += 2 * ((b @ a).mT if flipped else b @ a)
+        wrapper = "base_model.model.model.layers.1.mlp.experts" + ".base_layer" * index
+        tensors[f"{wrapper}.lora_A.weight"] = a.flatten(0, 1)
+        tensors[f"{wrapper}.lora_B.weight"] = b.permute((1, 0, 2) if grouped else (1, 2, 0)).flatten(1)
+    save_file({name: each.contiguous() for name, each in tensors.items()}, folder / FILE)
+    settings |= {"peft_type": "LORA", "r": 2, "lora_alpha": 4, "fan_in_fan_out": False, "target_modules": []}
+    settings["target_parameters"] = [f"1.mlp.experts.{name}" for name in stacks]
+    (folder / "adapter_config.json").write_text(json.dumps(settings | {"base_model_name_or_path": source}))
+    return model
+
+
+BOTH = ["gate_up_proj", "down_proj"]  # of which the first is square, as in OLMoE
+UNSLOTH = {"auto_mapping": {"unsloth_fixed": True}}
+
+
+@pytest.mark.filterwarnings("ignore:Unexpected keyword arguments")
+@pytest.mark.parametrize(
+    ("stacks", "flipped", "grouped", "settings"),
+    [
+        (BOTH[:1], True, False, {"peft_version": "0.18.1"}),
+        (BOTH, False, True, UNSLOTH | {"lora_B_layout": "grouped_by_expert"}),
+        pytest.param(BOTH[:1], False, False, {"peft_version": "0.19.0"}, marks=slow),
+        pytest.param(BOTH, True, False, {}, marks=slow),
+        pytest.param(BOTH, True, True, UNSLOTH | {"lora_B_layout": "grouped_by_expert"}, marks=slow),
+        pytest.param(BOTH, False, False, UNSLOTH | {"lora_B_layout": "rank_major"}, marks=slow),
+    ],
+)
+def test_an_older_layout_is_trained_further_and_merged_as_it_was_trained(
+    stacks, flipped, grouped, settings, folder_of, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("forge_rl.weights.starting_point.cached_assets_path", lambda *_, **__: tmp_path)
+    expected = in_older_layout(folder_of("qwen3_moe"), tmp_path, stacks, flipped, grouped, **settings)
+    config = tiny.config(tmp_path, trainer={"lora": {"rank": 2, "alpha": 4.0, "targets": BOTH}})
+    assert resolve(config).model.adapter
+    trained = dict(StoredPolicy(str(tmp_path)).weights(torch.float32, None).items())
+    torch.testing.assert_close(trained, expected.state_dict())
+    torch.testing.assert_close(
+        tiny.plain(whole_model(str(tmp_path)).name).state_dict(), expected.state_dict()
+    )
+
+
+def test_unsloths_experts_in_an_unknown_order_are_refused(folder_of, tmp_path):
+    in_older_layout(folder_of("qwen3_moe"), tmp_path, BOTH, False, True, **UNSLOTH)
+    for adapters in None, {"rank": 2, "alpha": 4.0}:
+        with pytest.raises(SetupError, match="set lora_B_layout"):
+            resolve(tiny.config(tmp_path, trainer={"lora": adapters}))
 
 
 @pytest.mark.parametrize(
