@@ -58,6 +58,7 @@ EXPERIMENTS = [
     Experiment("functions", least_gain=0.2, findings=("cut_off",)),  # the model goes on to explain its code
     Experiment("three_tasks compile=false", least_gain=0.4),
     Experiment("circles compile=false"),
+    Experiment("experts", least_gain=0.5, findings=("kl_growing",)),  # it must leave its usual wording
     Experiment("tagged steps=3", "eval/test/format", least_gain=0, findings=("no_signal", "constant_reward")),
     Experiment("sft", "eval/loss", least_gain=2, output_dir="runs/sft"),
     Experiment("tagged model=runs/sft", "eval/test/format", -0.1, 0.9, findings=("constant_reward",)),
