@@ -201,8 +201,8 @@ def node_layouts(work: Workload) -> dict[str, NodeLayout]:
         return {}
     other: Overrides = {"cluster.colocate": not cluster.colocate, _SHARDS: int(shards)}
     other["cluster.generator.replicas"] = int(replicas)
-    if trainer.expert_parallel > 1:  # over all the shards, as far as the experts divide
-        other[EXPERT_PARALLEL] = math.gcd(work.size.experts.count, int(shards) * trainer.context_parallel)
+    if trainer.expert_parallel > 1:  # over all the shards, as far as the experts divide, a teacher's too
+        other[EXPERT_PARALLEL] = math.gcd(max(expert_degrees(work)), int(shards) * trainer.context_parallel)
     if trainer.offload is True:
         other["cluster.trainer.offload"] = "auto"
     layouts = {}

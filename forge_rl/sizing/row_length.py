@@ -62,6 +62,9 @@ def shorter_rows(config: Config, sequence_tokens: int, row_tokens: int) -> tuple
     Each adds to the warm-up, and only an update's last rows are far from full. So few rows get more lengths.
     """
     layout = (config.cluster or ClusterConfig()).trainer
+    if layout.expert_parallel > 1:
+        # Ranks must exchange tokens in one order, and graphs for different lengths need not have that.
+        return ()
     if config.is_offline:
         tokens = config.trainer.batch_size * sequence_tokens
     else:

@@ -667,6 +667,13 @@ def test_split_experts_learn_from_a_dense_teacher_or_a_split_one(kind, build, fo
 
 
 @pytest.mark.slow
+def test_split_experts_beside_fp8_layers_are_near_one_process(build, tmp_path):
+    settings = {"precision": "fp8", "activation_checkpointing": True}
+    remote, alone = build(families.save(tmp_path, "qwen3_moe"), "experts", **settings)
+    assert gradient_error(remote, alone, BATCH[:2]) < 0.2
+
+
+@pytest.mark.slow
 def test_more_shards_than_experts(build, tmp_path):
     source = families.save(
         tmp_path / "source", "qwen3_moe", num_experts=2, num_experts_per_tok=1, norm_topk_prob=False

@@ -7,6 +7,7 @@ from transformers import Qwen3MoeConfig
 from forge_rl import load_config
 from forge_rl.sizing.advice import node_layouts, shortfall
 from forge_rl.sizing.memory import plan_memory
+from forge_rl.sizing.row_length import shorter_rows
 from forge_rl.sizing.size import ModelSize
 from forge_rl.sizing.traffic import advised_split
 from forge_rl.sizing.workload import Workload
@@ -71,6 +72,18 @@ def test_a_frozen_base_that_stays_gathered_needs_no_exchange():
     work = workload(LORA, f"{DEGREE}=4", gigabytes=180)
     assert advised_split(work, plan_memory(work)).degree == 1
     assert f"{DEGREE}=8" in node_layouts(work)["colocated"].overrides
+
+
+def test_the_other_layout_has_a_degree_that_the_teacher_allows():
+    size = ModelSize(Qwen3MoeConfig(num_hidden_layers=1, num_experts=16))
+    size.teachers = [ModelSize(Qwen3MoeConfig(num_hidden_layers=1, num_experts=12))]
+    assert f"{DEGREE}=4" in node_layouts(workload(LORA, size=size))["colocated"].overrides
+
+
+def test_ranks_that_exchange_tokens_have_rows_of_one_length():
+    """Where a projection follows the experts, as in Nemotron 3 Super, two exchanges have no set order."""
+    assert shorter_rows(load_config(FULL, [f"{DEGREE}=1"]), 2560, 4608)
+    assert shorter_rows(load_config(FULL), 2560, 4608) == ()
 
 
 def test_split_experts_and_smaller_adapters_are_remedies():

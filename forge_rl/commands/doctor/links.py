@@ -23,10 +23,10 @@ Job = Callable[[torch.device], None]
 
 
 def nccl(device: torch.device, folder: Path) -> str:
-    """Try the collectives by which a trainer's ranks exchange shards and gradients."""
+    """Try the collectives by which a trainer's ranks exchange shards, gradients and tokens."""
     gpus = _gpus(device)
-    _run_workers(check_collectives, gpus, device, folder)
-    return f"{len(gpus)} workers added up a tensor, and gathered one in the order of their ranks"
+    _run_workers(_try_collectives, gpus, device, folder)
+    return f"{len(gpus)} workers added up a tensor, gathered one in the order of their ranks, and traded rows"
 
 
 def weight_link(device: torch.device, folder: Path) -> str:
@@ -68,10 +68,25 @@ def _run_workers(job: Job, gpus: list[str], device: torch.device, folder: Path) 
 
 def _work(_index: int, job: Job, rank: int, ranks: int, device: torch.device, folder: Path) -> None:
     # A run's trainer and generator share no default group, so here that only carries a link's address.
-    backend = "nccl" if device.type == "cuda" and job is check_collectives else "gloo"
+    backend = "nccl" if device.type == "cuda" and job is _try_collectives else "gloo"
     dist.init_process_group(backend, (folder / "store").as_uri(), timedelta(seconds=_PATIENCE), ranks, rank)
     job(device)
     dist.destroy_process_group()
+
+
+def _try_collectives(device: torch.device) -> None:
+    """Also try an all-to-all, which connects every pair of GPUs, whereas a ring connects only neighbours."""
+    check_collectives(device)
+    rank = dist.get_rank()
+    ranks = torch.arange(dist.get_world_size())
+    sent = 256 * ranks  # rows by receiver. Rank 0 gets none, as when no token chooses its experts
+    received = sent[rank].expand_as(sent)
+    expected = ranks.repeat_interleave(received)[:, None].repeat(1, 1024).float().to(device)
+    own = expected.new_full((int(sent.sum()), 1024), rank)
+    arrived = torch.full_like(expected, -1)
+    dist.all_to_all_single(arrived, own, received.tolist(), sent.tolist())
+    if not torch.equal(arrived, expected):
+        raise RunError(f"Worker {rank} received wrong rows in an all-to-all.")
 
 
 def _transfer_weights(device: torch.device, shared: bool) -> None:
