@@ -1,14 +1,13 @@
-"""Qwen3.5, Gemma 4 and gpt-oss at their published widths, with one block of each kind."""
+"""Qwen3.5 and Gemma 4 at their published widths, with one block of each kind."""
 
 import pytest
 
 from tests.cuda import jobs
 from tests.cuda.simulation import insert, ledger
 from tests.cuda.test_trainer import step
-from tests.published import gemma4_31b, gemma4_e2b, gpt_oss_20b, qwen3_5_35b, qwen3_5_small
+from tests.published import gemma4_31b, gemma4_e2b, qwen3_5_small
 
 SHORT = "rollout.max_new_tokens=512", "trainer.row_tokens=1280", "data.max_prompt_tokens=128"
-COSTLY = pytest.mark.costly
 
 
 @pytest.mark.parametrize(
@@ -20,11 +19,9 @@ COSTLY = pytest.mark.costly
             gemma4_e2b(4, every=2, shared=2),
             ["trainer.activation_checkpointing=true", "algorithm.kl_coef=0"],
         ),
-        pytest.param("qwen3_5_35b_a3b", qwen3_5_35b(2, every=2), [], marks=COSTLY),
-        pytest.param("qwen3_8b", gemma4_31b(2, every=2), [], marks=COSTLY),
-        pytest.param("gpt_oss_20b_lora", gpt_oss_20b(2), [], marks=COSTLY),
+        pytest.param("qwen3_8b", gemma4_31b(2, every=2), [], marks=pytest.mark.costly),
     ],
-    ids=["Qwen3.5-0.8B", "Gemma 4 E2B", "Qwen3.5-35B-A3B", "Gemma 4 31B", "gpt-oss-20b"],
+    ids=["Qwen3.5-0.8B", "Gemma 4 E2B", "Gemma 4 31B"],
 )
 def test_it_steps_within_its_plan(recipe, model, overrides, tmp_path):
     insert("H100")

@@ -60,12 +60,12 @@ def test_the_main_job_fills_its_card_and_repeats_no_work(tmp_path):
     trainer, _, compiler = jobs.build(blueprint)
     assert step(trainer, blueprint, compiler)["perf/mfu"] > 0
     check_peak(plan.footprints["trainer"], card)
-    assert (plan.activation_checkpointing, plan.gathered_blocks) == (False, size.layers)
+    assert (plan.activation_checkpointing, plan.gathered_blocks, plan.keeps_logits) == (False, 36, True)
     # Each row passes forward through policy and reference, and backward once.
     assert (ledger.count("attention forward"), ledger.count("attention backward")) == (4 * 36, 2 * 36)
-    # That is 8 operations for each weight and token. The head takes 10, as it computes its logits again.
+    # That is 8 operations for each weight and token. So it is in the head, as the row's logits are kept.
     head = size.vocabulary * size.hidden
-    needed = 2 * (8 * size.block_parameters * plan.row_tokens + 10 * head * 4096)
+    needed = 2 * (8 * size.block_parameters * plan.row_tokens + 8 * head * 4096)
     assert ledger.total("flops") == pytest.approx(needed, rel=1e-3)
     # Three quarters of each model arrive once, in bf16. As much of the gradient leaves at each row, in fp32.
     assert ledger.total("wire_bytes") == pytest.approx(0.75 * size.parameters * (2 * 2 + 2 * 4), rel=1e-3)
