@@ -1,5 +1,6 @@
 """Builds the trainer's models: the policy, any teachers and the reference, each wrapped and warmed up."""
 
+import gc
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
@@ -97,6 +98,8 @@ class Roles:
             self._add_frozen_reference(frozen, architecture)
         elif has_reference:
             self._add_adapted_reference(model, began_with_adapter=bool(source.adapter))
+        if layout.device.type == "cuda":
+            gc.collect()  # the compiler leaves a row's hidden states in reference cycles, once for each graph
 
     def _load_policy(self, model: PreTrainedModel, source: Pretrained) -> Optimizer:
         """Give the wrapped policy its weights, and return its optimiser."""
