@@ -56,6 +56,7 @@ def choose_attention(model: PreTrainedModel) -> Architecture:
     tokens = torch.randint(vocabulary, (3 * _SPAN,), generator=torch.Generator().manual_seed(0))
     tokens = tokens.to(model.device)
     alone = _check_head(model, torch.cat([tokens[:_SPAN], tokens[-_SPAN:]])[None])
+    _check_causal(model, tokens[None, :_SPAN], alone[:_SPAN])
     recurrent = is_recurrent(blocks_of(model))
     try:
         if not decoder._can_set_attn_implementation():
@@ -89,6 +90,17 @@ def _check_head(model: PreTrainedModel, tokens: Tensor) -> Tensor:
             key="model",
         )
     return expected
+
+
+@torch.no_grad()
+def _check_causal(model: PreTrainedModel, start: Tensor, logprobs: Tensor) -> None:
+    """Refuse a model for which the start of a text, read alone, has other log-probs than within the text."""
+    if not _agree(model(input_ids=start, use_cache=False).logits[0].float(), logprobs):
+        raise SetupError(
+            f"In this {model.config.model_type} model, later tokens change the predictions for earlier ones, "
+            "so training would show it the answers. Name a causal language model.",
+            key="model",
+        )
 
 
 def _probe(model: PreTrainedModel, tokens: Tensor, alone: Tensor, recurrent: bool) -> list[AttentionParams]:

@@ -33,3 +33,10 @@ def test_an_output_layer_that_we_cannot_follow_is_refused():
     model.lm_head.register_forward_hook(lambda layer, inputs, logits: 2 * logits)
     with pytest.raises(SetupError, match="output layer"):
         choose_attention(model)
+
+
+def test_a_model_that_looks_ahead_is_refused():
+    model = tiny.model("llama")
+    model.model.layers[0].register_forward_hook(lambda _, __, out: out + out.flip(1))
+    with pytest.raises(SetupError, match="later tokens change the predictions"):
+        choose_attention(model)
