@@ -7,7 +7,7 @@ from typing import Self
 
 import numpy as np
 import torch
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedModel
 
 from forge_rl.algorithms.datum import Datum, with_column
 from forge_rl.algorithms.supervised import SftLoss
@@ -20,14 +20,11 @@ from forge_rl.engines.generator import LocalGenerator
 from forge_rl.engines.replay import RouterReplay
 from forge_rl.engines.vllm_engine import VllmEngine
 from forge_rl.errors import LEAVE_FP16, RunError, SetupError, blaming
-from forge_rl.models import loading, lora
+from forge_rl.model_checks import check_models, check_teachers_see
+from forge_rl.models import lora
 from forge_rl.models.architecture import Architecture
-from forge_rl.models.attention import T4_WIDEST_HEAD
-from forge_rl.models.expert_adapters import check_adaptable
-from forge_rl.models.experts import expert_layers
-from forge_rl.models.image_processor import ImageProcessor, has_processor
+from forge_rl.models.image_processor import ImageProcessor
 from forge_rl.models.loading import Pretrained
-from forge_rl.models.split_experts import why_unsplittable
 from forge_rl.models.token_rows import holder_of, untrained_tokens
 from forge_rl.models.weights import cast_frozen, export_weights, frozen_copy
 from forge_rl.recipe import TEACHER, ResolvedRecipe
@@ -35,7 +32,7 @@ from forge_rl.records import ScoringModel, TokenArrays
 from forge_rl.rewards.model import RewardModel, RewardModelSpec
 from forge_rl.sizing.advice import shortfall
 from forge_rl.sizing.memory import MemoryPlan, plan_memory
-from forge_rl.sizing.size import ModelSize, layers_of
+from forge_rl.sizing.size import ModelSize
 from forge_rl.sizing.workload import Workload
 from forge_rl.system.hardware import PROBE_TEXT, Hardware
 from forge_rl.training.layout import Layout
@@ -84,18 +81,11 @@ class Blueprint:
         """Plan the memory for prompts of up to `longest` tokens, from the models' configs alone."""
         trainer = recipe.config.trainer.model_copy(update={"precision": recipe.precision})
         config = recipe.config.model_copy(update={"trainer": trainer})
-        _check_model(recipe.model.config, config, longest, engine)
-        if trainer.lora:
-            check_adaptable(recipe.model.skeleton, trainer.lora)
-        if config.cluster and trainer.optimizer.name == "adamw_8bit":
-            from forge_rl.training.mesh import check_8bit_split  # only a cluster needs torch's sharding
-
-            check_8bit_split(recipe.model.skeleton, config.cluster.trainer.tensor_parallel, trainer.lora)
+        check_models(recipe, longest, engine, hardware)
         balancing = balancing_coefficient(config, recipe.model.skeleton)
-        _check_split_experts(recipe)
         replay = RouterReplay.of(config, recipe.model.skeleton, engine) if training else RouterReplay()
         if images is not None:
-            _check_teachers_see(recipe, images)
+            check_teachers_see(recipe, images)
             recipe = _with_towers(recipe)
             images = replace(images, model=recipe.model)
         elif trainer.train_vision and training:
@@ -106,18 +96,8 @@ class Blueprint:
         ]
         reward_sizes = tuple(spec.numbers(hardware.device) for spec in specs)
         size = ModelSize(recipe.model.config, trainer.lora, reward_sizes, recipe.model.tower)
-        for teacher in recipe.teachers.values():
-            with blaming(TEACHER):
-                teacher_config = teacher.config
-            try:
-                _check_model(teacher_config, config, longest, engine)
-            except SetupError as error:
-                raise SetupError(f"For the teacher: {error}", error.key) from None
-            size.teachers.append(ModelSize(teacher_config, tower=teacher.tower))
+        size.teachers += [ModelSize(each.config, tower=each.tower) for each in recipe.teachers.values()]
         size.draft_model = _draft_model_size(config)
-        if hardware.device.type == "cuda" and not hardware.bf16:
-            for model in (recipe.model, *recipe.teachers.values()):
-                _check_heads_for_t4(model)
         work = Workload(config, size, longest, engine, hardware, training, recipe.earlier_plan)
         plan = plan_memory(work)
         why = None if plan.fits else shortfall(work, plan)
@@ -172,7 +152,7 @@ class Blueprint:
             log.log(
                 logging.WARNING if self.balancing > _HEAVY_BALANCING else logging.INFO,
                 f"The routers' balancing loss is added with the model's own weight, {self.balancing:g}. "
-                "trainer.router_aux_loss_coef=0 leaves it out, which saves a forward pass in each update."
+                "trainer.router_aux_loss_coef=0 leaves it out, which saves a forward pass in each update.",
             )
         if self.plan.hopeless:
             raise SetupError(str(self.shortfall), "model")
@@ -302,47 +282,6 @@ def _with_towers(recipe: ResolvedRecipe) -> ResolvedRecipe:
     return replace(recipe, model=model, teachers=teachers)
 
 
-def _check_teachers_see(recipe: ResolvedRecipe, images: ImageProcessor) -> None:
-    """Refuse a teacher that could not score the student's sequences, as an image has other tokens for it."""
-    for teacher in recipe.teachers.values():
-        with blaming(TEACHER):
-            own = ImageProcessor(teacher, images.kwargs)
-            sizes = (64, 64), (1600, 900)
-            is_alike = has_processor(teacher) and all(own.expansion(s) == images.expansion(s) for s in sizes)
-        if not is_alike:
-            cause = f"This run has images, and {teacher} does not take them in the student's tokens"
-            raise SetupError(f"{cause}. Name a vision model of the same family.", TEACHER)
-
-
-def _check_split_experts(recipe: ResolvedRecipe) -> None:
-    """Refuse a degree of expert parallelism that does not suit the policy, or a teacher that has experts."""
-    cluster = recipe.config.cluster
-    degree = cluster.trainer.expert_parallel if cluster else 1
-    if degree == 1:
-        return
-    key = "cluster.trainer.expert_parallel"
-    if torch.__version__ < "2.12":  # until then, FSDP has one mesh for all of a block
-        raise SetupError(f"This needs torch 2.12 or later. Upgrade it from {torch.__version__}.", key)
-    reason = why_unsplittable(recipe.model.skeleton, degree)
-    if reason:
-        raise SetupError(reason, key)
-    for teacher in recipe.teachers.values():
-        with blaming(TEACHER):
-            reason = why_unsplittable(teacher.skeleton, degree) if expert_layers(teacher.skeleton) else None
-        if reason:
-            raise SetupError(f"For the teacher: {reason}", key)
-
-
-def _check_heads_for_t4(model: Pretrained) -> None:
-    widths = [layer.attention.head_dim for layer in layers_of(model.skeleton) if layer.attention]
-    if max(widths, default=0) > T4_WIDEST_HEAD:
-        raise SetupError(
-            f"{model} has attention heads of {max(widths)} numbers, and this GPU's shared memory holds those "
-            f"of up to {T4_WIDEST_HEAD}. Use an RTX 30, an L4 or a newer card, or another model.",
-            key="model",
-        )
-
-
 def _draft_model_size(config: Config) -> ModelSize | None:
     name = config.rollout.draft_model
     if name is None:
@@ -354,34 +293,3 @@ def _draft_model_size(config: Config) -> ModelSize | None:
             f"{error} If it is a head for the policy, such as EAGLE's, set `method` too.",
             key="rollout.vllm.speculative_config.model",
         ) from None
-
-
-def _check_model(model_config: PreTrainedConfig, config: Config, longest_prompt: int, engine: str) -> None:
-    """Refuse a model that cannot take the recipe's sequences, or cannot be split as its cluster asks."""
-    length = longest_prompt + config.new_tokens
-    too_long = f"The longest prompt ({longest_prompt} tokens) and {config.new_tokens} new tokens exceed"
-    context = loading.context_of(model_config)
-    if context is not None and context < length:
-        raise SetupError(
-            f"{too_long} the model's context of {context}. Lower this or data.max_prompt_tokens.",
-            key="rollout.max_new_tokens",
-        )
-    switch = loading.rope_switch_of(model_config)
-    if switch is not None and switch < length:
-        raise SetupError(
-            f"{too_long} {switch}, where this model's LongRoPE switches frequencies, so training would not "
-            "see the model that sampled. Lower this or data.max_prompt_tokens. Or train with the long "
-            "frequencies throughout: in a copy of the model's config.json, give short_factor the values of "
-            "long_factor.",
-            key="rollout.max_new_tokens",
-        )
-    if config.cluster is None:
-        return
-    from forge_rl.training.mesh import tensor_parallel_plan  # only a cluster needs torch's sharding
-
-    tensor_parallel_plan(model_config, config.cluster.trainer.tensor_parallel)
-    if engine == "torch" and config.cluster.generator.tensor_parallel > 1:
-        raise SetupError(
-            "The torch engine cannot split a model. Set this to 1, or rollout.engine=vllm.",
-            key="cluster.generator.tensor_parallel",
-        )

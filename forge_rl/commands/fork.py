@@ -10,8 +10,8 @@ from forge_rl.config import AlgorithmConfig, load_config
 from forge_rl.config.sections.algorithm import PRESETS
 from forge_rl.errors import SetupError
 from forge_rl.runs import identity
+from forge_rl.runs.earlier_defaults import with_defaults_of
 from forge_rl.runs.forking import create_fork
-from forge_rl.runs.resuming import with_defaults_of
 
 
 def fork(run: str, step: int, overrides: Sequence[str]) -> None:

@@ -18,7 +18,7 @@ from forge_rl.models.structure import TowerUse
 from forge_rl.models.weights import Weights, export_weights
 from forge_rl.recipe import ResolvedRecipe
 from forge_rl.runs import identity
-from forge_rl.runs.resuming import with_defaults_of
+from forge_rl.runs.earlier_defaults import with_defaults_of
 from forge_rl.runs.unseen import run_of_model
 from forge_rl.system.extras import require_extra
 from forge_rl.weights.loading import WeightFiles

@@ -8,24 +8,21 @@ import shlex
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from forge_rl.config import RESERVED_LABELS, Config, stored_recipe, with_defaults
 from forge_rl.config.secrets import concealed_names, hide_named, same_but_for_credentials
-from forge_rl.config.sections.base import Section
-from forge_rl.config.sections.rollout import FORMER_MAX_REPLY_TOKENS
 from forge_rl.config.sections.tasks import within_task
 from forge_rl.errors import SetupError
 from forge_rl.runs import journal
 from forge_rl.runs.best import out_of_patience
 from forge_rl.runs.checkpoints import newest_first
+from forge_rl.runs.earlier_defaults import ADDED_KEYS, stored_lora, with_defaults_of
 from forge_rl.runs.identity import FILE, Fingerprints, Identity, read
 from forge_rl.system.files import checksum
 from forge_rl.system.plain_data import Key, at, dotted, leaves_of, texts_in
 
 log = logging.getLogger(__name__)
-
-S = TypeVar("S", bound=Section)
 
 # A key, or a section, that changes how a run is carried out or watched, and not what it learns.
 MAY_CHANGE = (
@@ -44,16 +41,6 @@ MAY_CHANGE = (
     *(f"rollout.vllm.{name}" for name in ("max_num_seqs", "max_num_batched_tokens", "compilation_config")),
     *("rollout.precision", "rollout.vllm.speculative_config"),
 )
-# Defaults of run formats 1 and 2 that have changed since.
-EARLIER_DEFAULTS: dict[str, object] = {
-    "trainer.lr": 1e-6,
-    "data.epochs": None,
-    "data.max_tokens": 2048,
-    "data.max_prompt_tokens": 1024,
-    "episodes.max_reply_tokens": FORMER_MAX_REPLY_TOKENS,
-}
-# Keys that those formats lacked, with the value that says what their runs did.
-_ADDED_KEYS: dict[str, object] = {"rollout.router_replay": False, "trainer.router_aux_loss_coef": 0.0}
 _ENTRY = re.compile(r"^(rewards|episodes\.mcp)\.[^.]+")
 _EVALUATION_KEYS = ("sets", "limit", "samples", "temperature")  # those that change its scores
 
@@ -78,52 +65,6 @@ def with_first_defaults(config: Config) -> Config:
     if identity.finished is None and not _has_trained(Path(config.output_dir)):
         return config
     return with_defaults_of(identity, config)
-
-
-def with_defaults_of(identity: Identity, config: Config) -> Config:
-    """Return the recipe with the defaults that a run began with, for the keys that it leaves out."""
-    config = _with_first_experts(identity, config)
-    if identity.first_format >= 3:
-        return config
-    for key, default in (EARLIER_DEFAULTS | _ADDED_KEYS).items():
-        config = _with_default(config, identity.recipe, key, default)
-    # A rubric named no columns then.
-    rubrics = [each["judge"]["rubric"] for each in identity.recipe.get("rewards", ()) if each.get("judge")]
-    rewards = list(config.rewards)
-    for index, reward in enumerate(rewards):
-        if reward.judge and any(each == reward.judge.rubric or "${" in each for each in rubrics):
-            judge = reward.judge.with_default("literal_braces", True)
-            rewards[index] = reward.model_copy(update={"judge": judge})
-    return config.model_copy(update={"rewards": rewards}) if rubrics else config
-
-
-def _with_default(section: S, stored: dict[str, Any], key: str, default: object) -> S:
-    """Return the section with a default for a dotted key, unless the run has stored another value."""
-    name, _, rest = key.partition(".")
-    if not rest:
-        return section.with_default(name, default) if stored.get(name, default) == default else section
-    inner = getattr(section, name)
-    if inner is None:
-        return section
-    return section.model_copy(update={name: _with_default(inner, stored.get(name) or {}, rest, default)})
-
-
-def _with_first_experts(identity: Identity, config: Config) -> Config:
-    """Adapt experts as the run did. Earlier releases adapted none, and a starting adapter may have chosen."""
-    stored = _stored_lora(identity)
-    lora = config.trainer.lora
-    if lora is None or stored is None:
-        return config
-    if not stored["experts"]:
-        lora = lora.with_default("experts", False)
-    elif lora.expert_rank is None:
-        lora = lora.model_copy(update={"expert_rank": stored.get("expert_rank")})
-    return config.model_copy(update={"trainer": config.trainer.model_copy(update={"lora": lora})})
-
-
-def _stored_lora(identity: Identity) -> dict[str, Any] | None:
-    stored = (identity.recipe.get("trainer") or {}).get("lora")
-    return None if stored is None else {"experts": False} | stored
 
 
 def earlier_run(config: Config) -> Identity | None:
@@ -174,7 +115,7 @@ def _allow_for_equivalents(
             then["on_error"] = "auto"
         if identity.format < 3 and then["judge"]:
             then["judge"]["literal_braces"] = True
-    for key, value in _ADDED_KEYS.items() if identity.format < 3 else ():
+    for key, value in ADDED_KEYS.items() if identity.format < 3 else ():
         *section, name = key.split(".")
         with suppress(LookupError, TypeError):  # of a section that the recipe lacks
             if at(new, (*section, name)) == value:
@@ -322,8 +263,8 @@ def _refusal(folder: Path, cause: str) -> OtherRunError:
 def _comparable_recipe(identity: Identity, config: Config) -> dict[str, Any]:
     """Return a run's recipe as it would be stored today. With the defaults, a newer key is no change."""
     recipe = identity.recipe
-    if _stored_lora(identity):
-        recipe = recipe | {"trainer": recipe["trainer"] | {"lora": _stored_lora(identity)}}
+    if stored_lora(identity):
+        recipe = recipe | {"trainer": recipe["trainer"] | {"lora": stored_lora(identity)}}
     if identity.format == 2:  # it stored expressions for settings too, whose values are lost
         recipe = config.origin.secrets.reveal(recipe)
     return dict(with_defaults(config.origin.secrets.conceal(recipe)))

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from forge_rl.errors import SetupError
 from forge_rl.models.architecture import choose_attention
 from forge_rl.models.loading import Pretrained, end_token_ids, load_classifier, load_tokenizer
-from forge_rl.weights.loading import WeightFiles, load_policy, probe_first_blocks
+from forge_rl.weights.loading import WeightFiles, load_policy, probe, probe_first_blocks
 from forge_rl.weights.tensor_files import TensorFiles
 from tests import families, tiny
 
@@ -119,7 +119,7 @@ def test_loading_piece_by_piece_equals_from_pretrained(kind, settings, tmp_path)
     model = load_policy(source, tiny.CPU)
     for tensors in (torch.nn.Module.named_parameters, torch.nn.Module.named_buffers):
         torch.testing.assert_close(dict(tensors(model)), dict(tensors(whole)), rtol=0, atol=0)
-    assert probe_first_blocks(WeightFiles(source), source.config, tiny.CPU) == choose_attention(whole)
+    assert probe_first_blocks(WeightFiles(source), source.config, tiny.CPU) == probe(whole, None)
 
 
 @pytest.mark.parametrize(("kind", "tied"), [("qwen3", False), ("gemma2", True), ("phi", False)])

@@ -6,8 +6,9 @@ import forge_rl
 from forge_rl.config import JudgeConfig
 from forge_rl.errors import SetupError
 from forge_rl.rewards.rubric import Rubric
+from forge_rl.runs.earlier_defaults import with_defaults_of
 from forge_rl.runs.identity import Identity
-from forge_rl.runs.resuming import forbidden_changes, with_defaults_of
+from forge_rl.runs.resuming import forbidden_changes
 from tests import tiny
 from tests.rewards.test_judge import RUBRIC, server  # noqa: F401
 

@@ -24,6 +24,7 @@ from forge_rl.models.merging import merge_stack
 from forge_rl.models.peft_layout import from_peft
 from forge_rl.recipe import resolve
 from forge_rl.runs import resuming
+from forge_rl.runs.earlier_defaults import with_defaults_of
 from forge_rl.runs.identity import Identity
 from forge_rl.sizing.size import ModelSize
 from forge_rl.weights.starting_adapter import settings_of
@@ -127,7 +128,6 @@ def test_peft_loads_the_adapter_and_has_its_logprobs_and_gradient(
         ({"targets": ["q_proj", "gate_proj", "up_proj", "down_proj"]}, {"gate_up_proj", "down_proj"}),
         ({"targets": ["experts.down_proj"]}, {"down_proj"}),
     ],
-    ids=str,
 )
 def test_targets_decide_which_stacks_are_adapted(given, stacks):
     model = skeleton(transformers.Qwen2MoeConfig(num_hidden_layers=1))
@@ -333,7 +333,7 @@ def test_a_run_that_a_release_began_adapts_no_experts(folder_of):
     config = tiny.config(folder_of("qwen3_moe"), trainer={"lora": LORA})
     stored = Identity(stored_recipe(config), first_format=2)
     stored.recipe["trainer"]["lora"] = LORA | {"targets": []}
-    resumed = resuming.with_defaults_of(stored, config)
+    resumed = with_defaults_of(stored, config)
     assert not resumed.trainer.lora.experts
     assert "trainer.lora.experts" not in resuming.forbidden_changes(stored, resumed)
     assert "trainer.lora.experts" in resuming.forbidden_changes(stored, config)
