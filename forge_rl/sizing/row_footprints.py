@@ -86,7 +86,7 @@ def _block_backward_bytes(work: Workload, rows: RowSettings, kept: int) -> int:
     inner = work.size.dense_inner // work.layout.tensor_parallel
     passes = 2 if rows.checkpointing else 1  # the gradients, and the recomputed activations
     # An adapter's result is held beside its layer's, and so is the gradient of each.
-    adapters = (6 if compiled else 3) * inner if work.config.trainer.lora else 0
+    adapters = (6 if compiled and not rows.tiled else 3) * inner if work.config.trainer.lora else 0
     per_token = passes * kept + adapters
     weights = passes  # that are dequantised at once
     if rows.tiled:
