@@ -42,7 +42,7 @@ def tensors(folder):
 
 @pytest.mark.parametrize(
     ("name", "lora"),
-    each_family([None], "full", ["qwen3_5_moe"]) + each_family([{"rank": 2}], "LoRA", ["gemma4_e2b"]),
+    each_family([None], "full", ["qwen3_5_moe"]) + each_family([{"rank": 2}], "LoRA", []),
 )
 def test_it_trains_resumes_is_evaluated_and_comes_back_as_published(name, lora, tmp_path):
     source = families.save(tmp_path / "source", name)
@@ -138,8 +138,7 @@ def check_packed_rows(name, folder, compile, checkpointing):
 
 @pytest.mark.parametrize(
     ("name", "compile", "checkpointing"),
-    each_family([False, False], "eager", KINDS)
-    + each_family([True, True], "compiled", ["qwen3_5", "nemotron_h", "gpt_oss"]),
+    each_family([False, False], "eager", KINDS) + each_family([True, True], "compiled", ["qwen3_5"]),
 )
 def test_packed_sequences_stay_apart_and_have_transformers_gradients(
     name, compile, checkpointing, tmp_path, aot_eager

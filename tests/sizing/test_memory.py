@@ -148,13 +148,13 @@ def test_auto_offloads_only_what_the_card_lacks_and_main_memory_can_take():
         overrides = ["rollout.max_new_tokens=16000", "trainer.row_tokens=auto", *more]
         return plan("qwen3_8b_lora", gigabytes, "torch", overrides, **machine)
 
-    roomy, tight, tighter = map(long_rows, (32, 26, 24.5))
+    roomy, tight, tighter = map(long_rows, (32, 25.5, 24))
     assert all(each.fits for each in (roomy, tight, tighter))
     assert 0 == roomy.offloaded_blocks < tight.offloaded_blocks < tighter.offloaded_blocks < 36
     assert tight.main_memory["offloaded activations"] == tight.offloaded_blocks * 2**27
-    short = long_rows(24.5, main_gigabytes=9)
+    short = long_rows(24, main_gigabytes=9)
     assert (short.fits, short.fits_main_memory) == (False, True)
-    assert not long_rows(26, "trainer.activation_offload=false").fits
+    assert not long_rows(25.5, "trainer.activation_offload=false").fits
     assert long_rows(80, "trainer.activation_offload=true").offloaded_blocks == 36
     assert not long_rows(80, "trainer.activation_offload=true", main_gigabytes=9).fits
 

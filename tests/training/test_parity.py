@@ -53,7 +53,7 @@ def test_packed_equals_solo(kind, folder_of):
 
 
 # Between them: soft caps and windows, experts and sinks, a recurrent layer, and a model's own attention.
-# The quick tests of families compile gpt-oss.
+# The quick tests of features compile a mixture.
 @pytest.mark.parametrize("kind", quick_for(["gemma2", "lfm2", "bloom"]))
 def test_compiled_equals_eager_and_solo(kind, folder_of, aot_eager):
     tiny.skip_unless_it_packs(kind)

@@ -15,15 +15,12 @@ from forge_rl.rollout.sampler import Batch, Sampler
 from forge_rl.workers.event_loop import EventLoopThread
 from tests import families, tiny
 
+_OTHERS = ["qwen3_5_moe", "glm4_5", "mixtral", "gemma4_moe", "granite4_h"]
 FAMILIES = [
     "qwen3_moe",
-    "qwen3_5_moe",
     "gpt_oss",
-    "glm4_5",
     "deepseek_v3",
-    "mixtral",
-    "gemma4_moe",
-    "granite4_h",
+    *(pytest.param(n, marks=pytest.mark.slow) for n in _OTHERS),
 ]
 
 
