@@ -37,14 +37,12 @@ from forge_rl.sizing.workload import Workload
 from forge_rl.system.hardware import PROBE_TEXT, Hardware
 from forge_rl.training.layout import Layout
 from forge_rl.training.roles import Teacher
-from forge_rl.training.routers import balancing_coefficient
+from forge_rl.training.routers import announce_balancing
 from forge_rl.training.worker import TrainerWorker
 from forge_rl.weights.loading import WeightFiles, allocate, empty_model, load_policy, probe
 from forge_rl.weights.starting_adapter import fill_adapters, trained_tokens
 
 log = logging.getLogger(__name__)
-
-_HEAVY_BALANCING = 0.1  # a weight above which that loss may exceed the data's own
 
 
 @dataclass(frozen=True)
@@ -65,7 +63,6 @@ class Blueprint:
     token_rows: tuple[int, ...] = ()  # the tokens whose rows of the output layer LoRA trains
     probe_ids: tuple[int, ...] = ()  # a text, on which the models are tried in fp16
     images: ImageProcessor | None = None  # None for a run of text alone, which loads no tower
-    balancing: float = 0.0  # the weight of the experts' balancing loss
     replay: RouterReplay = field(default_factory=RouterReplay)
 
     @classmethod
@@ -82,7 +79,6 @@ class Blueprint:
         trainer = recipe.config.trainer.model_copy(update={"precision": recipe.precision})
         config = recipe.config.model_copy(update={"trainer": trainer})
         check_models(recipe, longest, engine, hardware)
-        balancing = balancing_coefficient(config, recipe.model.skeleton)
         replay = RouterReplay.of(config, recipe.model.skeleton, engine) if training else RouterReplay()
         if images is not None:
             check_teachers_see(recipe, images)
@@ -106,7 +102,7 @@ class Blueprint:
             config, recipe.model, recipe.teachers, specs, engine, hardware.device, dtype, size, plan, why
         )
         token_rows = tuple(sorted(trained_tokens(recipe.model.adapter)))
-        return replace(blueprint, token_rows=token_rows, images=images, balancing=balancing, replay=replay)
+        return replace(blueprint, token_rows=token_rows, images=images, replay=replay)
 
     def with_tokens(self, renderers: Renderers) -> Self:
         """Add what the chat template decides. For SFT or DPO with LoRA, that reads the output layer."""
@@ -148,12 +144,8 @@ class Blueprint:
                 then = "Those of its blocks are then rounded to NF4."
             method = quantisation["quant_method"].upper()
             log.info(f"Its {method} weights are dequantised as they are loaded. {then}")
-        if training and self.balancing and self.config.trainer.router_aux_loss_coef == "auto":
-            log.log(
-                logging.WARNING if self.balancing > _HEAVY_BALANCING else logging.INFO,
-                f"The routers' balancing loss is added with the model's own weight, {self.balancing:g}. "
-                "trainer.router_aux_loss_coef=0 leaves it out, which saves a forward pass in each update.",
-            )
+        if training:
+            announce_balancing(self.config, self.model)
         if self.plan.hopeless:
             raise SetupError(str(self.shortfall), "model")
         if self.shortfall:

@@ -15,6 +15,7 @@ from forge_rl.models.split_experts import why_unsplittable
 from forge_rl.recipe import TEACHER, ResolvedRecipe
 from forge_rl.sizing.size import layers_of
 from forge_rl.system.hardware import Hardware
+from forge_rl.training.routers import balancing_coefficient
 
 
 def check_models(recipe: ResolvedRecipe, longest_prompt: int, engine: str, hardware: Hardware) -> None:
@@ -22,6 +23,7 @@ def check_models(recipe: ResolvedRecipe, longest_prompt: int, engine: str, hardw
     config = recipe.config
     trainer = config.trainer
     _check_model(recipe.model.config, config, longest_prompt, engine)
+    balancing_coefficient(config, recipe.model)  # which refuses a weight for a dense model
     if trainer.lora:
         check_adaptable(recipe.model.skeleton, trainer.lora)
     if config.cluster and trainer.optimizer.name == "adamw_8bit":

@@ -24,7 +24,7 @@ from forge_rl.training.head import Scores
 from forge_rl.training.masks import with_all_ends
 from forge_rl.training.optimizer import Optimizer
 from forge_rl.training.packing import PackedRow, Sharing
-from forge_rl.training.routers import balancing_coefficient, routers_for
+from forge_rl.training.routers import routers_for
 from forge_rl.training.row_batch import RowPacker
 from forge_rl.training.row_model import RowModel, wrap
 from forge_rl.training.trainer import ModelRole
@@ -64,7 +64,9 @@ class Roles:
         compiler: Compiler,
         source: Pretrained,
         entropy_gradient: bool,
+        balancing: float,
     ) -> None:
+        """`balancing` is the weight of the routers' balancing loss."""
         self._config = config
         self._plan = plan
         self._layout = layout = packer.layout
@@ -81,7 +83,7 @@ class Roles:
         # The copy comes first, as wrapping changes the model.
         frozen = frozen_copy(model, layout.dtype) if has_reference and not config.trainer.lora else None
         self._scope = compiler.scope("trainer")
-        routers = routers_for(model, architecture.routing, layout, balancing_coefficient(config, model))
+        routers = routers_for(model, architecture.routing, layout, balancing)
         self.policy = self._wrap(
             model,
             architecture,

@@ -9,6 +9,7 @@ of it. Both are means over all layers, and over every token of the update's sequ
 must be known before the first row's backward pass, so it costs a forward pass of its own.
 """
 
+import logging
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeVar
 
@@ -19,26 +20,54 @@ from transformers import PreTrainedModel
 from forge_rl.config import Config
 from forge_rl.errors import SetupError
 from forge_rl.models.experts import expert_layers, routers_of
+from forge_rl.models.loading import Pretrained
 from forge_rl.models.routing import Routing, Steering, Tally
 from forge_rl.records import Metrics
 from forge_rl.training.layout import Layout
 from forge_rl.training.packing import PackedRow
 
+log = logging.getLogger(__name__)
+
 T = TypeVar("T")
 
 _KEY = "trainer.router_aux_loss_coef"
+# Above this weight the balancing loss can outweigh the data's. gpt-oss states 0.9, with the loss turned off.
+_HEAVY_COEFFICIENT = 0.1
 
 
-def balancing_coefficient(config: Config, model: PreTrainedModel) -> float:
-    """Return the weight of the balancing loss. The model may be a skeleton."""
+def stated_coefficient(config: Config, model: Pretrained) -> float:
+    """Return the weight that a mixture's own config states, for SFT and DPO. Otherwise return 0."""
+    own = getattr(model.config.get_text_config(), "router_aux_loss_coef", None)
+    return float(own or 0) if config.is_offline and expert_layers(model.skeleton) else 0.0
+
+
+def balancing_coefficient(config: Config, model: Pretrained) -> float:
+    """Return the weight of the balancing loss."""
     asked = config.trainer.router_aux_loss_coef
-    is_mixture = bool(expert_layers(model))
     if asked == "auto":
-        own = getattr(model.config.get_text_config(), "router_aux_loss_coef", None)
-        return float(own or 0) if is_mixture and config.is_offline else 0.0
-    if asked and not is_mixture:
+        own = stated_coefficient(config, model)
+        is_switched_on = getattr(model.config.get_text_config(), "output_router_logits", False)
+        return own if own <= _HEAVY_COEFFICIENT or is_switched_on else 0.0
+    if asked and not expert_layers(model.skeleton):
         raise SetupError("This model has no experts to balance. Remove this setting.", _KEY)
     return asked
+
+
+def announce_balancing(config: Config, model: Pretrained) -> None:
+    """Log what `auto` makes of the weight that the model states."""
+    stated = stated_coefficient(config, model)
+    if not stated or config.trainer.router_aux_loss_coef != "auto":
+        return
+    if balancing_coefficient(config, model):
+        log.info(
+            f"The routers' balancing loss is added with the model's own weight, {stated:g}. "
+            f"{_KEY}=0 leaves it out, which saves a forward pass in each update."
+        )
+    else:
+        log.info(
+            f"The routers' balancing loss is left out. The model's config turns it off, and its weight of "
+            f"{stated:g} could outweigh the data. {_KEY}=0.001 adds it with a usual weight."
+        )
 
 
 def routers_for(

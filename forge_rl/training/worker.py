@@ -76,7 +76,8 @@ class TrainerWorker(Trainer):
         architectures = [architecture, *(each.architecture for each in teachers.values())]
         self._towers = [each.tower for each in architectures if each.tower]
         self.packer = _packer(config, plan, layout, architectures, self.loss)
-        self.packer.balances = balancing_coefficient(config, model) > 0
+        balancing = balancing_coefficient(config, source)
+        self.packer.balances = balancing > 0
         self.packer.routing = replayed
         roles = Roles(
             model,
@@ -88,6 +89,7 @@ class TrainerWorker(Trainer):
             compiler=compiler,
             source=source,
             entropy_gradient=self.loss.uses_entropy,
+            balancing=balancing,
         )
         self.policy = roles.policy
         self.optimizer = roles.optimizer

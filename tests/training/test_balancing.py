@@ -1,5 +1,7 @@
 """The routers' balancing loss and the metrics of their load, against plain transformers."""
 
+import logging
+
 import pytest
 import torch
 from torch.nn.utils.rnn import pad_sequence
@@ -23,7 +25,7 @@ SETTINGS = {
 
 
 def mixture(folder_of, kind="qwen3_moe", coefficient=0.5):
-    return folder_of(kind, router_aux_loss_coef=coefficient, **SETTINGS[kind])
+    return folder_of(kind, router_aux_loss_coef=coefficient, output_router_logits=True, **SETTINGS[kind])
 
 
 def plain_update(folder, groups):
@@ -152,6 +154,18 @@ def test_rl_balances_only_when_asked_and_then_on_groups_without_an_advantage_too
     metrics = tiny.step(tiny.build(folder, trainer={"router_aux_loss_coef": 0.1})[1], groups)
     assert metrics["loss"] == pytest.approx(0.1 * plain_update(folder, groups)[0].aux_loss.item(), abs=1e-5)
     assert metrics["grad_norm"] > 0
+
+
+def test_a_heavy_weight_that_the_config_leaves_turned_off_is_not_taken(folder_of, caplog):
+    folder = folder_of("gpt_oss", router_aux_loss_coef=0.9)
+    groups = tiny.groups()
+    with caplog.at_level(logging.INFO, "forge_rl"):
+        _, default, _ = tiny.build(folder, longest_prompt=64, **SFT)
+    _, without, _ = tiny.build(folder, longest_prompt=64, trainer={"router_aux_loss_coef": 0}, **SFT)
+    torch.testing.assert_close(
+        tiny.gradients(default, groups), tiny.gradients(without, groups), rtol=0, atol=0
+    )
+    assert "balancing loss is left out" in caplog.text
 
 
 def test_a_dense_model_is_refused_a_balancing_loss(folder_of):

@@ -100,7 +100,10 @@ class TrainerConfig(Section):
     activation_offload: bool | Literal["auto"] = "auto"
     """Keep checkpointed blocks' inputs in main memory. `auto` moves only those that a GPU cannot hold."""
     router_aux_loss_coef: Annotated[float, Field(ge=0)] | Literal["auto"] = "auto"
-    """The weight of a mixture's balancing loss. `auto` is the model's own for SFT and DPO, and 0 for RL."""
+    """The weight of a mixture's balancing loss. `auto` is the model's own for SFT and DPO, and 0 for RL.
+
+    `auto` takes a weight above 0.1 only if the model's config also sets `output_router_logits`.
+    """
     lora: LoraConfig | None = None
     """The settings of LoRA adapters. If it is null, every weight is trained."""
     train_vision: bool = False
