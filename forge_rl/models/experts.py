@@ -32,6 +32,11 @@ def expert_count(experts: nn.Module) -> int:
     return int(getattr(experts, "num_experts", 0) or len(next(iter(stacks_of(experts).values()))))
 
 
+def experts_per_token(config: object) -> int:
+    """Return k, from a language model's config."""
+    return getattr(config, "num_experts_per_tok", 0) or getattr(config, "top_k_experts", 1)
+
+
 def routers_of(model: PreTrainedModel) -> list[nn.Module]:
     """Return the router of each of `expert_layers`, or nothing unless each has one.
 

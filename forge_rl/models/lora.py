@@ -25,7 +25,7 @@ from forge_rl.errors import SetupError
 from forge_rl.models import nf4, peft_layout
 from forge_rl.models.adapted_linear import round_once
 from forge_rl.models.expert_adapters import adapter_names, add_expert_adapters, is_named_by, target_stacks
-from forge_rl.models.experts import routers_of, takes_indices
+from forge_rl.models.experts import routers_of, stacks_of, takes_indices
 from forge_rl.models.loading import SPARED_FROM_NF4, reading
 from forge_rl.models.merging import merge_matrix, merge_stack
 from forge_rl.models.split_experts import is_split
@@ -80,8 +80,7 @@ def target_layers(model: PreTrainedModel, config: LoraConfig) -> dict[str, nn.Li
 def nf4_weights(model: PreTrainedModel) -> dict[str, nn.Parameter]:
     """Return the weights of a plain model that NF4 rounds: of its blocks' linear layers and experts."""
     linear = {layer.weight for layer in target_layers(model, LoraConfig(experts=False)).values()}
-    holders = [module for module in blocks_of(model).modules() if not isinstance(module, nn.Conv1d)]
-    experts = {p for each in holders for p in each.parameters(False) if p.ndim == 3 and min(p.shape) > 1}
+    experts = {stack for module in blocks_of(model).modules() for stack in stacks_of(module).values()}
     chosen = (linear | experts).intersection(blocks_of(model).parameters())
     weights = {name: p for name, p in model.named_parameters() if p in chosen and p.shape[-1] % 2 == 0}
     spared = [_path(module) for module in getattr(model.config, SPARED_FROM_NF4, ())]

@@ -19,7 +19,7 @@ from torch.nn.functional import linear
 from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
 
-from forge_rl.models.experts import expert_count, expert_layers, routers_of, takes_indices
+from forge_rl.models.experts import expert_count, expert_layers, experts_per_token, routers_of, takes_indices
 from forge_rl.models.nf4 import NF4Linear
 from forge_rl.models.structure import decoder_of
 
@@ -166,8 +166,7 @@ def probe_routing(model: PreTrainedModel) -> Routing | None:
     layers = expert_layers(model)
     if not layers:
         return None
-    config = model.config.get_text_config()
-    k = getattr(config, "num_experts_per_tok", 0) or getattr(config, "top_k_experts", 1)
+    k = experts_per_token(model.config.get_text_config())
     calls: list[tuple[Tensor, Tensor]] = []  # the indices and the weights that each layer gets
     tokens = torch.arange(_PROBE_TOKENS, device=model.device)[None]
 

@@ -8,12 +8,8 @@ from transformers.core_model_loading import WeightConverter
 from forge_rl.config import LoraConfig
 from forge_rl.models import nf4
 from forge_rl.models.expert_adapters import sizes_of, target_stacks
-from forge_rl.models.experts import expert_count, expert_layers, stacks_of
+from forge_rl.models.experts import expert_count, expert_layers, experts_per_token, stacks_of
 from forge_rl.models.split_experts import why_unsplittable
-
-
-def experts_per_token(config: object) -> int:
-    return getattr(config, "num_experts_per_tok", 0) or getattr(config, "top_k_experts", 1)
 
 
 class ExpertSize:

@@ -8,11 +8,11 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from forge_rl.config import Config, LoraConfig, TrainerConfig
 from forge_rl.models import nf4
-from forge_rl.models.experts import stacks_of
+from forge_rl.models.experts import experts_per_token, stacks_of
 from forge_rl.models.loading import skeleton
 from forge_rl.models.lora import nf4_weights, target_layers
 from forge_rl.models.structure import TowerUse, blocks_of, is_multimodal, tower_parameters
-from forge_rl.sizing.expert_size import ExpertSize, experts_per_token
+from forge_rl.sizing.expert_size import ExpertSize
 
 MLP_TILES = 4  # with which an MLP holds less than attention does
 _BLOCK_8BIT = 16  # moments that share an exponent
